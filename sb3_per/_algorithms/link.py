@@ -1,0 +1,120 @@
+"""What a model tells its buffer. Our algorithms and the callback share it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium.wrappers import FrameStackObservation
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
+
+from sb3_per._buffer import SumTreeReplayBuffer
+from sb3_per._layout import can_be_stack, subspaces
+
+_LOG_PREFIX = "replay/"
+
+
+def return_settings(model: OffPolicyAlgorithm) -> dict[str, Any]:
+    """The model's ``gamma``, and its ``n_steps`` unless that is 1, which defers to the buffer."""
+    settings = {"gamma": model.gamma, **({} if model.n_steps == 1 else {"n_steps": model.n_steps})}
+    for name, value in settings.items():
+        given = model.replay_buffer_kwargs.get(name)
+        if given is not None and given != value:
+            raise ValueError(
+                f"the model has {name}={value} but replay_buffer_kwargs has {name}={given}: set it on the model alone"
+            )
+    return settings
+
+
+def function_schedules(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: keywords[name] for name in ("alpha", "beta") if callable(keywords.get(name))}
+
+
+def hand_over(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer, keywords: Mapping[str, Any]) -> None:
+    """Make ``buffer`` serve ``model``, which would build a buffer of its own with ``keywords``."""
+    settings = return_settings(model)
+    if buffer._is_newly_loaded:
+        settings |= function_schedules(keywords)
+        buffer._is_newly_loaded = False
+        _warn_about_differences(model, buffer, keywords, ignored={*settings, "seed"})
+    for name, value in settings.items():
+        setattr(buffer, name, value)
+
+
+def _warn_about_differences(
+    model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer, keywords: Mapping[str, Any], ignored: set[str]
+) -> None:
+    cls = model.replay_buffer_class
+    if cls is None or not issubclass(cls, SumTreeReplayBuffer):
+        return
+    wanted = {"handle_timeout_termination": True, **keywords}
+    timeouts = wanted.pop("handle_timeout_termination")
+    wanted = {**cls._parse(wanted, buffer.n_envs).keywords(), "handle_timeout_termination": timeouts}
+    kept = {**buffer._options.keywords(), "handle_timeout_termination": buffer.handle_timeout_termination}
+    if abs(model.buffer_size - buffer._shared_capacity) > max(model.n_envs, model.buffer_size // 100):  # not rounding
+        wanted["buffer_size"], kept["buffer_size"] = model.buffer_size, buffer._shared_capacity
+    differences = [
+        f"{name}={kept[name]!r:.80} (the model has {wanted[name]!r:.80})"
+        for name in wanted
+        if name not in ignored and kept[name] != wanted[name]
+    ]
+    if differences:
+        warnings.warn(
+            f"The loaded replay buffer keeps its own options: {', '.join(differences)}. "
+            "To use the model's instead, copy the data into a new buffer with add_from().",
+            stacklevel=4,
+        )
+
+
+def start_learning(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer) -> None:
+    """Call once ``learn()`` has set itself up."""
+    # SB3 sets these flags when it resets the env; off-policy algorithms neither read nor clear them.
+    if model._last_episode_starts is not None and model._last_episode_starts.any():
+        buffer.end_episodes()
+        model._last_episode_starts = model._last_episode_starts & False
+
+
+def warn_if_resuming_empty(model: OffPolicyAlgorithm, is_empty: bool) -> None:
+    if is_empty and model.num_timesteps > model.learning_starts:
+        warnings.warn(
+            f"Training resumes at step {model.num_timesteps:,}, past learning_starts, with an empty replay buffer, so "
+            "it will overfit the first few steps. Call load_replay_buffer() first, or use load_checkpoint().",
+            stacklevel=4,
+        )
+
+
+def lap_threshold(buffer: object) -> float | None:
+    """The threshold of the Huber loss that LAP calls for, if the buffer uses LAP."""
+    if isinstance(buffer, SumTreeReplayBuffer) and buffer._options.prioritization == "lap":
+        return buffer._options.epsilon
+    return None
+
+
+def stack_depth(env: VecEnv) -> int:
+    """How many frames the env's wrappers stack, or 1 if the observations do not show it."""
+    depth, inner = 1, env
+    while isinstance(inner, VecEnvWrapper) and not isinstance(inner, VecFrameStack):
+        inner = inner.venv
+    if isinstance(inner, VecFrameStack):
+        depth = inner.stacked_obs.n_stack
+    else:
+        try:
+            if all(inner.env_is_wrapped(FrameStackObservation)):
+                depth = inner.get_attr("stack_size", indices=0)[0]
+        except (NotImplementedError, AttributeError, TypeError):  # a third-party VecEnv need not answer
+            pass
+    return depth if any(can_be_stack(space, depth) for space in subspaces(env.observation_space).values()) else 1
+
+
+def log_stats(logger: Logger, buffer: SumTreeReplayBuffer) -> None:
+    for name, value in buffer.stats().items():
+        # There may be hundreds of streams, and SB3's table fails on long names that begin alike.
+        logger.record(_LOG_PREFIX + name, value, exclude=("stdout", "log") if "/" in name else None)
+
+
+def has_stats(logger: Logger) -> bool:
+    """Whether stats have been recorded since the logger last wrote."""
+    return _LOG_PREFIX + "beta" in logger.name_to_value

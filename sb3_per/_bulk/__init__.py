@@ -1,0 +1,1 @@
+"""``add_from``: the contents of other buffers and of datasets."""

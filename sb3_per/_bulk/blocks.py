@@ -1,0 +1,55 @@
+"""What every source of ``add_from`` delivers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_per._core.engine import Ending, Layout
+
+_BLOCK_BYTES = 2**21  # stays in the processor's cache between being gathered and being stored
+
+
+class Block(NamedTuple):
+    """Consecutive steps. An episode may go on in the next block."""
+
+    obs: Any
+    next_obs: Any
+    actions: np.ndarray
+    rewards: np.ndarray
+    endings: np.ndarray
+    extras: list[np.ndarray]
+
+
+class Load(NamedTuple):
+    """Data for one stream that has passed its checks."""
+
+    stream: int
+    count: int
+    blocks: Iterator[Block]
+
+
+def steps_per_block(layout: Layout) -> int:
+    return max(_BLOCK_BYTES // (layout.row_bytes + 2 * sum(field.nbytes for field in layout.observations)), 1)
+
+
+def by_episode(actors: np.ndarray, follows: np.ndarray, endings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Reorder interleaved steps into whole episodes, by their first step. Returns the order and its endings.
+
+    :param follows: whether a step goes on from the previous one of its actor
+    """
+    order = np.arange(len(actors))
+    if (actors != actors[:1]).any():
+        by_actor = np.argsort(actors, kind="stable")
+        starts = np.maximum.accumulate(np.where(follows[by_actor], 0, order))
+        order = by_actor[np.argsort(by_actor[starts], kind="stable")]
+    endings = endings[order]
+    is_last = np.append(follows[order][1:] == 0, True)[: len(order)]
+    endings[is_last & (endings == Ending.GOES_ON)] = Ending.CUT
+    return order, endings
+
+
+def for_each_key(function: Callable[[Any], np.ndarray], obs: Any) -> Any:
+    return {key: function(array) for key, array in obs.items()} if isinstance(obs, dict) else function(obs)

@@ -1,0 +1,112 @@
+"""Reading stock SB3 buffers, and our own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_per._bulk.blocks import Block, Load, by_episode, for_each_key, steps_per_block
+from sb3_per._core.engine import Ending
+from sb3_per._layout import subspaces
+
+if TYPE_CHECKING:
+    from sb3_per._buffer import SumTreeReplayBuffer
+
+
+def check_same_spaces(source: Any, target: Any) -> None:
+    """Bounds may differ, since they do not change what is stored; kinds, shapes and counts may not."""
+
+    def outline(space: spaces.Space) -> dict[Any, Any]:
+        return {
+            key: (part.shape, [np.asarray(getattr(part, size, 0)).tolist() for size in ("n", "nvec")])
+            for key, part in subspaces(space).items()
+        }
+
+    for name in ("observation_space", "action_space"):
+        if outline(getattr(source, name)) != outline(getattr(target, name)):
+            raise ValueError(f"the source's {name} is {getattr(source, name)}, but {getattr(target, name)} is needed")
+
+
+def _check_extras(offered: dict[str, spaces.Space], target: SumTreeReplayBuffer) -> None:
+    for name, space in target._options.extras.items():
+        if name not in offered or offered[name].shape != space.shape:
+            raise ValueError(f"the source has no extra {name!r} of shape {space.shape}: use add_rollout with extras=")
+
+
+def stock_loads(source: ReplayBuffer, target: SumTreeReplayBuffer, stream: str | None) -> list[Load]:
+    number = target._router.for_bulk(stream)
+    check_same_spaces(source, target)
+    _check_extras({}, target)
+    n_envs, n_rows = source.n_envs, source.buffer_size
+    rows = np.arange(source.pos)
+    if source.full:
+        # When observations are shared, the newest next_obs has overwritten the oldest obs.
+        rows = np.concatenate([np.arange(source.pos + source.optimize_memory_usage, n_rows), rows])
+    slots = (rows[:, None] * n_envs + np.arange(n_envs)).reshape(-1)
+
+    def flat(array: Any) -> np.ndarray:
+        if not isinstance(array, np.ndarray) or array.shape[:2] != (n_rows, n_envs):
+            raise TypeError(f"the source, a {type(source).__name__}, does not keep its data in SB3's arrays")
+        return array.reshape(n_rows * n_envs, *array.shape[2:])
+
+    obs, actions, rewards = for_each_key(flat, source.observations), flat(source.actions), flat(source.rewards)
+    next_obs = obs if source.optimize_memory_usage else for_each_key(flat, source.next_observations)
+    if not np.isfinite(rewards[slots]).all():
+        raise ValueError("the source holds rewards that are not finite")
+    done = flat(source.dones)[slots] != 0
+    endings = done * np.uint8(Ending.TERMINATED)
+    if hasattr(source, "timeouts"):
+        endings[done & (flat(source.timeouts)[slots] != 0)] = Ending.TIMED_OUT
+    follows = np.concatenate([np.zeros(n_envs, bool), ~done])[: len(slots)]
+    order, endings = by_episode(np.tile(np.arange(n_envs, dtype=np.uint16), len(rows)), follows, endings)
+    slots = slots[order]
+
+    def take(arrays: Any, chosen: np.ndarray) -> Any:
+        return for_each_key(lambda array: array.take(chosen, axis=0), arrays)
+
+    def blocks() -> Iterator[Block]:
+        size = steps_per_block(target._layout)
+        for start in range(0, len(slots), size):
+            here = slots[start : start + size]
+            after = (here + n_envs) % len(rewards) if source.optimize_memory_usage else here
+            yield Block(
+                take(obs, here), take(next_obs, after), take(actions, here), rewards[here], endings[start:][:size], []
+            )
+
+    return [Load(number, len(slots), blocks())]
+
+
+def own_loads(source: SumTreeReplayBuffer, target: SumTreeReplayBuffer, stream: str | None) -> list[Load]:
+    if source is target:
+        raise ValueError("source must be another buffer: one cannot load from itself")
+    check_same_spaces(source, target)
+    _check_extras(source._options.extras, target)
+    by_name = stream is None and len(target.stream_names) > 1
+    only = None if by_name else target._router.for_bulk(stream)
+    loads = []
+    for name in source.stream_names:
+        with source._lock:
+            indices = source.stored_indices(name)
+            order, endings = by_episode(*source._memory.locate(indices).episodes())
+        if len(indices):
+            number = target._router.number(name, "without stream=, the source's stream") if only is None else only
+            loads.append(Load(number, len(indices), _own_blocks(source, target, indices[order], endings)))
+    return loads
+
+
+def _own_blocks(
+    source: SumTreeReplayBuffer, target: SumTreeReplayBuffer, indices: np.ndarray, endings: np.ndarray
+) -> Iterator[Block]:
+    columns = [1 + list(source._options.extras).index(name) for name in target._options.extras]
+    size = steps_per_block(target._layout)
+    for start in range(0, len(indices), size):
+        with source._lock:
+            picks = source._memory.locate(indices[start : start + size])
+            obs, next_obs = picks.observations(picks)
+            extras = [picks.column(number) for number in columns]
+            block = Block(obs, next_obs, picks.column(0), picks.rewards(), endings[start : start + size], extras)
+        yield block

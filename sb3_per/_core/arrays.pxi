@@ -1,0 +1,100 @@
+# Raw access to NumPy arrays through the buffer protocol, so that no NumPy headers are needed.
+
+cdef extern from *:
+    """
+    #if defined(__GNUC__) || defined(__clang__)
+    #define sb3_per_prefetch(address) __builtin_prefetch(address)
+    #else
+    #define sb3_per_prefetch(address) ((void)(address))
+    #endif
+    """
+    void prefetch "sb3_per_prefetch"(const void* address) noexcept nogil
+
+cdef enum:
+    CACHE_LINE = 64
+
+cdef object ndarray = np.ndarray
+cdef object new_array = np.empty
+cdef object BOOL = np.dtype(np.bool_)
+cdef object UINT8 = np.dtype(np.uint8)
+cdef object INT32 = np.dtype(np.int32)
+cdef object INT64 = np.dtype(np.int64)
+cdef object FLOAT32 = np.dtype(np.float32)
+cdef object FLOAT64 = np.dtype(np.float64)
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(16)
+cdef class View:
+    """The memory of an array or of bytes. Far cheaper to make than a typed memoryview."""
+
+    cdef Py_buffer buffer
+    cdef uint8_t* data
+    cdef object array
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.buffer)
+
+    cdef inline bint is_contiguous(self) noexcept:
+        return PyBuffer_IsContiguous(&self.buffer, b"C")
+
+
+cdef View view_of(object array):
+    cdef View view = View.__new__(View)
+    PyObject_GetBuffer(array, &view.buffer, PyBUF_STRIDES)
+    view.data = <uint8_t*>view.buffer.buf
+    view.array = array
+    return view
+
+
+cdef inline View blank(object shape, object dtype):
+    return view_of(new_array(shape, dtype))
+
+
+cdef View exactly(object array, object dtype, Py_ssize_t nbytes):
+    """A view of an array that must be contiguous and have this dtype and size."""
+    cdef View view = view_of(array)
+    if array.dtype != dtype or view.buffer.len != nbytes or not view.is_contiguous():
+        raise ValueError(f"expected {nbytes} contiguous bytes of {dtype}")
+    return view
+
+
+cdef object aligned_zeros(Py_ssize_t count):
+    """Zeroed float64 that start on a cache line."""
+    spare = np.zeros(count + CACHE_LINE // 8)
+    cdef View view = view_of(spare)
+    cdef Py_ssize_t skip = (CACHE_LINE - <size_t>view.data % CACHE_LINE) % CACHE_LINE // 8
+    return spare[skip:skip + count]
+
+
+cdef void* allocate(size_t nbytes) except NULL:
+    cdef void* data = malloc(max(nbytes, 1))
+    if data == NULL:
+        raise MemoryError(f"the replay buffer could not allocate {nbytes} more bytes")
+    return data
+
+
+@cython.final
+@cython.freelist(16)
+cdef class Scratch:
+    """Uninitialised memory that lives as long as this object."""
+
+    cdef uint8_t* data
+
+    def __dealloc__(self):
+        free(self.data)
+
+
+cdef Scratch scratch(size_t nbytes):
+    cdef Scratch block = Scratch.__new__(Scratch)
+    block.data = <uint8_t*>allocate(nbytes)
+    return block
+
+
+cdef inline void prefetch_start(const uint8_t* data, Py_ssize_t nbytes) noexcept nogil:
+    """Fetch the first lines of a block; the processor follows a longer one by itself."""
+    cdef Py_ssize_t line, last = min(nbytes, 4 * CACHE_LINE) - 1
+    for line in range(last // CACHE_LINE + 1):
+        prefetch(data + line * CACHE_LINE)
+    prefetch(data + last)

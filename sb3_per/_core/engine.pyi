@@ -1,0 +1,181 @@
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+class Prioritization(enum.IntEnum):
+    UNIFORM = 0
+    PROPORTIONAL = 1
+    RANK = 2
+    LAP = 3
+
+class Ending(enum.IntEnum):
+    GOES_ON = 0
+    TERMINATED = 1
+    TIMED_OUT = 2
+    CUT = 3
+
+class Source(enum.IntEnum):
+    ROLLOUTS = -1
+    BULK_LOADS = -2
+
+class UnknownIndexError(ValueError, IndexError): ...
+
+class Tree:
+    def __init__(self, size: int = 1, keeps_maximum: bool = False) -> None: ...
+    def total(self) -> float: ...
+    def read(self, slots: np.ndarray) -> np.ndarray: ...
+    def write(self, slots: np.ndarray, values: np.ndarray) -> None: ...
+    def find(self, prefix_sums: np.ndarray) -> np.ndarray: ...
+
+class Rules:
+    def __init__(
+        self,
+        prioritization: Prioritization,
+        alpha: float,
+        epsilon: float,
+        normalize_weights: str | None,
+        rewarded_share: float | None,
+        reward_threshold: float,
+    ) -> None: ...
+    @property
+    def alpha(self) -> float: ...
+
+class Segment:
+    path: str
+    size: int
+    n_frames: int
+    def __init__(self, path: str) -> None: ...
+    @property
+    def live(self) -> int: ...
+
+class FrameLog:
+    @property
+    def n_blocks(self) -> int: ...
+    def block(self, index: int) -> tuple[int, bool, bytes]: ...
+    def restore_block(self, count: int, packed: bool, data: bytes) -> None: ...
+
+class Ring:
+    capacity: int
+    count: int
+    oldest: int
+    evicted: int
+
+class Field:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    nbytes: int
+    conform: Callable[[Any, int, str], np.ndarray]
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, conform: Callable[..., np.ndarray]) -> None: ...
+
+class Layout:
+    keys: tuple[Any, ...] | None
+    observations: tuple[Field, ...]
+    columns: tuple[Field, ...]
+    reward: Field
+    flag: Field
+    error: Field
+    row_bytes: int
+    def __init__(
+        self,
+        keys: tuple[Any, ...] | None,
+        observations: tuple[Field, ...],
+        columns: tuple[Field, ...],
+        reward: Field,
+        flag: Field,
+        error: Field,
+    ) -> None: ...
+    def endings(
+        self, rows: int, done: Any, truncated: Any, timeouts: list[Any] | None, keep_timeouts: bool
+    ) -> bytearray: ...
+
+def info_values(infos: Any, rows: int, key: str) -> list[Any] | None: ...
+
+class Steps:
+    count: int
+    def __init__(
+        self,
+        layout: Layout,
+        count: int,
+        obs: Any,
+        next_obs: Any,
+        action: Any,
+        reward: Any,
+        endings: bytearray | np.ndarray,
+        errors: Any,
+        extras: Sequence[Any],
+    ) -> None: ...
+
+class Actor:
+    logs: list[FrameLog]
+
+class Stream:
+    ring: Ring
+    n_rewarded: int
+    def actor(self, source: int) -> Actor: ...
+    @property
+    def first_index(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def sources(self) -> list[int]: ...
+    @property
+    def rankings(self) -> list[tuple[np.ndarray, int]]: ...
+    def begin_restore(self, count: int, evicted: int) -> None: ...
+    def restore_rows(
+        self,
+        sources: np.ndarray,
+        follows: np.ndarray,
+        endings: np.ndarray,
+        rewards: np.ndarray,
+        priorities: np.ndarray,
+        references: np.ndarray,
+        columns: Sequence[np.ndarray],
+    ) -> None: ...
+    def finish_restore(self, rankings: list[tuple[np.ndarray, int]]) -> None: ...
+
+class Picks:
+    mean_age: float
+    rewarded_share: float
+    def windows(
+        self, n_steps: int, gamma: float, normalize: Callable[[np.ndarray], np.ndarray] | None
+    ) -> tuple[Picks, np.ndarray, np.ndarray]: ...
+    def histories(self, length: int) -> tuple[Picks, np.ndarray]: ...
+    def observations(self, ends: Picks) -> tuple[Any, Any]: ...
+    def column(self, number: int) -> np.ndarray: ...
+    def rewards(self) -> np.ndarray: ...
+    def dones(self) -> np.ndarray: ...
+    def identities(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+    def priorities(self) -> np.ndarray: ...
+    def episodes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+    def saved_references(self) -> np.ndarray: ...
+
+class Memory:
+    layout: Layout
+    rules: Rules
+    streams: list[Stream]
+    bit_generator: np.random.BitGenerator
+    lacks_overlap: bool
+    def __init__(
+        self,
+        layout: Layout,
+        rules: Rules,
+        depths: Sequence[int],
+        compress: bool,
+        streams: Sequence[tuple[Any, int, float, int, int]],
+        bit_generator: np.random.BitGenerator,
+    ) -> None: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def largest_priority(self) -> float: ...
+    def add(self, steps: Steps, targets: int | list[int], source: Source | None = None) -> None: ...
+    def seal(self, stream: int, source: Source) -> None: ...
+    def end_episodes(self, source: Source | None = None) -> None: ...
+    def draw(self, count: int, stream: int, uniform: bool, beta: float, length: int = 1) -> Picks: ...
+    def locate(self, indices: np.ndarray) -> Picks: ...
+    def update(self, indices: Any, errors: Any) -> bool: ...
+    def set_alpha(self, alpha: float) -> None: ...
+    def survey(self, most: int) -> np.ndarray: ...

@@ -1,0 +1,279 @@
+# All streams together: what the buffer calls.
+
+cdef struct Placement:  # where one step of an add goes
+    void* stream  # NULL if the step is skipped
+    void* actor
+    double priority  # negative if it has none of its own
+    bint follows
+
+
+@cython.final
+cdef class Memory:
+    cdef readonly Layout layout
+    cdef readonly Rules rules
+    cdef readonly list streams
+    cdef readonly tuple stackings
+    cdef readonly object bit_generator
+    cdef BitGenerator* generator
+    cdef readonly bint lacks_overlap  # some stacked key mostly fails to share frames
+
+    def __cinit__(self, Layout layout not None, Rules rules not None, depths, bint compress, streams, bit_generator):
+        """`streams` holds (shelf, capacity, share, expected actors, first counter) for each."""
+        self.layout, self.rules, self.bit_generator = layout, rules, bit_generator
+        self.generator = <BitGenerator*>PyCapsule_GetPointer(bit_generator.capsule, "BitGenerator")
+        self.stackings = tuple([Stacking(field.shape, field.nbytes, depth)
+                                for field, depth in zip(layout.observations, depths, strict=True)])
+        codecs = tuple([Codec(stacking.frame_bytes) if compress else None for stacking in self.stackings])
+        self.streams = [Stream(layout, rules, self.stackings, codecs, shelf, number, capacity, share, actors, oldest)
+                        for number, (shelf, capacity, share, actors, oldest) in enumerate(streams)]
+
+    cdef inline Stream stream(self, Py_ssize_t number):
+        if not 0 <= number < len(self.streams):
+            raise ValueError(f"there is no stream {number}")
+        return <Stream>self.streams[number]
+
+    @property
+    def count(self):
+        cdef int64_t count = 0
+        for stream in self.streams:
+            count += (<Stream>stream).ring.count
+        return count
+
+    # Adding
+
+    def add(self, Steps steps not None, targets, source=None):
+        """Store all steps or none.
+
+        `targets` is one stream's number, or a list of one per step with -1 to skip it.
+        The steps come from one `Source`, or else step i from env i.
+        """
+        cdef Scratch placed = scratch(steps.count * sizeof(Placement))
+        cdef Scratch references = scratch(steps.count * self.layout.n_keys * sizeof(int64_t))
+        cdef Placement* placements = <Placement*>placed.data
+        self.place(steps, targets, source, placements)
+        try:
+            self.stage(steps, placements, <int64_t*>references.data)
+        except BaseException:
+            self.roll_back(steps.count, placements)
+            raise
+        self.commit(steps, placements, <int64_t*>references.data)
+
+    cdef int place(self, Steps steps, targets, source, Placement* placements) except -1:
+        """Check each step and find its actor. Work left from earlier adds is done here, where it may fail."""
+        cdef list numbers = targets if type(targets) is list else None
+        cdef Stream stream = self.stream(targets) if numbers is None else None
+        cdef Actor actor = None
+        cdef Py_ssize_t i, key
+        if steps.layout is not self.layout or (numbers is not None and (len(numbers) != steps.count or source)):
+            raise ValueError("the steps do not match this memory")
+        for i in range(steps.count):
+            placements[i].stream = NULL
+            if numbers is not None:
+                if <Py_ssize_t>numbers[i] < 0:
+                    continue
+                stream = self.stream(numbers[i])
+            if not isfinite(steps.reward(i)):
+                raise ValueError(f"reward must be finite as float32, got {steps.reward(i)} at position {i}")
+            if source is None or actor is None:
+                actor = stream.actor(i if source is None else source)
+                for key in range(self.layout.n_keys):
+                    actor.log(key).seal()
+            placements[i].stream, placements[i].actor = <void*>stream, <void*>actor
+            placements[i].priority = -1 if steps.errors is None else self.rules.priority_of(steps.error(i))
+        return 0
+
+    cdef int stage(self, Steps steps, Placement* placements, int64_t* references) except -1:
+        """Take all the memory that the steps need, and copy their frames into it."""
+        cdef Py_ssize_t i, key, offset, n_keys = self.layout.n_keys
+        cdef const uint8_t* obs
+        cdef FrameLog log
+        cdef bint has_obs
+        for i in range(steps.count):
+            if placements[i].stream != NULL:
+                (<Stream>placements[i].stream).incoming += 1
+        for i in range(steps.count):
+            if placements[i].stream == NULL:
+                continue
+            (<Stream>placements[i].stream).reserve((<Stream>placements[i].stream).incoming)
+            placements[i].follows = True
+            for key in range(n_keys):
+                log = (<Actor>placements[i].actor).log(key)
+                offset = i * log.stacking.nbytes
+                obs = (<View>steps.obs[key]).data + offset
+                has_obs = log.ends_with(obs)
+                placements[i].follows &= has_obs
+                references[i * n_keys + key] = log.stage(obs, (<View>steps.next_obs[key]).data + offset, has_obs)
+        return 0
+
+    cdef void roll_back(self, Py_ssize_t count, Placement* placements) noexcept:
+        cdef Py_ssize_t i, key
+        for i in range(count):
+            if placements[i].stream != NULL:
+                (<Stream>placements[i].stream).incoming = 0
+                for key in range(self.layout.n_keys):
+                    (<Actor>placements[i].actor).log(key).roll_back()
+
+    cdef void commit(self, Steps steps, Placement* placements, const int64_t* references) noexcept:
+        """Allocates nothing and runs no Python code, so neither an error nor Ctrl-C can split it."""
+        cdef Py_ssize_t i, key, n_keys = self.layout.n_keys
+        cdef Placement* placement
+        cdef Stream stream
+        cdef uint8_t ending
+        for i in range(steps.count):
+            placement = placements + i
+            if placement.stream == NULL:
+                continue
+            stream, ending = <Stream>placement.stream, min(steps.endings.data[i], <uint8_t>CUT)
+            if stream.incoming:
+                stream.make_room()
+            stream.append(
+                <Actor>placement.actor, placement.follows, steps.reward(i), ending,
+                stream.priority_for_new if placement.priority < 0 else placement.priority,
+                references + i * n_keys, steps.columns, i,
+            )
+            for key in range(n_keys):
+                (<Actor>placement.actor).log(key).commit()
+                if ending == GOES_ON:  # VecNormalize distorts an episode's last stack
+                    self.count_overlap(<Stacking>self.stackings[key], references[i * n_keys + key])
+
+    cdef inline void count_overlap(self, Stacking stacking, int64_t reference) noexcept:
+        if is_apart(reference):
+            stacking.misses += 1
+            self.lacks_overlap |= stacking.misses > stacking.overlaps + 2
+        else:
+            stacking.overlaps += 1
+
+    def seal(self, Py_ssize_t stream, int source):
+        """Compress and write out now what the next add from this source would."""
+        cdef FrameLog log
+        for log in self.stream(stream).actor(source).logs:
+            log.seal()
+
+    def end_episodes(self, source=None):
+        cdef Stream stream
+        cdef Actor actor
+        for stream in self.streams:
+            for actor in stream.actors:
+                if source is None or actor.source == source:
+                    stream.end_episode(actor)
+
+    # Choosing
+
+    def draw(self, Py_ssize_t count, Py_ssize_t stream, bint uniform, double beta, Py_ssize_t length=1):
+        """`count` transitions from one stream, or from all if it is -1, that end `length` steps each."""
+        if not 0 < count < 2**31:
+            raise ValueError(f"cannot draw {count} transitions")
+        cdef Picks picks = new_picks(self.streams, self.layout, count, (count,))
+        cdef Draw draw = Draw.__new__(Draw)
+        draw.streams = self.streams if stream < 0 else [self.stream(stream)]
+        draw.rules, draw.generator = self.rules, self.generator
+        draw.count, draw.uniform, draw.length = count, uniform, length
+        draw.slots, draw.chances = scratch(count * sizeof(int64_t)), scratch(count * sizeof(double))
+        while not draw.fill(picks.picks):
+            pass
+        picks.prefetch_rows()
+        draw.weigh(picks.picks, beta, self.streams)
+        draw.shuffle(picks.picks)
+        picks.tally()
+        return picks
+
+    cdef inline bint find(self, int64_t index, Pick* pick) except -1:
+        """False if the transition has been evicted."""
+        cdef int64_t number = index >> COUNTER_BITS, counter = index & ((<int64_t>1 << COUNTER_BITS) - 1)
+        cdef Ring ring = (<Stream>self.streams[number]).ring if 0 <= number < len(self.streams) else None
+        if ring is None or counter >= ring.oldest + ring.count:
+            raise UnknownIndexError(f"indices must come from this buffer, which never issued {index}")
+        pick.stream, pick.slot, pick.weight = <void*>self.streams[number], ring.slot_of(counter), 1
+        return counter >= ring.oldest
+
+    def locate(self, const int64_t[::1] indices):
+        cdef Py_ssize_t i, count = indices.shape[0]
+        cdef Picks picks = new_picks(self.streams, self.layout, count, (count,))
+        for i in range(count):
+            if not self.find(indices[i], picks.picks + i):
+                raise IndexError(f"the transition with index {indices[i]} is no longer in the buffer")
+        return picks
+
+    # Priorities
+
+    def update(self, indices, errors):
+        """Set all priorities or none. Returns False, untried, unless both are plain columns of numbers."""
+        cdef View index_view = column_view(indices), error_view = column_view(errors)
+        if index_view is None or error_view is None or indices.dtype != INT64:
+            return False
+        cdef bint is_single = errors.dtype == FLOAT32
+        if not is_single and errors.dtype != FLOAT64:
+            return False
+        cdef Py_ssize_t i, count = index_view.buffer.shape[0]
+        if error_view.buffer.shape[0] != count:
+            raise ValueError(f"errors must have one value per index: got {len(errors)} errors for {count} indices")
+        cdef Scratch found = scratch(count * sizeof(Pick))
+        cdef Pick* picks = <Pick*>found.data
+        cdef Py_ssize_t held = 0
+        cdef double priority
+        for i in range(count):
+            priority = self.rules.priority_of((<float*>error_view.data)[i] if is_single else (<double*>error_view.data)[i])
+            if self.find((<int64_t*>index_view.data)[i], picks + held):
+                picks[held].weight = priority
+                (<Stream>picks[held].stream).selector.prefetch_update(picks[held].slot, priority)
+                held += 1
+        if self.rules.prioritization == RANK:
+            for i in range(held):
+                (<Stream>picks[i].stream).selector.prefetch_rank(picks[i].slot, picks[i].weight)
+        for i in range(held):
+            (<Stream>picks[i].stream).selector.update(picks[i].slot, picks[i].weight)
+        return True
+
+    @property
+    def largest_priority(self):
+        return max([(<Stream>stream).selector.priorities.root() for stream in self.streams])
+
+    def set_alpha(self, double alpha):
+        cdef Stream stream
+        cdef Group group
+        self.rules.set_alpha(alpha, self.largest_priority)
+        for stream in self.streams:
+            for group in stream.selector.groups():
+                if group.ranking is None:
+                    stream.selector.reweigh(group)
+                else:  # the next draw ranks it anew
+                    group.writes_since_ranking = 2**32
+
+    def survey(self, Py_ssize_t most):
+        """(priorities, chances of being drawn) of up to `most` evenly spread transitions."""
+        cdef int64_t count = self.count, passed = 0, slot
+        cdef Py_ssize_t i = 0, taken = max(min(most, count), 0)
+        cdef double[:, ::1] found = np.empty((2, taken))
+        cdef Draw draw = Draw.__new__(Draw)
+        cdef Stream stream
+        cdef Group group
+        cdef Tree tree
+        draw.rules = self.rules
+        for stream in self.streams:
+            draw.split(stream)
+            while i < taken and i * count // taken < passed + stream.ring.count:
+                slot = i * count // taken - passed
+                group = stream.selector.group_of(slot)
+                tree = group.tree_to_draw()
+                found[0, i] = stream.selector.priorities.get(slot)
+                found[1, i] = (
+                    stream.share * (stream.plain_share if group is stream.selector.plain else stream.rewarded_share)
+                    * (1.0 / group.count if tree is None else tree.get(slot) / tree.root())
+                )
+                i += 1
+            passed += stream.ring.count
+        return np.asarray(found)
+
+
+class UnknownIndexError(ValueError, IndexError):
+    """An index that this buffer never issued."""
+
+
+cdef View column_view(array):
+    """None unless `array` is (n,) or (n, 1), contiguous and aligned."""
+    if type(array) is not ndarray or array.dtype.kind not in "if":
+        return None
+    cdef View view = view_of(array)
+    if not (view.buffer.ndim == 1 or (view.buffer.ndim == 2 and view.buffer.shape[1] == 1)):
+        return None
+    return view if view.is_contiguous() and <size_t>view.data % view.buffer.itemsize == 0 else None

@@ -1,0 +1,227 @@
+# Chosen transitions, the windows around them, and the arrays they are read into.
+
+cdef struct Pick:
+    void* stream  # NULL for a step that is missing from a sequence
+    int64_t slot
+    double weight
+
+
+cdef inline Row* row_of(Pick* pick) noexcept:
+    return (<Stream>pick.stream).ring.row(pick.slot)
+
+
+@cython.final
+@cython.freelist(4)
+cdef class Picks:
+    """Valid until the next add. Each method returns new arrays that start with the axes in `shape`."""
+
+    cdef Pick* picks
+    cdef Py_ssize_t count
+    cdef tuple shape
+    cdef Layout layout
+    cdef list owners  # keeps the streams alive
+    cdef readonly double mean_age, rewarded_share  # of a drawn batch, when it was drawn
+
+    def __dealloc__(self):
+        free(self.picks)
+
+    cdef Picks sibling(self, Py_ssize_t count, tuple shape):
+        return new_picks(self.owners, self.layout, count, shape)
+
+    cdef inline View blank_column(self):
+        return blank(self.shape + (1,), FLOAT32)
+
+    cdef void prefetch_rows(self) noexcept:
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            prefetch_start(<uint8_t*>row_of(&self.picks[i]), self.layout.row_bytes)
+
+    cdef void tally(self) noexcept:
+        cdef int64_t ages = 0, rewarded = 0
+        cdef Py_ssize_t i
+        cdef Stream stream
+        for i in range(self.count):
+            stream = <Stream>self.picks[i].stream
+            ages += stream.ring.count - 1 - stream.ring.older_than(self.picks[i].slot)
+            rewarded += stream.rules.is_rewarded(row_of(&self.picks[i]).reward)
+        self.mean_age, self.rewarded_share = <double>ages / self.count, <double>rewarded / self.count
+
+    # Windows
+
+    def windows(self, Py_ssize_t n_steps, double gamma, normalize):
+        """(last steps, returns, discounts) over up to `n_steps`. `normalize` maps an array of rewards."""
+        cdef Picks ends = self.sibling(self.count, self.shape)
+        cdef View returns = self.blank_column(), discounts = self.blank_column()
+        cdef const float[::1] normalized = None
+        cdef Py_ssize_t i, taken, seen = 0
+        cdef int64_t slot
+        cdef double total, discount
+        cdef Ring ring
+        if normalize is not None:
+            rewards = self.rewards_ahead(n_steps)
+            normalized = np.ascontiguousarray(normalize(rewards), FLOAT32).reshape(len(rewards))
+        for i in range(self.count):
+            ring = (<Stream>self.picks[i].stream).ring
+            ends.picks[i] = self.picks[i]
+            slot, total, discount, taken = self.picks[i].slot, 0, 1, 0
+            while slot >= 0 and taken < n_steps:
+                if normalize is None:
+                    total += discount * ring.row(slot).reward
+                elif seen < normalized.shape[0]:
+                    total += discount * normalized[seen]
+                discount *= gamma
+                seen += 1
+                taken += 1
+                ends.picks[i].slot = slot
+                slot = ring.next_step(slot)
+            (<float*>returns.data)[i], (<float*>discounts.data)[i] = total, discount
+        return ends, returns.array, discounts.array
+
+    cdef object rewards_ahead(self, Py_ssize_t n_steps):
+        """The rewards of all windows, one after the other, as a column."""
+        cdef float[:, ::1] rewards = np.empty((self.count * n_steps, 1), FLOAT32)
+        cdef Py_ssize_t i, _, seen = 0
+        cdef int64_t slot
+        cdef Ring ring
+        for i in range(self.count):
+            ring, slot = (<Stream>self.picks[i].stream).ring, self.picks[i].slot
+            for _ in range(n_steps):
+                rewards[seen, 0] = ring.row(slot).reward
+                seen += 1
+                slot = ring.next_step(slot)
+                if slot < 0:
+                    break
+        return np.asarray(rewards)[:seen]
+
+    def histories(self, Py_ssize_t length):
+        """(steps, mask): for each pick, the `length` steps of its episode that end with it."""
+        cdef View mask = blank((self.count, length), BOOL)
+        cdef Picks steps = self.sibling(self.count * length, (self.count, length))
+        cdef Py_ssize_t i, at
+        cdef Pick pick
+        for i in range(self.count):
+            pick = self.picks[i]
+            for at in range((i + 1) * length - 1, i * length - 1, -1):
+                steps.picks[at] = pick
+                mask.data[at] = pick.stream != NULL
+                if pick.stream != NULL:
+                    pick.slot = (<Stream>pick.stream).ring.previous_step(pick.slot)
+                    if pick.slot < 0:
+                        pick.stream = NULL
+        return steps, mask.array
+
+    # Fields
+
+    def observations(self, Picks ends not None):
+        """(the obs of these steps, the next_obs of `ends`, which lie in the same episodes)."""
+        if ends.count != self.count:
+            raise ValueError("every step needs an end")
+        if self.layout.keys is None:
+            return self.read_key(0, ends)
+        obs, next_obs = {}, {}
+        for key, name in enumerate(self.layout.keys):
+            obs[name], next_obs[name] = self.read_key(key, ends)
+        return obs, next_obs
+
+    cdef tuple read_key(self, Py_ssize_t key, Picks ends):
+        cdef Field field = self.layout.observations[key]
+        cdef tuple shape = self.shape + field.shape
+        cdef View obs = blank(shape, field.dtype), next_obs = blank(shape, field.dtype)
+        cdef Py_ssize_t i, nbytes = field.nbytes
+        cdef FrameLog log
+        cdef Row* row
+        for i in range(self.count):
+            if self.picks[i].stream != NULL:
+                row = row_of(&self.picks[i])
+                log = (<Stream>self.picks[i].stream).log_of(row, key)
+                log.prefetch_frame(position_of(references_in(row)[key]))
+                log.prefetch_frame(log.next_position_of(references_in(row_of(&ends.picks[i]))[key]))
+        for i in range(self.count):
+            if self.picks[i].stream == NULL:
+                memset(obs.data + i * nbytes, 0, nbytes)
+                memset(next_obs.data + i * nbytes, 0, nbytes)
+            else:
+                row = row_of(&self.picks[i])
+                (<Stream>self.picks[i].stream).log_of(row, key).read_pair(
+                    references_in(row)[key], references_in(row_of(&ends.picks[i]))[key],
+                    obs.data + i * nbytes, next_obs.data + i * nbytes,
+                )
+        return obs.array, next_obs.array
+
+    def column(self, Py_ssize_t number):
+        if not 0 <= number < len(self.layout.columns):
+            raise IndexError(number)
+        cdef Field field = self.layout.columns[number]
+        cdef View out = blank(self.shape + field.shape, field.dtype)
+        cdef Py_ssize_t i, nbytes = field.nbytes, offset = self.layout.offsets[number]
+        for i in range(self.count):
+            if self.picks[i].stream == NULL:
+                memset(out.data + i * nbytes, 0, nbytes)
+            else:
+                memcpy(out.data + i * nbytes, <uint8_t*>row_of(&self.picks[i]) + offset, nbytes)
+        return out.array
+
+    def rewards(self):
+        cdef View out = self.blank_column()
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            (<float*>out.data)[i] = 0 if self.picks[i].stream == NULL else row_of(&self.picks[i]).reward
+        return out.array
+
+    def dones(self):
+        cdef View out = self.blank_column()
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            (<float*>out.data)[i] = self.picks[i].stream != NULL and row_of(&self.picks[i]).ending == TERMINATED
+        return out.array
+
+    # The rest is for drawn or looked-up transitions, of which none is missing.
+
+    def identities(self):
+        """(weights, indices, streams)"""
+        cdef View weights = self.blank_column(), indices = blank(self.count, INT64), streams = blank(self.count, INT64)
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            (<float*>weights.data)[i] = self.picks[i].weight
+            (<int64_t*>indices.data)[i] = (<Stream>self.picks[i].stream).index_of(self.picks[i].slot)
+            (<int64_t*>streams.data)[i] = (<Stream>self.picks[i].stream).number
+        return weights.array, indices.array, streams.array
+
+    def priorities(self):
+        cdef View out = blank(self.count, FLOAT64)
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            (<double*>out.data)[i] = (<Stream>self.picks[i].stream).selector.priorities.get(self.picks[i].slot)
+        return out.array
+
+    def episodes(self):
+        """(each step's source, whether it follows that source's previous step, its `Ending`)"""
+        cdef View sources = blank(self.count, INT32), follows = blank(self.count, UINT8)
+        cdef View endings = blank(self.count, UINT8)
+        cdef Py_ssize_t i
+        cdef Stream stream
+        for i in range(self.count):
+            stream = <Stream>self.picks[i].stream
+            (<int32_t*>sources.data)[i] = (<Actor>stream.actors[row_of(&self.picks[i]).actor]).source
+            follows.data[i] = stream.ring.previous_step(self.picks[i].slot) >= 0
+            endings.data[i] = row_of(&self.picks[i]).ending
+        return sources.array, follows.array, endings.array
+
+    def saved_references(self):
+        cdef int64_t[:, ::1] references = np.empty((self.count, self.layout.n_keys), INT64)
+        cdef Py_ssize_t i, key
+        cdef Row* row
+        for i in range(self.count):
+            row = row_of(&self.picks[i])
+            for key in range(self.layout.n_keys):
+                references[i, key] = (<Stream>self.picks[i].stream).log_of(row, key).saved_reference(
+                    references_in(row)[key]
+                )
+        return np.asarray(references)
+
+
+cdef Picks new_picks(list owners, Layout layout, Py_ssize_t count, tuple shape):
+    cdef Picks picks = Picks.__new__(Picks)
+    picks.picks = <Pick*>allocate(count * sizeof(Pick))
+    picks.owners, picks.layout, picks.count, picks.shape = owners, layout, count, shape
+    return picks

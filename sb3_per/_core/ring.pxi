@@ -1,0 +1,95 @@
+# The transitions of one stream, oldest to newest, linked along their episodes.
+
+cpdef enum Ending:
+    GOES_ON
+    TERMINATED
+    TIMED_OUT
+    CUT  # by end_episodes() or at the end of a bulk load
+
+
+cdef struct Row:  # followed by one frame reference per observation key, then by the columns
+    float reward
+    uint32_t back  # distance to the episode's previous step; 0 if none
+    uint32_t ahead  # distance to its next step; 0 if none
+    uint16_t actor
+    uint8_t ending
+
+
+cdef inline int64_t* references_in(Row* row) noexcept nogil:
+    return <int64_t*>(row + 1)
+
+
+@cython.final
+cdef class Ring:
+    """Each transition has a counter for life and a slot while it is held. Slots fill from 0."""
+
+    cdef uint8_t[:, ::1] rows
+    cdef readonly int64_t capacity, count
+    cdef readonly int64_t oldest  # counter of the oldest transition
+    cdef readonly int64_t evicted  # since the ring was last empty
+    cdef int64_t oldest_slot
+
+    def __cinit__(self, int64_t capacity, Py_ssize_t row_bytes, int64_t oldest):
+        if not (0 < capacity < 2**31 and 0 <= oldest < 2**47):
+            raise ValueError("a stream's capacity or first index is out of range")
+        self.capacity, self.oldest = capacity, oldest
+        self.rows = np.empty((0, row_bytes), UINT8)
+
+    cdef inline int64_t room_for(self, int64_t incoming) noexcept:
+        """How many slots should exist before `incoming` more transitions are added."""
+        cdef int64_t room = self.rows.shape[0]
+        if min(self.count + incoming, self.capacity) <= room:
+            return room
+        return min(max(self.count + incoming, room + room // 2, 16), self.capacity)
+
+    cdef int reserve(self, int64_t room) except -1:
+        cdef uint8_t[:, ::1] rows = np.empty((room, self.rows.shape[1]), UINT8)
+        if self.count:
+            memcpy(&rows[0, 0], &self.rows[0, 0], self.count * self.rows.shape[1])
+        self.rows = rows
+        return 0
+
+    cdef inline Row* row(self, int64_t slot) noexcept nogil:
+        return <Row*>&self.rows[slot, 0]
+
+    cdef inline int64_t moved(self, int64_t slot, int64_t distance) noexcept nogil:
+        slot += distance
+        return slot - self.capacity if slot >= self.capacity else slot
+
+    cdef inline int64_t slot_of(self, int64_t counter) noexcept nogil:
+        return self.moved(self.oldest_slot, counter - self.oldest)
+
+    cdef inline int64_t older_than(self, int64_t slot) noexcept nogil:
+        """How many of the transitions held came before this one."""
+        return self.moved(slot, self.capacity - self.oldest_slot)
+
+    cdef inline int64_t next_step(self, int64_t slot) noexcept nogil:
+        cdef uint32_t ahead = self.row(slot).ahead
+        return self.moved(slot, ahead) if ahead else -1
+
+    cdef inline int64_t previous_step(self, int64_t slot) noexcept nogil:
+        cdef uint32_t back = self.row(slot).back
+        return self.moved(slot, self.capacity - back) if 0 < back <= self.older_than(slot) else -1
+
+    cdef bint has_history(self, int64_t slot, Py_ssize_t length) noexcept nogil:
+        while length > 1 and slot >= 0:
+            slot = self.previous_step(slot)
+            length -= 1
+        return slot >= 0
+
+    cdef inline int64_t push(self, int64_t previous) noexcept nogil:
+        """Take the next slot, linked to the transition with counter `previous` if that is held."""
+        cdef int64_t counter = self.oldest + self.count, slot = self.slot_of(counter)
+        cdef Row* row = self.row(slot)
+        row.back = row.ahead = 0
+        if previous >= self.oldest:
+            row.back = <uint32_t>(counter - previous)
+            self.row(self.slot_of(previous)).ahead = row.back
+        self.count += 1
+        return slot
+
+    cdef inline void pop(self) noexcept nogil:
+        self.oldest_slot = self.moved(self.oldest_slot, 1)
+        self.oldest += 1
+        self.evicted += 1
+        self.count -= 1

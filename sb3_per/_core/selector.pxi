@@ -1,0 +1,260 @@
+# Priorities, and the draws they steer, for the slots of one stream.
+
+cpdef enum Prioritization:
+    UNIFORM
+    PROPORTIONAL
+    RANK
+    LAP
+
+cdef enum:
+    ALWAYS_FRESH_RANKS = 256  # a group this small is ranked anew after any write
+    RANK_LAG_DIVISOR = 4  # a larger one after count / 4 writes
+    LOOKAHEAD = 16  # how many slots ahead a pass over all of them prefetches
+
+
+cdef struct BitGenerator:  # NumPy's bitgen_t
+    void* state
+    void* next_uint64
+    void* next_uint32
+    double (*next_double)(void* state) noexcept nogil
+
+
+cdef inline double random_fraction(BitGenerator* generator) noexcept nogil:
+    return generator.next_double(generator.state)
+
+
+@cython.final
+cdef class Rules:
+    """How errors become priorities and priorities become draws, for all streams."""
+
+    cdef Prioritization prioritization
+    cdef double epsilon, rewarded_share
+    cdef float reward_threshold
+    cdef bint balanced, normalize_by_batch, normalize_by_buffer
+    cdef readonly double alpha
+    cdef double largest_priority
+
+    def __cinit__(self, Prioritization prioritization, double alpha, double epsilon, normalize_weights,
+                  rewarded_share, float reward_threshold):
+        self.prioritization, self.epsilon, self.reward_threshold = prioritization, epsilon, reward_threshold
+        self.normalize_by_batch = normalize_weights == "batch"
+        self.normalize_by_buffer = normalize_weights == "buffer"
+        self.balanced = rewarded_share is not None
+        self.rewarded_share = rewarded_share or 0
+        self.set_alpha(alpha, 0)
+
+    cdef int set_alpha(self, double alpha, double largest_stored) except -1:
+        cdef double limit = LARGEST_LEAF
+        if alpha > 1 and self.prioritization in (PROPORTIONAL, LAP):
+            limit = pow(LARGEST_LEAF, 1 / alpha)
+        if largest_stored > limit:
+            raise ValueError(f"alpha={alpha} is too large: the stored priority {largest_stored:g} would overflow")
+        self.alpha, self.largest_priority = alpha, limit
+        return 0
+
+    cdef inline double priority_of(self, double error) except -1:
+        cdef double priority = fabs(error) + self.epsilon
+        if self.prioritization == LAP:
+            priority = max(fabs(error), self.epsilon)
+        if not (isfinite(error) and priority <= self.largest_priority):
+            raise ValueError(f"errors must be finite and at most {self.largest_priority:g} in size, got {error}")
+        return priority
+
+    cdef inline bint is_rewarded(self, float reward) noexcept nogil:
+        return fabsf(reward) > self.reward_threshold
+
+
+@cython.final
+cdef class Group:
+    """Slots that compete for one share of the batch. Each tree is None unless the rules need it."""
+
+    cdef Tree masses  # priority ** alpha
+    cdef Tree members  # 1 for each member: even draws among scattered slots
+    cdef Tree rarities  # 1 / mass: the root gives the buffer's largest weight
+    cdef Ranking ranking
+    cdef int64_t count, writes_since_ranking
+    cdef double last_priority, last_mass  # new steps mostly repeat one priority
+
+    def __cinit__(self, Rules rules):
+        if rules.prioritization != UNIFORM:
+            self.masses = Tree()
+            if rules.normalize_by_buffer:
+                self.rarities = Tree(keeps_maximum=True)
+        if rules.balanced and (rules.prioritization == UNIFORM or rules.epsilon == 0):
+            self.members = Tree()
+        if rules.prioritization == RANK:
+            self.ranking = Ranking(np.empty(0))
+        self.last_priority = -1
+
+    cdef list trees(self):
+        return [tree for tree in (self.masses, self.members, self.rarities) if tree is not None]
+
+    cdef inline void weigh(self, Py_ssize_t slot, double priority, double alpha) noexcept:
+        if self.masses is None:
+            return
+        if priority != self.last_priority:
+            self.last_priority = priority
+            if self.ranking is not None:
+                self.last_mass = max(pow(self.ranking.rank(priority), -alpha), DBL_MIN)
+            else:
+                self.last_mass = max(pow(priority, alpha), DBL_MIN if priority > 0 else 0.0)
+        self.set_mass(slot, self.last_mass)
+
+    cdef inline void set_mass(self, Py_ssize_t slot, double mass) noexcept:
+        self.masses.set(slot, mass)
+        if self.rarities is not None:
+            self.rarities.set(slot, 1 / mass if mass > 0 else 0)
+
+    cdef inline Tree tree_to_draw(self):
+        """None if slots 0 .. count - 1 are equally likely."""
+        if self.masses is not None and self.masses.root() > 0:
+            return self.masses
+        return self.members
+
+    cdef double smallest_chance(self) noexcept:
+        if self.masses is not None and self.masses.root() > 0:
+            return 1 / self.rarities.root() / self.masses.root()
+        return 1.0 / self.count
+
+    cdef bint ranks_are_stale(self) noexcept:
+        return self.writes_since_ranking > (self.count // RANK_LAG_DIVISOR if self.count > ALWAYS_FRESH_RANKS else 0)
+
+
+cdef void draw_from(Tree tree, int64_t size, Py_ssize_t count, BitGenerator* generator,
+                    int64_t* slots, double* chances) noexcept:
+    """Stratified draws from `tree`, or evenly from `size` slots if it is None."""
+    cdef double total = size if tree is None else tree.root()
+    cdef double stratum = total / count
+    cdef Py_ssize_t i
+    for i in range(count):
+        chances[i] = (i + random_fraction(generator)) * stratum
+    if tree is None:
+        for i in range(count):
+            slots[i] = min(<int64_t>chances[i], size - 1)
+            chances[i] = 1 / total
+    else:
+        tree.descend(count, chances, slots)
+        for i in range(count):
+            chances[i] = tree.get(slots[i]) / total
+
+
+@cython.final
+cdef class Selector:
+    """Between calls, the slots in use are 0 .. count - 1."""
+
+    cdef Rules rules
+    cdef Tree priorities
+    cdef Group plain, rewarded  # without reward balance, `plain` holds every slot
+    cdef uint8_t[::1] is_rewarded  # with reward balance only
+
+    def __cinit__(self, Rules rules):
+        self.rules = rules
+        self.priorities = Tree(keeps_maximum=True)
+        self.plain = Group(rules)
+        self.rewarded = Group(rules) if rules.balanced else None
+        self.is_rewarded = np.zeros(0, UINT8)
+
+    cdef tuple groups(self):
+        return (self.plain,) if self.rewarded is None else (self.plain, self.rewarded)
+
+    cdef inline int64_t count(self) noexcept:
+        return self.plain.count + (0 if self.rewarded is None else self.rewarded.count)
+
+    cdef inline Group group_of(self, Py_ssize_t slot):
+        return self.rewarded if self.rewarded is not None and self.is_rewarded[slot] else self.plain
+
+    cdef int reserve(self, Py_ssize_t size) except -1:
+        cdef Group group
+        cdef Tree tree
+        self.priorities.reserve(size)
+        for group in self.groups():
+            for tree in group.trees():
+                tree.reserve(size)
+        if self.rewarded is not None and self.is_rewarded.shape[0] < size:
+            grown = np.zeros(size, UINT8)
+            grown[:self.is_rewarded.shape[0]] = self.is_rewarded
+            self.is_rewarded = grown
+        return 0
+
+    cdef inline void insert(self, Py_ssize_t slot, bint rewarded, double priority) noexcept:
+        if self.rewarded is not None:
+            self.is_rewarded[slot] = rewarded
+        cdef Group group = self.group_of(slot)
+        group.count += 1
+        if group.members is not None:
+            group.members.set(slot, 1)
+        self.update(slot, priority)
+
+    cdef inline void update(self, Py_ssize_t slot, double priority) noexcept:
+        cdef Group group = self.group_of(slot)
+        self.priorities.set(slot, priority)
+        group.weigh(slot, priority, self.rules.alpha)
+        group.writes_since_ranking += 1
+
+    cdef inline void remove(self, Py_ssize_t slot) noexcept:
+        cdef Group group = self.group_of(slot)
+        self.priorities.set(slot, 0)
+        # A group can lose members without gaining any, which ages its ranks all the same.
+        group.writes_since_ranking += self.rewarded is not None
+        group.count -= 1
+        if group.masses is not None:
+            group.set_mass(slot, 0)
+        if group.members is not None:
+            group.members.set(slot, 0)
+
+    cdef inline void prefetch_update(self, Py_ssize_t slot, double priority) noexcept:
+        prefetch(&self.priorities.nodes[slot])
+        if self.rewarded is not None:
+            prefetch(&self.is_rewarded[slot])
+        if self.plain.ranking is not None:
+            self.plain.ranking.prefetch_bucket(priority)
+
+    cdef inline void prefetch_rank(self, Py_ssize_t slot, double priority) noexcept:
+        self.group_of(slot).ranking.prefetch_values(priority)
+
+    cdef inline double priority_for_new(self) noexcept:
+        return self.priorities.root() if self.count() else 1
+
+    cdef void reweigh(self, Group group) noexcept:
+        """Bring a group's masses in line with alpha and its ranking."""
+        cdef Py_ssize_t slot, count = self.count()
+        if group.masses is None:
+            return
+        group.last_priority = -1
+        for slot in range(count):
+            if group.ranking is not None and slot + 2 * LOOKAHEAD < count:
+                group.ranking.prefetch_bucket(self.priorities.get(slot + 2 * LOOKAHEAD))
+                group.ranking.prefetch_values(self.priorities.get(slot + LOOKAHEAD))
+            if self.rewarded is None or self.group_of(slot) is group:
+                group.weigh(slot, self.priorities.get(slot), self.rules.alpha)
+
+    cdef int rank(self, Group group) except -1:
+        cdef double[::1] priorities = np.empty(group.count)
+        cdef Py_ssize_t slot, taken = 0
+        for slot in range(self.count()):
+            if self.rewarded is None or self.group_of(slot) is group:
+                priorities[taken] = self.priorities.get(slot)
+                taken += 1
+        np.asarray(priorities).sort()
+        group.ranking = Ranking(priorities)
+        group.writes_since_ranking = 0
+        self.reweigh(group)
+        return 0
+
+    cdef int refresh_ranks(self) except -1:
+        if self.plain.ranks_are_stale():
+            self.rank(self.plain)
+        if self.rewarded is not None and self.rewarded.ranks_are_stale():
+            self.rank(self.rewarded)
+        return 0
+
+    cdef Py_ssize_t nbytes(self):
+        cdef Py_ssize_t total = self.priorities.nbytes() + self.is_rewarded.shape[0]
+        cdef Group group
+        cdef Tree tree
+        for group in self.groups():
+            for tree in group.trees():
+                total += tree.nbytes()
+            if group.ranking is not None:
+                total += group.ranking.nbytes()
+        return total

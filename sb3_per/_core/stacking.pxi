@@ -1,0 +1,113 @@
+# Taking a stacked observation apart into frames, and putting it together again.
+
+cdef enum:
+    MAX_AXES = 64
+    PIXEL_BLOCK = 16
+
+
+cdef Py_ssize_t split_pixels(const uint8_t* pixels, uint8_t* planes, Py_ssize_t count) noexcept nogil:
+    """Four one-byte channels, as in Atari, in blocks that compilers vectorise. Returns the pixels done."""
+    cdef uint8_t block[4 * PIXEL_BLOCK]
+    cdef uint8_t split[4][PIXEL_BLOCK]
+    cdef Py_ssize_t at = 0
+    cdef int i
+    while at + PIXEL_BLOCK <= count:
+        memcpy(block, pixels + 4 * at, 4 * PIXEL_BLOCK)
+        for i in range(PIXEL_BLOCK):
+            split[0][i] = block[4 * i]
+            split[1][i] = block[4 * i + 1]
+            split[2][i] = block[4 * i + 2]
+            split[3][i] = block[4 * i + 3]
+        for i in range(4):
+            memcpy(planes + i * count + at, split[i], PIXEL_BLOCK)
+        at += PIXEL_BLOCK
+    return at
+
+
+cdef inline void transpose_cells(const uint8_t* source, uint8_t* target, Py_ssize_t rows, Py_ssize_t columns,
+                                 Py_ssize_t cell, Py_ssize_t first_row) noexcept nogil:
+    cdef Py_ssize_t row, column
+    if rows < columns:
+        for row in range(first_row, rows):
+            for column in range(columns):
+                memcpy(target + (column * rows + row) * cell, source + (row * columns + column) * cell, cell)
+    else:
+        for column in range(columns):
+            for row in range(first_row, rows):
+                memcpy(target + (column * rows + row) * cell, source + (row * columns + column) * cell, cell)
+
+
+cdef void transpose(const uint8_t* source, uint8_t* target, Py_ssize_t rows, Py_ssize_t columns,
+                    Py_ssize_t cell) noexcept nogil:
+    """Transpose a matrix whose cells take `cell` bytes. Constant sizes let the copies be inlined."""
+    if cell == 1:
+        transpose_cells(source, target, rows, columns, 1, split_pixels(source, target, rows) if columns == 4 else 0)
+    elif cell == 4:
+        transpose_cells(source, target, rows, columns, 4, 0)
+    else:
+        transpose_cells(source, target, rows, columns, cell, 0)
+
+
+@cython.final
+cdef class Stacking:
+    """The ways in which observations of one shape can be stacks of `depth` frames.
+
+    The shape alone does not tell the axis, so the data decides, step by step. Frames have the same
+    size along any axis, which lets them share one log.
+    """
+
+    cdef readonly Py_ssize_t depth, frame_bytes, nbytes
+    cdef Py_ssize_t pieces[MAX_AXES]  # separate runs of bytes in a frame; 0 if the axis does not divide
+    cdef int n_axes, likely_axis
+    cdef Scratch first, second
+    # Steps within an episode whose next_obs was, and was not, obs moved on by one frame.
+    cdef readonly int64_t overlaps, misses
+
+    def __cinit__(self, tuple shape, Py_ssize_t nbytes, Py_ssize_t depth):
+        cdef Py_ssize_t pieces = 1
+        cdef int axis
+        if depth < 1 or len(shape) > MAX_AXES or not any([size % depth == 0 for size in shape or (1,)]):
+            raise ValueError(f"shape {shape} is no stack of {depth} frames")
+        self.depth, self.nbytes, self.frame_bytes = depth, nbytes, nbytes // depth
+        self.n_axes = len(shape) if depth > 1 else 1
+        self.likely_axis = -1
+        for axis, size in enumerate(shape if depth > 1 else (1,)):
+            if size % depth == 0:
+                self.pieces[axis] = pieces
+                if self.likely_axis < 0:
+                    self.likely_axis = axis
+            pieces *= size
+        if depth > 1:
+            self.first, self.second = scratch(nbytes), scratch(nbytes)
+
+    cdef inline bint is_leading(self, int axis) noexcept nogil:
+        return self.pieces[axis] == 1
+
+    cdef inline const uint8_t* frames_of(self, const uint8_t* obs, int axis, Scratch room) noexcept:
+        if self.is_leading(axis):
+            return obs
+        transpose(obs, room.data, self.pieces[axis], self.depth, self.frame_bytes // self.pieces[axis])
+        return room.data
+
+    cdef inline uint8_t* room_for_frames(self, uint8_t* obs, int axis, Scratch room) noexcept:
+        return obs if self.is_leading(axis) else room.data
+
+    cdef inline void join(self, const uint8_t* frames, int axis, uint8_t* obs) noexcept:
+        if not self.is_leading(axis):
+            transpose(frames, obs, self.depth, self.pieces[axis], self.frame_bytes // self.pieces[axis])
+
+    cdef inline bint moves_on(self, const uint8_t* obs, const uint8_t* next_obs, int axis) noexcept:
+        cdef const uint8_t* older = self.frames_of(obs, axis, self.first)
+        cdef const uint8_t* newer = self.frames_of(next_obs, axis, self.second)
+        return memcmp(older + self.frame_bytes, newer, self.nbytes - self.frame_bytes) == 0
+
+    cdef int axis_of_overlap(self, const uint8_t* obs, const uint8_t* next_obs, int preferred) noexcept:
+        """The axis along which `next_obs` is `obs` moved on by one frame, or -1."""
+        cdef int axis
+        if self.depth == 1 or self.moves_on(obs, next_obs, preferred):
+            return preferred
+        for axis in range(self.n_axes):
+            if axis != preferred and self.pieces[axis] and self.moves_on(obs, next_obs, axis):
+                self.likely_axis = axis
+                return axis
+        return -1

@@ -1,0 +1,1 @@
+"""Saved buffers. docs/file-format.md describes the bytes."""

@@ -1,0 +1,86 @@
+"""The frames, transitions and rankings of one stream, block by block."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from sb3_per import _checks
+from sb3_per._core.engine import Memory, Stream
+from sb3_per._files.container import Reader, Writer
+
+_BLOCK_BYTES = 2**17  # small, so that saving and loading take little memory
+_FRAMES_HEADER = struct.Struct("<I?")
+_RANKS_PER_BLOCK = 2**14
+_BYTES_PER_TRANSITION = 18  # besides references and columns
+
+
+def describe_stream(memory: Memory, stream: Stream) -> dict[str, Any]:
+    return {
+        "oldest": stream.ring.oldest,
+        "count": stream.ring.count,
+        "evicted": stream.ring.evicted,
+        "transitions_per_block": max(_BLOCK_BYTES // memory.layout.row_bytes, 1),
+        "actors": [
+            {"source": source, "blocks": [log.n_blocks for log in stream.actor(source).logs]}
+            for source in stream.sources
+        ],
+        "rankings": [{"count": len(ascending), "writes": writes} for ascending, writes in stream.rankings],
+    }
+
+
+def write_stream(writer: Writer, memory: Memory, stream: Stream, described: dict[str, Any]) -> None:
+    for actor in described["actors"]:
+        for log in stream.actor(actor["source"]).logs:
+            for number in range(log.n_blocks):
+                n_frames, packed, data = log.block(number)
+                writer.block(_FRAMES_HEADER.pack(n_frames, packed) + data)
+
+    stop, size = stream.first_index + stream.ring.count, described["transitions_per_block"]
+    for start in range(stream.first_index, stop, size):
+        picks = memory.locate(np.arange(start, min(start + size, stop), dtype=np.int64))
+        columns = map(picks.column, range(len(memory.layout.columns)))
+        for array in (*picks.episodes(), picks.rewards(), picks.priorities(), picks.saved_references(), *columns):
+            writer.array(array)
+
+    for ascending, _ in stream.rankings:
+        for start in range(0, len(ascending), _RANKS_PER_BLOCK):
+            writer.array(ascending[start : start + _RANKS_PER_BLOCK])
+
+
+def read_stream(reader: Reader, memory: Memory, stream: Stream, described: dict[str, Any]) -> None:
+    for actor in described["actors"]:
+        for log, n_blocks in zip(stream.actor(actor["source"]).logs, actor["blocks"], strict=True):
+            for _ in range(_checks.integer("a count of blocks", n_blocks, 1, reader.remaining)):
+                block = reader.block()
+                n_frames, packed = _FRAMES_HEADER.unpack_from(block)
+                log.restore_block(n_frames, packed, block[_FRAMES_HEADER.size :])
+
+    layout = memory.layout
+    n_keys = len(layout.observations)
+    saved_bytes = _BYTES_PER_TRANSITION + 8 * n_keys + sum(field.nbytes for field in layout.columns)
+    count = _checks.integer("a count of transitions", described["count"], 0, _checks.MAX_CAPACITY)
+    size = _checks.integer("transitions_per_block", described["transitions_per_block"], 1, _checks.MAX_CAPACITY)
+    if count * saved_bytes > reader.remaining:
+        raise reader.damaged("it is cut short")
+    stream.begin_restore(count, described["evicted"])
+    for start in range(0, count, size):
+        rows = min(size, count - start)
+        sources, follows, endings, rewards, priorities = (
+            reader.array(dtype, rows) for dtype in (np.int32, np.uint8, np.uint8, np.float32, np.float64)
+        )
+        references = reader.array(np.int64, rows, n_keys)
+        columns = [reader.array(field.dtype, rows, *field.shape) for field in layout.columns]
+        stream.restore_rows(sources, follows, endings, rewards, priorities, references, columns)
+
+    stream.finish_restore([_read_ranking(reader, ranking) for ranking in described["rankings"]])
+
+
+def _read_ranking(reader: Reader, described: dict[str, Any]) -> tuple[np.ndarray, int]:
+    count = _checks.integer("a count of ranks", described["count"], 0, min(reader.remaining // 8, _checks.MAX_CAPACITY))
+    ascending = np.empty(count)
+    for start in range(0, count, _RANKS_PER_BLOCK):
+        ascending[start : start + _RANKS_PER_BLOCK] = reader.array(np.float64, min(_RANKS_PER_BLOCK, count - start))
+    return ascending, _checks.integer("a count of writes", described["writes"], 0, 2**62)

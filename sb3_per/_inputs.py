@@ -1,0 +1,92 @@
+"""The parts of ``add`` and ``add_rollout`` that need more than a cast: infos, extras and action scaling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_per import _checks
+from sb3_per._core.engine import Field, info_values
+
+
+def infos_per_env(infos: Mapping[str, Any], n_envs: int, extras: Mapping[str, Field]) -> list[dict[str, Any]]:
+    """What the buffer reads of Gymnasium's vector infos, a dict of arrays, as SB3's list of dicts."""
+    split: list[dict[str, Any]] = [{} for _ in range(n_envs)]
+    wanted = {"TimeLimit.truncated", "replay_stream", *(key for name in extras for key in keys_of_extra(name))}
+    for key in wanted & infos.keys():
+        try:
+            for info, value, present in zip(split, infos[key], infos.get(f"_{key}", [True] * n_envs), strict=True):
+                if present:
+                    info[key] = value
+        except (TypeError, ValueError):
+            raise ValueError(f"infos must be a list of dicts, or infos[{key!r}] must have {n_envs} entries") from None
+    return split
+
+
+def keys_of_extra(name: str) -> tuple[str, ...]:
+    """An info arrives with next_obs, so ``next_x`` may also be called ``x`` there."""
+    return (name, name.removeprefix("next_")) if name.startswith("next_") else (name,)
+
+
+def read_extras(
+    fields: Mapping[str, Field], rows: int, given: Any, infos: Sequence[Any] | None, mask: np.ndarray | None
+) -> list[np.ndarray]:
+    """Each declared extra, from the ``extras`` argument or else from the infos."""
+    if given is None:
+        given = {}
+    if not isinstance(given, Mapping):
+        raise TypeError(f"extras must be a dict of arrays by name, got {type(given).__name__}")
+    for name in given:
+        if name not in fields:
+            known = _checks.suggestion(name, fields) if fields else ""
+            raise ValueError(f"extras has {name!r}, which the buffer's extras option does not declare.{known}")
+    return [
+        field.conform(given[name], rows, f"extras[{name!r}]")
+        if name in given
+        else _extra_from_infos(name, field, rows, infos, mask)
+        for name, field in fields.items()
+    ]
+
+
+def _extra_from_infos(
+    name: str, field: Field, rows: int, infos: Sequence[Any] | None, mask: np.ndarray | None
+) -> np.ndarray:
+    if infos is None:
+        raise ValueError(f"the extra {name!r} is missing: pass it in extras=")
+    keys = keys_of_extra(name)
+    candidates = [values for key in keys if (values := info_values(infos, rows, key)) is not None]
+    array = np.zeros((rows, *field.shape), field.dtype)
+    for env in range(rows):
+        if mask is None or mask[env]:
+            value = next((values[env] for values in candidates if values[env] is not None), None)
+            if value is None:
+                wanted = " or ".join(f"infos[{env}][{key!r}]" for key in keys)
+                raise ValueError(f"the extra {name!r} is missing: set {wanted}, or pass it in extras=")
+            array[env] = field.conform(value, 1, f"infos[{env}][{name!r}]")[0]
+    return array
+
+
+def needs_scaling(action_space: spaces.Space) -> bool:
+    """Whether SB3's stored actions, in [-1, 1], differ from the env's."""
+    return isinstance(action_space, spaces.Box) and not ((action_space.low == -1) & (action_space.high == 1)).all()
+
+
+def stored_actions(action_space: spaces.Space, field: Field, actions: Any, rows: int, scale: Any) -> np.ndarray:
+    """``actions`` as SB3 would store them. ``scale`` says whether they are in the env's units."""
+    stored = field.conform(actions, rows, "actions")
+    if scale is None and needs_scaling(action_space):
+        raise ValueError(
+            "SB3 stores Box actions in [-1, 1], and this action space has other bounds: pass scale_actions=True "
+            "if the actions are in the env's units, or scale_actions=False if they are already scaled"
+        )
+    if scale is None or not _checks.flag("scale_actions", scale) or not needs_scaling(action_space):
+        return stored
+    assert isinstance(action_space, spaces.Box)
+    low, high = (bound.reshape(-1).astype(np.float64) for bound in (action_space.low, action_space.high))
+    if not (np.isfinite(low) & np.isfinite(high) & (low < high)).all() or field.dtype.kind != "f":
+        raise ValueError(f"scale_actions=True needs float actions with finite, distinct bounds, got {action_space}")
+    unscaled = _checks.numeric_array("actions", actions).reshape(stored.shape)
+    return field.conform((unscaled - low) / (high - low) * 2 - 1, rows, "actions")

@@ -1,0 +1,131 @@
+"""From Gymnasium spaces to the fields of a transition, and the casts that make data fit them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import DTypeLike
+
+from sb3_per import _checks
+from sb3_per._core.engine import Field, Layout
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_SMALLEST_PICTURE = 32
+
+
+def build_layout(observation_space: Any, action_space: Any, extras: Mapping[str, Any]) -> Layout:
+    observations = []
+    for key, space in subspaces(observation_space).items():
+        shape, dtype = _array_of("observation_space" if key is None else f"observation_space[{key!r}]", space)
+        observations.append(_field((1,) if isinstance(space, spaces.Discrete) else shape, dtype, _conform_observation))
+    shape, dtype = _array_of("action_space", action_space)
+    columns = [_field((math.prod(shape),), np.float32 if dtype == np.float64 else dtype, _conform_action)]
+    columns += [_field(*_array_of(f"extras[{name!r}]", space), _conform) for name, space in extras.items()]
+    return Layout(
+        tuple(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else None,
+        tuple(observations),
+        tuple(columns),
+        reward=_field((), np.float32, _conform),
+        flag=_field((), np.bool_, _conform_flag),
+        error=_field((), np.float64, _conform),
+    )
+
+
+def subspaces(space: Any) -> dict[Any, Any]:
+    """A Dict space's parts by key; any other space under the key ``None``."""
+    if not isinstance(space, spaces.Dict):
+        return {None: space}
+    if not space.spaces or not all(isinstance(key, (str, int)) for key in space.spaces):
+        raise ValueError(f"a Dict observation_space needs at least one key, and strings as keys, got {space}")
+    return dict(space.spaces)
+
+
+def _array_of(name: str, space: Any) -> tuple[tuple[int, ...], np.dtype]:
+    if not isinstance(space, _ARRAY_SPACES):
+        raise TypeError(f"{name} must be a Box, Discrete, MultiDiscrete or MultiBinary space, got {space!r}")
+    shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
+    if dtype.itemsize > 8 or not dtype.isnative:
+        raise TypeError(f"{name} has the dtype {dtype}, which torch cannot hold")
+    _checks.integer(f"the size of {name} in bytes", math.prod(shape) * dtype.itemsize, 0, _checks.MAX_FIELD_BYTES)
+    return shape, dtype
+
+
+def _field(shape: tuple[int, ...], dtype: DTypeLike, conform: Callable[..., np.ndarray]) -> Field:
+    return Field(shape, dtype, functools.partial(conform, shape, np.dtype(dtype)))
+
+
+def _conform(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str, hint: str = "") -> np.ndarray:
+    """Unlike NumPy's assignment this never broadcasts, which would hide a wrong shape."""
+    array = _checks.numeric_array(name, value)
+    accepted = [(rows, *shape), *([(rows,), (rows, 1)] if math.prod(shape) == 1 else [])]
+    if array.shape not in accepted and not (rows == 1 and (1, *array.shape) in accepted):
+        raise ValueError(f"{name} must have shape {(rows, *shape)}, got {array.shape}{hint}")
+    if array.dtype != dtype:
+        with np.errstate(over="ignore", invalid="ignore"):
+            array = array.astype(dtype)
+    return array.reshape(rows, *shape)
+
+
+def _conform_observation(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str) -> np.ndarray:
+    array, hint = _checks.numeric_array(name, value), ""
+    if array.shape[1:] != shape and array.shape[:1] == (rows,) and array.size:
+        stacked = rows * math.prod(shape) % array.size == 0
+        hint = (
+            ". If the env has VecNormalize inside VecFrameStack or VecTransposeImage, SB3 hands over observations "
+            "from before those wrappers: make VecNormalize the outermost wrapper"
+        ) * stacked
+    return _conform(shape, dtype, array, rows, name, hint)
+
+
+def _conform_action(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str) -> np.ndarray:
+    array = _checks.numeric_array(name, value)
+    if array.size == rows * shape[0] and (rows == 1 or array.shape[:1] == (rows,)):
+        array = array.reshape(rows, *shape)  # SB3 stores actions flat
+    return _conform(shape, dtype, array, rows, name)
+
+
+def _conform_flag(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str) -> np.ndarray:
+    array = _checks.numeric_array(name, value)
+    if array.dtype != dtype and not ((array == 0) | (array == 1)).all():
+        raise ValueError(f"{name} must hold only booleans, or 0 and 1")
+    return _conform(shape, dtype, array, rows, name)
+
+
+def can_be_stack(space: spaces.Space, depth: int) -> bool:
+    shape = space.shape or ()
+    if len(shape) == 3 and space.dtype == np.uint8:
+        # One grey or colour picture is no stack, even if its height happens to divide.
+        for channels, *sides in (shape, shape[::-1]):
+            if channels in (1, 3) and min(sides) >= _SMALLEST_PICTURE:
+                return channels % depth == 0
+    return depth == 1 or any(size and size % depth == 0 for size in shape)
+
+
+def stack_depths(observation_space: spaces.Space, frame_stack: int | Mapping[str, int]) -> list[int]:
+    """The number of frames in each observation key."""
+    parts = subspaces(observation_space)
+    if isinstance(frame_stack, int):
+        depths = [frame_stack if can_be_stack(space, frame_stack) else 1 for space in parts.values()]
+        misfits = [] if frame_stack in depths else list(parts.values())
+    else:
+        if not isinstance(observation_space, spaces.Dict):
+            raise TypeError("frame_stack can be a dict only for Dict observations: pass an integer")
+        for key in frame_stack:
+            if key not in parts:
+                raise ValueError(
+                    f"frame_stack names no observation key: {key!r}.{_checks.suggestion(key, map(str, parts))}"
+                )
+        depths = [frame_stack.get(key, 1) for key in parts]
+        misfits = [space for space, depth in zip(parts.values(), depths, strict=True) if not can_be_stack(space, depth)]
+    if misfits:
+        raise ValueError(
+            f"frame_stack={frame_stack} does not fit observations of shape "
+            f"{', '.join(str(space.shape) for space in misfits)}. The buffer does not stack frames itself: "
+            "wrap the env in VecFrameStack with that many frames, or leave frame_stack at 1."
+        )
+    return depths

@@ -1,0 +1,158 @@
+"""Batches, and how chosen transitions are read into them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_per._core.engine import Picks
+from sb3_per._public import public
+
+Observations = Any  # a tensor, or a dict of them for a Dict space
+ToTensor = Callable[[np.ndarray], th.Tensor]
+
+
+class OneStep(NamedTuple):
+    """What differs in the 1-step view of a batch."""
+
+    rewards: th.Tensor
+    next_observations: Observations
+    dones: th.Tensor
+    extras: dict[str, th.Tensor]
+
+
+@public
+class ReplaySamples(NamedTuple):
+    """A batch of ``B`` transitions. Read it by name. The first six fields are SB3's.
+
+    :param observations: a tensor, or a dict of them
+    :param actions: ``(B, action_dim)``
+    :param next_observations: those of the window's last step
+    :param dones: ``(B, 1)``: 1 if the window ends in a true termination
+    :param rewards: ``(B, 1)``: the discounted sum over the window
+    :param discounts: ``(B, 1)``: ``gamma ** steps in the window``; ``None`` if ``n_steps`` is 1
+    :param weights: ``(B, 1)`` importance weights
+    :param indices: ``(B,)`` int64 array, for ``update_priorities``
+    :param streams: ``(B,)`` array of positions in ``stream_names``
+    :param extras: ``(B, *shape)`` tensors by name
+    :param one_step: with that option, the 1-step ``rewards``, ``next_observations``, ``dones`` and ``extras``
+    """
+
+    observations: Observations
+    actions: th.Tensor
+    next_observations: Observations
+    dones: th.Tensor
+    rewards: th.Tensor
+    discounts: th.Tensor | None
+    weights: th.Tensor
+    indices: np.ndarray
+    streams: np.ndarray
+    extras: dict[str, th.Tensor]
+    one_step: OneStep | None
+
+
+@public
+class SequenceSamples(NamedTuple):
+    """``B`` sequences of 1-step rows, each ending at a drawn transition.
+
+    The fields are those of ``ReplaySamples``, with a ``length`` axis after the first.
+    ``weights``, ``indices`` and ``streams`` have no such axis: they are the drawn step's.
+
+    :param mask: ``(B, length)`` bool: false where the episode has no such earlier step, and the row is zeros
+    """
+
+    observations: Observations
+    actions: th.Tensor
+    next_observations: Observations
+    dones: th.Tensor
+    rewards: th.Tensor
+    extras: dict[str, th.Tensor]
+    mask: th.Tensor
+    weights: th.Tensor
+    indices: np.ndarray
+    streams: np.ndarray
+
+
+def read_transitions(
+    picks: Picks,
+    n_steps: int,
+    gamma: float,
+    extras: Collection[str],
+    one_step: bool,
+    env: VecNormalize | None,
+    tensor: ToTensor,
+) -> ReplaySamples:
+    if n_steps == 1:
+        ends, rewards, discounts = picks, _rewards(picks, env), None
+    else:
+        ends, rewards, window_discounts = picks.windows(n_steps, gamma, None if env is None else env.normalize_reward)
+        discounts = tensor(window_discounts)
+    obs, next_obs = picks.observations(ends)
+    weights, indices, streams = picks.identities()
+    return ReplaySamples(
+        _observations(obs, env, tensor),
+        tensor(picks.column(0)),
+        _observations(next_obs, env, tensor),
+        tensor(ends.dones()),
+        tensor(rewards),
+        discounts,
+        tensor(weights),
+        indices,
+        streams,
+        _extras(picks, ends, extras, tensor) if extras else {},
+        _one_step(picks, extras, env, tensor) if one_step else None,
+    )
+
+
+def read_sequences(
+    picks: Picks, length: int, extras: Collection[str], env: VecNormalize | None, tensor: ToTensor
+) -> SequenceSamples:
+    steps, mask = picks.histories(length)
+    obs, next_obs = steps.observations(steps)
+    weights, indices, streams = picks.identities()
+    if env is not None:
+        obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
+        for array in (*obs.values(), *next_obs.values()) if isinstance(obs, dict) else (obs, next_obs):
+            array[~mask] = 0
+    return SequenceSamples(
+        _observations(obs, None, tensor),
+        tensor(steps.column(0)),
+        _observations(next_obs, None, tensor),
+        tensor(steps.dones()),
+        tensor(_rewards(steps, env)),
+        _extras(steps, steps, extras, tensor),
+        tensor(mask),
+        tensor(weights),
+        indices,
+        streams,
+    )
+
+
+def _one_step(picks: Picks, extras: Collection[str], env: VecNormalize | None, tensor: ToTensor) -> OneStep:
+    return OneStep(
+        tensor(_rewards(picks, env)),
+        _observations(picks.observations(picks)[1], env, tensor),
+        tensor(picks.dones()),
+        _extras(picks, picks, extras, tensor),
+    )
+
+
+def _observations(obs: Any, env: VecNormalize | None, tensor: ToTensor) -> Observations:
+    if env is not None:
+        obs = env.normalize_obs(obs)
+    return {key: tensor(array) for key, array in obs.items()} if isinstance(obs, dict) else tensor(obs)
+
+
+def _rewards(picks: Picks, env: VecNormalize | None) -> np.ndarray:
+    return picks.rewards() if env is None else env.normalize_reward(picks.rewards()).astype(np.float32)
+
+
+def _extras(picks: Picks, ends: Picks, names: Collection[str], tensor: ToTensor) -> dict[str, th.Tensor]:
+    return {
+        name: tensor((ends if name.startswith("next_") else picks).column(number))
+        for number, name in enumerate(names, start=1)
+    }

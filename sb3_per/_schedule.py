@@ -1,0 +1,58 @@
+"""How ``alpha`` and ``beta`` move."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sb3_per import _checks
+
+ScheduleLike = float | Sequence[float] | Callable[[float], float]
+
+_UPPER_BOUNDS = {"alpha": math.inf, "beta": 1.0}
+
+
+class Schedule:
+    """A constant, a line over training, a line over sampling calls, or a function of the progress remaining."""
+
+    def __init__(self, name: str, setting: Any) -> None:
+        self.name = name
+        self.calls = 0
+        self.function: Callable[[float], float] | None = setting if callable(setting) else None
+        self.n_calls: int | None = None
+        self.start = self.end = math.nan
+        if isinstance(setting, (tuple, list)):
+            if len(setting) not in (2, 3):
+                raise ValueError(f"{name} as a sequence must be (start, end) or (start, end, n), got {setting!r}")
+            self.start, self.end = self._checked(setting[0]), self._checked(setting[1])
+            if len(setting) == 3:
+                n_calls = int(setting[2]) if isinstance(setting[2], float) and setting[2].is_integer() else setting[2]
+                self.n_calls = _checks.integer(f"n in {name}=(start, end, n)", n_calls, 1, 2**62)
+        elif self.function is None:
+            self.start = self.end = self._checked(setting)
+
+    def _checked(self, value: Any) -> float:
+        return _checks.number(self.name, value, 0.0, _UPPER_BOUNDS[self.name])
+
+    @property
+    def setting(self) -> ScheduleLike:
+        """What would build this schedule again."""
+        if self.function is not None:
+            return self.function
+        if self.n_calls is not None:
+            return [self.start, self.end, self.n_calls]
+        return self.start if self.start == self.end else [self.start, self.end]
+
+    @property
+    def follows_progress(self) -> bool:
+        return self.n_calls is None and self.start != self.end  # a function's NaNs differ
+
+    def value(self, progress_remaining: float) -> float:
+        if self.function is not None:
+            return self._checked(self.function(progress_remaining))
+        done = self.fraction_done(progress_remaining)
+        return self.end if done == 1 else self.start + (self.end - self.start) * done
+
+    def fraction_done(self, progress_remaining: float) -> float:
+        return 1 - progress_remaining if self.n_calls is None else min(self.calls / self.n_calls, 1.0)

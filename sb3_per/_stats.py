@@ -1,0 +1,46 @@
+"""Figures that show whether replay is doing what it should."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sb3_per._core.engine import Memory, Picks
+
+# Figures about all priorities come from this many, so that their cost does not grow with the buffer.
+_SURVEY_SIZE = 512
+
+
+def stored_stats(memory: Memory, names: Sequence[str]) -> dict[str, float]:
+    count = memory.count
+    if count == 0:
+        return {}
+    priorities, chances = memory.survey(_SURVEY_SIZE)
+    priorities.sort()
+    # Kish's formula: the size of a uniform buffer whose draws would repeat as often.
+    evenness = chances.sum() ** 2 / (len(chances) * spread) if (spread := chances @ chances) else 1.0
+    stats = {
+        "priority_max": memory.largest_priority,
+        "priority_mean": float(priorities.sum() / len(priorities)),
+        **{f"priority_p{percent}": float(priorities[len(priorities) * percent // 100]) for percent in (10, 50, 90)},
+        "effective_sample_size": float(evenness * count),
+        "stored_rewarded_share": sum(stream.n_rewarded for stream in memory.streams) / count,
+    }
+    if len(names) > 1:
+        stats |= {f"stored/{name}": stream.ring.count for name, stream in zip(names, memory.streams, strict=True)}
+    return stats
+
+
+def batch_stats(picks: Picks, names: Sequence[str]) -> dict[str, float]:
+    weights, _, streams = picks.identities()
+    stats = {
+        "weight_mean": float(weights.sum() / len(weights)),
+        "weight_min": float(weights.min()),
+        "sampled_age": picks.mean_age,
+        "sampled_rewarded_share": picks.rewarded_share,
+    }
+    if len(names) > 1:
+        shares = (np.bincount(streams, minlength=len(names)) / len(streams)).tolist()
+        stats |= {f"sampled_share/{name}": share for name, share in zip(names, shares, strict=True)}
+    return stats

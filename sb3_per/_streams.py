@@ -1,0 +1,130 @@
+"""Streams: their sizes and shares, and which one a step goes to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sb3_per import _checks
+from sb3_per._core.engine import info_values
+
+StreamSettings = dict[str, dict[str, Any]]
+
+DEFAULT_STREAM = "default"
+_SKIP = -1
+_SHARE_TOLERANCE = 1e-6
+
+
+def parse_streams(streams: Any, n_envs: int) -> StreamSettings:
+    """The ``streams`` option, checked, as ``{name: {the keys that were given}}``."""
+    if streams is None:
+        return {DEFAULT_STREAM: {}}
+    if not isinstance(streams, (Mapping, list, tuple)):
+        raise TypeError(f"streams must be a list of names or a dict by name, got {streams!r}")
+    _checks.integer("the number of streams", len(streams), 1, _checks.MAX_STREAMS)
+    if not all(isinstance(name, str) and name for name in streams):
+        raise TypeError(f"the names of streams must be non-empty strings, got {list(streams)!r:.200}")
+    if len(set(streams)) < len(streams):
+        raise ValueError(f"the names of streams must differ, got {list(streams)!r:.200}")
+    given = streams if isinstance(streams, Mapping) else dict.fromkeys(streams)
+    parsed = {name: _parse_stream(f"streams[{name!r}]", settings, n_envs) for name, settings in given.items()}
+
+    envs = [env for settings in parsed.values() for env in settings.get("envs", ())]
+    if len(set(envs)) < len(envs):
+        raise ValueError("streams list an env more than once in their 'envs'")
+    shares = [settings["share"] for settings in parsed.values() if "share" in settings]
+    if sum(shares) > 1 + _SHARE_TOLERANCE or (len(shares) == len(parsed) and sum(shares) < 1 - _SHARE_TOLERANCE):
+        raise ValueError(
+            f"the shares of streams must add up to 1, or to less if a stream has none, got {sum(shares):g}"
+        )
+    return parsed
+
+
+def _parse_stream(label: str, settings: Any, n_envs: int) -> dict[str, Any]:
+    if not (settings is None or isinstance(settings, Mapping)):
+        raise TypeError(f"{label} must be a dict with any of 'share', 'size' and 'envs', got {settings!r}")
+    parsed: dict[str, Any] = {}
+    for key, value in (settings or {}).items():
+        _checks.choice(f"a key of {label}", key, ("share", "size", "envs"))
+        if value is None:
+            continue
+        if key == "share":
+            parsed[key] = _checks.number(f"{label}['share']", value, 0, 1)
+        elif key == "size":
+            parsed[key] = _checks.size(f"{label}['size']", value)
+        elif isinstance(value, (list, tuple, range)) or (isinstance(value, np.ndarray) and value.ndim == 1):
+            name = f"with n_envs={n_envs}, each of {label}['envs']"
+            parsed[key] = [_checks.integer(name, env, 0, n_envs - 1) for env in value]
+        else:
+            raise TypeError(f"{label}['envs'] must be a list of env numbers, got {value!r}")
+    return parsed
+
+
+def capacities(streams: StreamSettings, buffer_size: int) -> list[int]:
+    """Streams without a size split ``buffer_size``; the first of them take what does not divide."""
+    splitting = [name for name, settings in streams.items() if "size" not in settings]
+    each, left_over = divmod(buffer_size, max(len(splitting), 1))
+    split = {name: max(each + (place < left_over), 1) for place, name in enumerate(splitting)}
+    return [settings.get("size") or split[name] for name, settings in streams.items()]
+
+
+def shares(streams: StreamSettings) -> list[float]:
+    given = [settings["share"] for settings in streams.values() if "share" in settings]
+    rest = max(1 - sum(given), 0.0) / max(len(streams) - len(given), 1)
+    return [settings.get("share", rest) for settings in streams.values()]
+
+
+class Router:
+    """Turns names, infos and env numbers into stream numbers."""
+
+    def __init__(self, streams: StreamSettings, n_envs: int) -> None:
+        self.names = list(streams)
+        self._numbers = {name: number for number, name in enumerate(streams)}
+        candidates = [name for name, settings in streams.items() if len(streams) == 1 or "size" not in settings]
+        self.fallback = self._numbers[candidates[0]] if len(candidates) == 1 else None
+        listed = {env: self._numbers[name] for name, settings in streams.items() for env in settings.get("envs", ())}
+        self._by_env = [listed.get(env, self.fallback) for env in range(n_envs)]
+        self._every_env_is_routed = None not in self._by_env
+
+    def number(self, name: Any, argument: str = "stream") -> int:
+        if not isinstance(name, str):
+            raise TypeError(f"{argument} must be the name of a stream, got {name!r}")
+        if name not in self._numbers:
+            raise ValueError(f"{argument} names no stream: {name!r}.{_checks.suggestion(name, self.names)}")
+        return self._numbers[name]
+
+    def for_bulk(self, stream: Any) -> int:
+        if stream is None and len(self.names) > 1:
+            raise ValueError(
+                f"with several streams, pass stream= to say where to load.{_checks.suggestion('', self.names)}"
+            )
+        return 0 if stream is None else self.number(stream)
+
+    def for_envs(self, stream: Any, infos: Sequence[Any] | None, mask: np.ndarray | None) -> list[Any]:
+        """One stream number per env, or -1 where the mask is false."""
+        n_envs = len(self._by_env)
+        names = None if infos is None else info_values(infos, n_envs, "replay_stream")
+        if stream is None and names is None and mask is None and self._every_env_is_routed:
+            return self._by_env
+        argument = "infos[i]['replay_stream']"
+        if stream is not None:
+            argument = "stream"
+            names = list(stream) if isinstance(stream, (list, tuple)) else [stream] * n_envs
+            if len(names) != n_envs:
+                raise ValueError(f"stream must be one name, or one per env, {n_envs}: got {len(names)}")
+        targets = []
+        for env, (name, usual) in enumerate(zip(names or [None] * n_envs, self._by_env, strict=True)):
+            if mask is not None and not mask[env]:
+                targets.append(_SKIP)
+            elif name is not None:
+                targets.append(self.number(name, argument))
+            elif usual is not None:
+                targets.append(usual)
+            else:
+                raise ValueError(
+                    f"no stream takes the step of env {env}: pass stream= to add(), set infos[{env}]['replay_stream'], "
+                    "list the env in a stream's 'envs', or give every stream but one a 'size'"
+                )
+        return targets

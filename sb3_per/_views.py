@@ -1,0 +1,139 @@
+"""SB3's ``[row, env]`` arrays, read on demand."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from sb3_per._core.engine import Ending, Picks
+
+if TYPE_CHECKING:
+    from sb3_per._buffer import SumTreeReplayBuffer
+
+
+class ArrayView(NDArrayOperatorsMixin):
+    """Acts like a read-only array, but fetches only the rows and envs asked for. Unused slots are zeros."""
+
+    def __init__(
+        self, buffer: SumTreeReplayBuffer, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[Picks], np.ndarray]
+    ) -> None:
+        self._buffer, self._read = buffer, read
+        self.shape = (buffer.buffer_size, buffer.n_envs, *shape)
+        self.dtype = np.dtype(dtype)
+        self.ndim = len(self.shape)
+        self.size = int(np.prod(self.shape, dtype=object))
+        self.nbytes = self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<lazy read-only array of shape {self.shape} and dtype {self.dtype}>"
+
+    def __getitem__(self, key: Any) -> Any:
+        keys = list(key) if isinstance(key, tuple) else [key]
+        if keys and np.ndim(keys[0]) == 2 and np.asarray(keys[0]).dtype == bool:
+            keys[:1] = np.nonzero(keys[0])
+        # Fetch the rows and envs that the key names, then let NumPy apply it to that block.
+        wanted: list[np.ndarray] = []
+        for axis, part in enumerate(keys[:2]):
+            if part is Ellipsis or part is None:
+                break
+            positions, keys[axis] = _narrow(part, self.shape[axis])
+            wanted.append(positions)
+        wanted += [np.arange(size) for size in self.shape[len(wanted) : 2]]
+        return self._block(*wanted)[tuple(keys)]
+
+    def _block(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        slots = rows[:, None] * self.shape[1] + envs
+        block = np.zeros((*slots.shape, *self.shape[2:]), self.dtype)
+        with self._buffer._lock:
+            memory = self._buffer._memory
+            if len(memory.streams) > 1:
+                raise ValueError("SB3's arrays can be read only with one stream: use get(stored_indices(stream))")
+            ring = memory.streams[0].ring
+            used = slots < ring.count
+            indices = ring.oldest + (slots[used] - ring.evicted) % ring.capacity
+            block[used] = self._read(memory.locate(indices.astype(np.int64)))
+        block.flags.writeable = False
+        return block
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise ValueError("this array is a read-only view of the replay buffer: change the buffer through its methods")
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self[:], dtype) if copy else np.asarray(self[:], dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if any(isinstance(out, ArrayView) for out in kwargs.get("out", ())):
+            self[...] = None
+        return getattr(ufunc, method)(*(x[:] if isinstance(x, ArrayView) else x for x in inputs), **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(self[:], name)
+
+
+class DonesView(ArrayView):
+    """SB3 ends the open episodes by writing ``dones[newest row] = True``."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        rows = self.shape[0]
+        newest = (self._buffer.pos - 1) % rows
+        if isinstance(key, numbers.Integral) and key in (newest, newest - rows) and np.all(np.equal(value, 1)):
+            self._buffer.end_episodes()
+        else:
+            super().__setitem__(key, value)
+
+
+def _narrow(key: Any, size: int) -> tuple[np.ndarray, Any]:
+    """The positions that ``key`` names on one axis, and the key that has the same effect on just those."""
+    if isinstance(key, slice):
+        return np.arange(*key.indices(size)), slice(None)
+    array = np.asarray(key)
+    if array.dtype == bool and array.shape == (size,):
+        array = np.flatnonzero(array)
+    if array.size and (array.dtype.kind not in "iu" or array.min() < -size or array.max() >= size):
+        raise IndexError(f"{key!r} is no valid index for an axis of size {size}")
+    positions, inverse = np.unique(array.astype(np.int64) % size, return_inverse=True)
+    return positions, inverse.reshape(array.shape)[()]
+
+
+def observations(buffer: SumTreeReplayBuffer, *, following: bool) -> Any:
+    layout = buffer._layout
+
+    def view(key: Any, shape: tuple[int, ...], dtype: np.dtype) -> ArrayView:
+        def read(picks: Picks) -> np.ndarray:
+            obs = picks.observations(picks)[following]
+            return obs if key is None else obs[key]
+
+        return ArrayView(buffer, shape, dtype, read)
+
+    views = {
+        key: view(key, field.shape, field.dtype)
+        for key, field in zip(layout.keys or (None,), layout.observations, strict=True)
+    }
+    return views if layout.keys else views[None]
+
+
+def actions(buffer: SumTreeReplayBuffer) -> ArrayView:
+    field = buffer._layout.columns[0]
+    return ArrayView(buffer, field.shape, field.dtype, lambda picks: picks.column(0))
+
+
+def rewards(buffer: SumTreeReplayBuffer) -> ArrayView:
+    return ArrayView(buffer, (), np.float32, lambda picks: picks.rewards()[:, 0])
+
+
+def dones(buffer: SumTreeReplayBuffer) -> ArrayView:
+    return DonesView(buffer, (), np.float32, lambda picks: picks.episodes()[2] != Ending.GOES_ON)
+
+
+def timeouts(buffer: SumTreeReplayBuffer) -> ArrayView:
+    return ArrayView(buffer, (), np.float32, lambda picks: np.isin(picks.episodes()[2], (Ending.TIMED_OUT, Ending.CUT)))

@@ -1,0 +1,332 @@
+"""The real buffer beside its naive twin, over all options and operations."""
+
+import copy
+import io
+import os
+import pickle
+import shutil
+import tempfile
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from twin import Twin
+
+from sb3_per import SumTreeReplayBuffer
+
+# (shape of a frame, dtype, the axis it is stacked along)
+FRAMES = [((3,), np.float32, 0), ((1, 24, 24), np.uint8, 0), ((20, 18, 1), np.uint8, 2), ((2, 3, 2), np.int16, 1)]
+STREAMS = [
+    (None, {"default": 1.0}),
+    (["a", "b"], {"a": 0.5, "b": 0.5}),
+    ({"a": {}, "b": {"share": 0.25, "size": 5}, "c": {"size": 1}}, {"a": 0.375, "b": 0.25, "c": 0.375}),
+]
+EXTRAS = {"goal": spaces.Box(-9, 9, (2,), np.float64), "next_mask": spaces.MultiBinary(3)}
+seeds = st.integers(0, 2**32 - 1)
+
+
+class Actor:
+    """Stacks frames that change a little, and now and then breaks the pattern."""
+
+    def __init__(self, frames, depth, rng):
+        self.frames, self.depth = frames, depth
+        self.reset(rng)
+
+    def reset(self, rng):
+        self.stacks = {key: [np.zeros(shape, dtype)] * self.depth for key, (shape, dtype, _) in self.frames.items()}
+        self.push(rng)
+
+    def push(self, rng):
+        for stack in self.stacks.values():
+            frame = stack[-1].copy()
+            frame.flat[rng.integers(frame.size, size=rng.choice([0, 2, frame.size]))] = rng.integers(100)
+            stack[:] = [*stack[1:], frame]
+
+    def obs(self):
+        return {key: np.concatenate(stack, self.frames[key][2]) for key, stack in self.stacks.items()}
+
+    def step(self, rng):
+        if rng.random() < 0.05:
+            self.reset(rng)  # without a word to the buffer
+        obs = self.obs()
+        for _ in range(2 if rng.random() < 0.1 else 1):
+            self.push(rng)
+        row = {"obs": obs, "next_obs": self.obs(), "terminated": rng.random() < 0.1, "truncated": rng.random() < 0.1}
+        if row["terminated"] or row["truncated"]:
+            self.reset(rng)
+        extras = {"goal": rng.normal(size=2), "next_mask": rng.integers(2, size=3).astype(np.int8)}
+        reward = float(rng.choice(np.float32([0, 0, 0.1, 1, -2.5])))
+        return {**row, "action": rng.uniform(-1, 1, 2).astype(np.float32), "reward": reward, "extras": extras}
+
+
+class BufferMachine(RuleBasedStateMachine):
+    directory = None
+
+    @initialize(seed=seeds)
+    def build(self, seed):
+        rng = np.random.default_rng(seed)
+
+        def pick(*options):
+            return options[rng.integers(len(options))]
+
+        self.n_envs, self.depth, size = pick(1, 2, 3), pick(1, 2, 4), pick(1, 4, 7, 30, 90)
+        self.is_dict = pick(False, True)
+        self.frames = {key: pick(*FRAMES) for key in (["x", "y"] if self.is_dict else ["x"])}
+        self.actors = {}
+        example = Actor(self.frames, self.depth, rng).obs()
+        boxes = {key: spaces.Box(0, 100, array.shape, array.dtype) for key, array in example.items()}
+        streams, shares = pick(*STREAMS)
+        self.handles_timeouts, self.has_extras = pick(True, True, False), pick(False, True)
+        self.normalize, prioritization = pick("batch", "buffer", None), pick("uniform", "proportional", "rank", "lap")
+        epsilon, rewarded_share = 0.5 if prioritization == "lap" else pick(0, 0.01), pick(None, None, 0.5, 0.3, 1.0)
+        self.directory = tempfile.mkdtemp() if pick(False, False, True) else None
+        self.buffer = SumTreeReplayBuffer(
+            size,
+            spaces.Dict(boxes) if self.is_dict else boxes["x"],
+            spaces.Box(-1, 1, (2,)),
+            "cpu",
+            self.n_envs,
+            handle_timeout_termination=self.handles_timeouts,
+            prioritization=prioritization,
+            epsilon=epsilon,
+            beta=pick(0, 0.7, (0.2, 1.0, 20)),
+            normalize_weights=self.normalize,
+            n_steps=pick(1, 3),
+            gamma=0.5,
+            one_step=True,
+            frame_stack=self.depth,
+            compress=pick(False, True),
+            directory=self.directory,
+            rewarded_share=rewarded_share,
+            streams=streams,
+            extras=EXTRAS if self.has_extras else None,
+            seed=seed,
+        )
+        total = max(size // self.n_envs, 1) * self.n_envs
+        capacities = {
+            1: {"default": total},
+            2: {"a": (total + 1) // 2, "b": max(total // 2, 1)},
+            3: {"a": total, "b": 5, "c": 1},
+        }[len(shares)]
+        self.twin = Twin(capacities, shares, prioritization, epsilon, rewarded_share)
+        self.seen = []
+
+    def teardown(self):
+        if self.directory:
+            shutil.rmtree(self.directory)
+
+    def rows(self, rng, actors, streams, with_errors):
+        for actor in set(actors) - self.actors.keys():
+            self.actors[actor] = Actor(self.frames, self.depth, rng)
+        return [
+            {**self.actors[actor].step(rng), "actor": actor, "stream": stream, "error": error if with_errors else None}
+            for actor, stream, error in zip(actors, streams, rng.choice([0, 0.3, -2, 5], len(actors)), strict=True)
+        ]
+
+    def arrays(self, rows):
+        def observations(name):
+            stacked = {key: np.stack([row[name][key] for row in rows]) for key in self.frames}
+            return stacked if self.is_dict else stacked["x"]
+
+        fields = [np.array([row[name] for row in rows]) for name in ("action", "reward", "terminated", "truncated")]
+        errors = None if rows[0]["error"] is None else [row["error"] for row in rows]
+        extras = {name: np.array([row["extras"][name] for row in rows]) for name in EXTRAS} if self.has_extras else None
+        return observations("obs"), observations("next_obs"), *fields, errors, extras
+
+    def add_to_twin(self, rows):
+        for row in rows:
+            truncated = row.pop("truncated")
+            row["ended"] = row["terminated"] or truncated
+            row["terminated"] = row["terminated"] if self.handles_timeouts else row["ended"]
+        self.twin.add(rows)
+
+    @rule(seed=seeds, count=st.integers(1, 25), with_errors=st.booleans(), as_gymnasium=st.booleans())
+    def add(self, seed, count, with_errors, as_gymnasium):
+        rng = np.random.default_rng(seed)
+        streams = rng.choice(list(self.twin.streams), self.n_envs).tolist()
+        for _ in range(count):
+            rows = self.rows(rng, range(self.n_envs), streams, with_errors)
+            *step, terminated, truncated, errors, extras = self.arrays(rows)
+            if as_gymnasium:
+                mask = rng.random(self.n_envs) < 0.8
+                more = {"truncated": truncated, "mask": mask, "stream": streams, "extras": extras}
+                self.buffer.add(*step, terminated, errors=errors, **more)
+                rows = [row for row, kept in zip(rows, mask, strict=True) if kept]
+            else:
+                infos = [
+                    {
+                        "TimeLimit.truncated": row["truncated"] and not row["terminated"],
+                        "replay_stream": row["stream"],
+                        "goal": row["extras"]["goal"],
+                        "mask": row["extras"]["next_mask"],
+                    }
+                    for row in rows
+                ]
+                self.buffer.add(*step, terminated | truncated, infos, errors=errors)
+            self.add_to_twin(rows)
+
+    @rule(seed=seeds, count=st.integers(1, 40), with_errors=st.booleans())
+    def add_rollout(self, seed, count, with_errors):
+        rng = np.random.default_rng(seed)
+        stream = str(rng.choice(list(self.twin.streams)))
+        rows = self.rows(rng, ["rollouts"] * count, [stream] * count, with_errors)
+        *arrays, errors, extras = self.arrays(rows)
+        self.buffer.add_rollout(*arrays, errors=errors, stream=stream, extras=extras)
+        self.add_to_twin(rows)
+
+    @rule(seed=seeds)
+    def refuse_a_bad_rollout(self, seed):
+        rng = np.random.default_rng(seed)
+        stream = self.buffer.stream_names[0]
+        *arrays, errors, extras = self.arrays(self.rows(rng, ["other"] * 9, [stream] * 9, True))
+        (errors if rng.random() < 0.5 else arrays[3])[rng.integers(9)] = np.nan
+        with pytest.raises(ValueError, match="finite"):
+            self.buffer.add_rollout(*arrays, errors=errors, stream=stream, extras=extras)
+
+    @precondition(lambda self: self.seen)
+    @rule(seed=seeds)
+    def update(self, seed):
+        rng = np.random.default_rng(seed)
+        indices, errors = rng.choice(self.seen[-40:], 12), rng.choice([0, 0, 0.25, -1, 3, 40], 12)
+        self.buffer.update_priorities(indices, errors)
+        self.twin.update(indices, errors)
+
+    @rule(alpha=st.sampled_from([0, 0.5, 1]), n_steps=st.integers(1, 5), gamma=st.sampled_from([0, 0.5, 1]))
+    def assign(self, alpha, n_steps, gamma):
+        self.buffer.alpha, self.buffer.n_steps, self.buffer.gamma = alpha, n_steps, gamma
+
+    @rule(also_reset=st.sampled_from([False, False, False, True]))
+    def end_episodes(self, also_reset):
+        self.twin.open.clear()
+        if also_reset:
+            self.buffer.reset()
+            self.twin.streams = {name: [] for name in self.twin.streams}
+        else:
+            self.buffer.end_episodes()
+
+    @rule(how=st.sampled_from(["save", "pickle", "deepcopy", "n_envs"]))
+    def reload(self, how):
+        original, file = self.buffer, io.BytesIO()
+        if how in ("save", "n_envs"):
+            original.save(file)
+            n_envs = self.n_envs if how == "save" else self.n_envs % 3 + 1
+            self.buffer = SumTreeReplayBuffer.load(io.BytesIO(file.getvalue()), "cpu", n_envs=n_envs)
+            if n_envs != self.n_envs:
+                self.twin.open.clear()
+            self.n_envs = n_envs
+        else:
+            self.buffer = pickle.loads(pickle.dumps(original)) if how == "pickle" else copy.deepcopy(original)
+        if self.twin.steps:
+            expected, batch = original.sample(9), self.buffer.sample(9)
+            assert batch.indices.tolist() == expected.indices.tolist()
+            assert batch.weights.tolist() == expected.weights.tolist()
+
+    def assert_observations(self, tensors, expected):
+        for key, tensor in (tensors if self.is_dict else {"x": tensors}).items():
+            array = np.array([one[key] for one in expected])
+            assert (tensor.numpy().dtype, tensor.numpy().tobytes()) == (array.dtype, array.tobytes())
+
+    def assert_windows(self, view, windows):
+        returns = [sum(self.buffer.gamma**k * step.reward for k, step in enumerate(window)) for window in windows]
+        np.testing.assert_allclose(view.rewards[:, 0], returns, rtol=1e-6, atol=1e-7)
+        assert view.dones.tolist() == [[window[-1].terminated] for window in windows]
+        self.assert_observations(view.next_observations, [window[-1].next_obs for window in windows])
+        if self.has_extras:
+            assert view.extras["goal"].tolist() == [window[0].extras["goal"].tolist() for window in windows]
+            assert view.extras["next_mask"].tolist() == [window[-1].extras["next_mask"].tolist() for window in windows]
+
+    def steps_of(self, batch):
+        by_index = {step.index: step for step in self.twin.steps}
+        steps = [by_index[index] for index in batch.indices]
+        assert [self.buffer.stream_names[number] for number in batch.streams] == [step.stream for step in steps]
+        return steps
+
+    def assert_transitions(self, batch):
+        steps = self.steps_of(batch)
+        windows = [self.twin.window(step, self.buffer.n_steps) for step in steps]
+        self.assert_observations(batch.observations, [step.obs for step in steps])
+        assert batch.actions.tolist() == [step.action.tolist() for step in steps]
+        self.assert_windows(batch, windows)
+        self.assert_windows(batch.one_step, [[step] for step in steps])
+        if self.buffer.n_steps == 1:
+            assert batch.discounts is None
+        else:
+            assert batch.discounts.tolist() == [[self.buffer.gamma ** len(window)] for window in windows]
+
+    @precondition(lambda self: self.twin.steps)
+    @rule(batch_size=st.sampled_from([1, 7, 200]), uniform=st.sampled_from([False, False, True]))
+    def sample(self, batch_size, uniform):
+        twin, beta = self.twin, self.buffer.beta
+        chances = {
+            name: {step.index: 1 / len(steps) for step in steps} if uniform else twin.chances(name, self.buffer.alpha)
+            for name, steps in twin.streams.items()
+        }
+        batch = self.buffer.sample(batch_size, uniform=uniform)
+        self.assert_transitions(batch)
+        self.seen += batch.indices[:10].tolist()
+        steps = self.steps_of(batch)
+        for name, share in twin.stream_shares().items():
+            assert abs(sum(step.stream == name for step in steps) - share * batch_size) < 1
+            for group, group_share in [] if uniform else twin.groups(name):
+                assert abs(sum(step in group for step in steps) - group_share * share * batch_size) < 1
+            for index, chance in chances[name].items():  # stratified draws stay close to their mean
+                assert abs((batch.indices == index).sum() - chance * share * batch_size) < 3
+
+        densities = {index: len(each) * chance for each in chances.values() for index, chance in each.items()}
+        drawn = np.array([densities[index] for index in batch.indices])
+        assert (drawn > 0).all()
+        smallest = {"batch": drawn.min(), "buffer": min(filter(None, densities.values())), None: 1}[self.normalize]
+        np.testing.assert_allclose(batch.weights[:, 0], (smallest / drawn) ** beta, rtol=1e-5)
+
+    @precondition(lambda self: self.twin.steps)
+    @rule(length=st.integers(1, 6), exact=st.booleans(), uniform=st.booleans())
+    def sample_sequences(self, length, exact, uniform):
+        twin = self.twin
+        full = [step for step in twin.steps if len(twin.history(step, length)) == length]
+        try:
+            batch = self.buffer.sample_sequences(5, length, exact=exact, uniform=uniform)
+        except ValueError:
+            assert exact
+            assert not any(uniform or twin.chances(step.stream, self.buffer.alpha)[step.index] for step in full)
+            return
+        histories = [twin.history(step, length) for step in self.steps_of(batch)]
+        assert batch.mask.tolist() == [[False] * (length - len(steps)) + [True] * len(steps) for steps in histories]
+        assert batch.mask.all() or not exact
+        steps = [step for history in histories for step in history]
+
+        def present(field):
+            if isinstance(field, dict):
+                return {key: present(tensor) for key, tensor in field.items()}
+            assert not field[~batch.mask].any()
+            return field[batch.mask]
+
+        names = ("observations", "actions", "next_observations", "dones", "rewards", "extras")
+        rows = batch._replace(**{name: present(getattr(batch, name)) for name in names})
+        self.assert_observations(rows.observations, [step.obs for step in steps])
+        assert rows.actions.tolist() == [step.action.tolist() for step in steps]
+        self.assert_windows(rows, [[step] for step in steps])
+
+    @invariant()
+    def holds_the_same(self):
+        indices, steps = self.buffer.stored_indices(), self.twin.steps
+        assert indices.tolist() == [step.index for step in steps]
+        assert self.buffer.n_transitions == self.buffer.stats()["n_transitions"] == len(steps)
+        assert self.buffer.get_priorities(indices).tolist() == [step.priority for step in steps]
+        if steps:
+            self.assert_transitions(self.buffer.get(indices))
+
+
+TestAgainstTwin = pytest.mark.filterwarnings(
+    "ignore:frame_stack=", "ignore:The stream .* holds", "ignore:This buffer has priorities"
+)(BufferMachine.TestCase)
+TestAgainstTwin.settings = settings(
+    max_examples=int(os.environ.get("SB3_PER_EXAMPLES", "150")),
+    stateful_step_count=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)

@@ -1,0 +1,103 @@
+"""A replay buffer made of lists: slow, and short enough to be obviously right."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Step:
+    index: int
+    stream: str
+    obs: dict
+    next_obs: dict
+    action: np.ndarray
+    reward: float
+    terminated: bool
+    extras: dict
+    priority: float
+    before: "Step | None" = None
+    after: "Step | None" = None
+
+
+def same_bytes(first, second):
+    return all(first[key].tobytes() == second[key].tobytes() for key in first)
+
+
+class Twin:
+    def __init__(self, capacities, shares, prioritization, epsilon, rewarded_share):
+        self.capacities, self.shares = capacities, shares
+        self.prioritization, self.epsilon, self.rewarded_share = prioritization, epsilon, rewarded_share
+        self.streams = {name: [] for name in capacities}
+        self.issued = dict.fromkeys(capacities, 0)
+        self.open = {}
+
+    @property
+    def steps(self):
+        return [step for steps in self.streams.values() for step in steps]
+
+    def priority_of(self, error):
+        return max(abs(error), self.epsilon) if self.prioritization == "lap" else abs(error) + self.epsilon
+
+    def add(self, rows):
+        """One call's steps, each a dict with its stream, actor, fields, `ended` and `error`."""
+        largest = {}
+        for name, steps in self.streams.items():
+            room = max(self.capacities[name] - sum(row["stream"] == name for row in rows), 0)
+            del steps[: max(len(steps) - room, 0)]
+            largest[name] = max((step.priority for step in steps), default=1.0)
+        for row in copy.deepcopy(rows):
+            name, actor, ended, error = row["stream"], row.pop("actor"), row.pop("ended"), row.pop("error")
+            index = list(self.streams).index(name) << 48 | self.issued[name]
+            step = Step(index=index, priority=largest[name] if error is None else self.priority_of(error), **row)
+            self.issued[name] += 1
+            previous = self.open.pop((name, actor), None)
+            if previous is not None and same_bytes(previous.next_obs, step.obs):
+                previous.after, step.before = step, previous
+            if not ended:
+                self.open[name, actor] = step
+            self.streams[name].append(step)
+            del self.streams[name][: -self.capacities[name]]
+
+    def update(self, indices, errors):
+        by_index = {step.index: step for step in self.steps}
+        for index, error in zip(indices, errors, strict=True):
+            if index in by_index:
+                by_index[index].priority = self.priority_of(error)
+
+    def window(self, step, n_steps):
+        steps = [step]
+        while len(steps) < n_steps and steps[-1].after is not None:
+            steps.append(steps[-1].after)
+        return steps
+
+    def history(self, step, length):
+        steps = [step]
+        while len(steps) < length and steps[0].before in self.streams[step.stream]:
+            steps.insert(0, steps[0].before)
+        return steps
+
+    def groups(self, name):
+        """A stream's non-empty groups, each with its share."""
+        steps = self.streams[name]
+        rewarded = [step for step in steps if abs(step.reward) > np.float32(0.1)]
+        if self.rewarded_share is None or len(rewarded) in (0, len(steps)):
+            return [(steps, 1.0)] if steps else []
+        return [(rewarded, self.rewarded_share), ([s for s in steps if s not in rewarded], 1 - self.rewarded_share)]
+
+    def chances(self, name, alpha):
+        """P(i) within the stream, by index."""
+        chances = {}
+        for steps, share in self.groups(name):
+            p = np.array([step.priority for step in steps])
+            if self.prioritization == "rank":
+                p = 1 / np.array([(p > one).sum() + ((p == one).sum() + 1) / 2 for one in p])
+            masses = np.ones(len(p)) if self.prioritization == "uniform" else p**alpha
+            masses = masses if masses.any() else np.ones(len(p))
+            chances |= {step.index: share * mass / masses.sum() for step, mass in zip(steps, masses, strict=True)}
+        return chances
+
+    def stream_shares(self):
+        shares = {name: share for name, share in self.shares.items() if self.streams[name]}
+        return {name: share / sum(shares.values()) for name, share in shares.items()}
