@@ -93,10 +93,11 @@ def read_transitions(
         discounts = tensor(window_discounts)
     obs, next_obs = picks.observations(ends)
     weights, indices, streams = picks.identities()
+    is_plain = env is None and type(obs) is not dict
     return ReplaySamples(
-        _observations(obs, env, tensor),
+        tensor(obs) if is_plain else _observations(obs, env, tensor),
         tensor(picks.column(0)),
-        _observations(next_obs, env, tensor),
+        tensor(next_obs) if is_plain else _observations(next_obs, env, tensor),
         tensor(ends.dones()),
         tensor(rewards),
         discounts,

@@ -20,7 +20,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional
 
 from sb3_per import _checks
-from sb3_per._algorithms import link
+from sb3_per._algorithms import link, speedups
 from sb3_per._algorithms.dueling import with_dueling_option
 from sb3_per._buffer import SumTreeReplayBuffer
 from sb3_per._bulk.buffers import check_same_spaces
@@ -140,6 +140,8 @@ class PrioritizedDQN(DQN):
         total_loss = 0.0
         for _ in range(gradient_steps):
             batch = buffer.sample(batch_size, env=self._vec_normalize_env, **sampling)
+            if is_ours:
+                batch = speedups.channels_last(batch, self.q_net.features_extractor)
             total_loss += self._gradient_step(batch, parameters, feeds_back)
             self._n_updates += 1
 
@@ -158,7 +160,7 @@ class PrioritizedDQN(DQN):
         loss.backward()
 
         with th.no_grad():
-            _clip_gradients(parameters, self.max_grad_norm)
+            speedups.clip_gradients(parameters, self.max_grad_norm)
             if feeds_back:
                 # One read from the device serves the priorities and the log. It comes before the optimiser's
                 # step so that an error that is not finite stops training with the network intact.
@@ -196,7 +198,8 @@ class PrioritizedDQN(DQN):
             super()._setup_model()
         finally:
             vars(self).update(given)
-        self._speed_up()
+        if not {"optimizer_class", "optimizer_kwargs"} & self.policy_kwargs.keys():
+            self.policy.optimizer = speedups.fused(self.policy.optimizer, self.device)
         self._sb3_per_format = 1
 
     def _choose_buffer_class(self) -> None:
@@ -237,13 +240,6 @@ class PrioritizedDQN(DQN):
                 for name, settings in keywords["streams"].items()
             }
         return keywords
-
-    def _speed_up(self) -> None:
-        chose_optimizer = {"optimizer_class", "optimizer_kwargs"} & self.policy_kwargs.keys()
-        if not chose_optimizer and type(self.policy.optimizer) is th.optim.Adam:
-            groups = [{**group, "fused": True} for group in self.policy.optimizer.param_groups]
-            if self.device.type == "cuda" or (self.device.type == "cpu" and th.__version__ >= "2.4"):
-                self.policy.optimizer = th.optim.Adam(groups, fused=True)
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         buffer = self.replay_buffer
@@ -336,7 +332,3 @@ class PrioritizedDQN(DQN):
         check_same_spaces(buffer, self)
         link.hand_over(self, buffer, self._buffer_keywords())
         self.replay_buffer = buffer
-
-
-def _clip_gradients(parameters: list[th.Tensor], max_norm: float) -> None:
-    th.nn.utils.clip_grad_norm_(parameters, max_norm, foreach=parameters[0].device.type in ("cpu", "cuda"))

@@ -3,7 +3,8 @@
 cdef extern from *:
     """
     #if defined(__GNUC__) || defined(__clang__)
-    #define sb3_per_prefetch(address) __builtin_prefetch(address)
+    /* Without the empty asm, GCC deletes calls of functions that do nothing but prefetch. */
+    #define sb3_per_prefetch(address) do { __builtin_prefetch(address); __asm__ volatile(""); } while (0)
     #else
     #define sb3_per_prefetch(address) ((void)(address))
     #endif
@@ -12,6 +13,7 @@ cdef extern from *:
 
 cdef enum:
     CACHE_LINE = 64
+    PAGE = 4096
 
 cdef object ndarray = np.ndarray
 cdef object new_array = np.empty
@@ -50,6 +52,10 @@ cdef View view_of(object array):
 
 cdef inline View blank(object shape, object dtype):
     return view_of(new_array(shape, dtype))
+
+
+cdef inline bint is_dtype(object dtype, object wanted) except -1:
+    return dtype is wanted or dtype == wanted
 
 
 cdef View exactly(object array, object dtype, Py_ssize_t nbytes):
@@ -94,7 +100,8 @@ cdef Scratch scratch(size_t nbytes):
 
 cdef inline void prefetch_start(const uint8_t* data, Py_ssize_t nbytes) noexcept nogil:
     """Fetch the first lines of a block; the processor follows a longer one by itself."""
-    cdef Py_ssize_t line, last = min(nbytes, 4 * CACHE_LINE) - 1
-    for line in range(last // CACHE_LINE + 1):
-        prefetch(data + line * CACHE_LINE)
-    prefetch(data + last)
+    cdef const uint8_t* end = data + min(nbytes, 4 * CACHE_LINE)
+    data -= <size_t>data % CACHE_LINE
+    while data < end:
+        prefetch(data)
+        data += CACHE_LINE

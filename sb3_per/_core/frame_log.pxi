@@ -261,14 +261,29 @@ cdef class FrameLog:
             count -= taken
         return 0
 
-    cdef inline void prefetch_frame(self, int64_t position) noexcept:
+    cdef inline void prefetch_frames(self, int64_t position, Py_ssize_t count) noexcept:
+        cdef Py_ssize_t within = position & ((1 << self.shift) - 1), page, nbytes
         cdef Chunk* chunk
-        if self.first <= position >> self.shift < self.past:
-            chunk = self.chunk(position >> self.shift)
-            if chunk.packed:
-                prefetch(chunk.data)
-            elif chunk.data != NULL:
-                prefetch_start(chunk.data + (position & ((1 << self.shift) - 1)) * self.frame_bytes, self.frame_bytes)
+        if not self.first <= position >> self.shift < self.past:
+            return
+        chunk = self.chunk(position >> self.shift)
+        if chunk.data == NULL:
+            return
+        if chunk.packed:
+            within, nbytes = 0, chunk.size
+        else:
+            nbytes = min(count, (1 << self.shift) - within) * self.frame_bytes
+        prefetch_start(chunk.data + within * self.frame_bytes, nbytes)
+        for page in range(1, min(nbytes // PAGE, 16) + 1):  # the processor does not read ahead across pages
+            prefetch(chunk.data + within * self.frame_bytes + page * PAGE - 1)
+
+    cdef inline void prefetch_pair(self, int64_t start, int64_t stop) noexcept:
+        cdef Py_ssize_t distance = self.next_position_of(stop) - position_of(start)
+        if distance <= self.depth:
+            self.prefetch_frames(position_of(start), distance + self.depth)
+        else:
+            self.prefetch_frames(position_of(start), self.depth)
+            self.prefetch_frames(self.next_position_of(stop), self.depth)
 
     cdef int read_stack(self, int64_t position, int axis, uint8_t* obs) except -1:
         cdef uint8_t* frames = self.stacking.room_for_frames(obs, axis, self.stacking.first)

@@ -198,21 +198,21 @@ cdef class Memory:
 
     def update(self, indices, errors):
         """Set all priorities or none. Returns False, untried, unless both are plain columns of numbers."""
-        cdef View index_view = column_view(indices), error_view = column_view(errors)
-        if index_view is None or error_view is None or indices.dtype != INT64:
+        cdef View index_view = column_view(indices, INT64)
+        cdef View error_view = column_view(errors, FLOAT32) or column_view(errors, FLOAT64)
+        if index_view is None or error_view is None:
             return False
-        cdef bint is_single = errors.dtype == FLOAT32
-        if not is_single and errors.dtype != FLOAT64:
-            return False
+        cdef bint is_single = error_view.buffer.itemsize == sizeof(float)
         cdef Py_ssize_t i, count = index_view.buffer.shape[0]
         if error_view.buffer.shape[0] != count:
             raise ValueError(f"errors must have one value per index: got {len(errors)} errors for {count} indices")
         cdef Scratch found = scratch(count * sizeof(Pick))
         cdef Pick* picks = <Pick*>found.data
         cdef Py_ssize_t held = 0
-        cdef double priority
+        cdef double error, priority
         for i in range(count):
-            priority = self.rules.priority_of((<float*>error_view.data)[i] if is_single else (<double*>error_view.data)[i])
+            error = (<float*>error_view.data)[i] if is_single else (<double*>error_view.data)[i]
+            priority = self.rules.priority_of(error)
             if self.find((<int64_t*>index_view.data)[i], picks + held):
                 picks[held].weight = priority
                 (<Stream>picks[held].stream).selector.prefetch_update(picks[held].slot, priority)
@@ -269,9 +269,9 @@ class UnknownIndexError(ValueError, IndexError):
     """An index that this buffer never issued."""
 
 
-cdef View column_view(array):
-    """None unless `array` is (n,) or (n, 1), contiguous and aligned."""
-    if type(array) is not ndarray or array.dtype.kind not in "if":
+cdef View column_view(array, dtype):
+    """None unless `array` has this dtype and is (n,) or (n, 1), contiguous and aligned."""
+    if type(array) is not ndarray or not is_dtype(array.dtype, dtype):
         return None
     cdef View view = view_of(array)
     if not (view.buffer.ndim == 1 or (view.buffer.ndim == 2 and view.buffer.shape[1] == 1)):

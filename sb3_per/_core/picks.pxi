@@ -51,6 +51,7 @@ cdef class Picks:
     def windows(self, Py_ssize_t n_steps, double gamma, normalize):
         """(last steps, returns, discounts) over up to `n_steps`. `normalize` maps an array of rewards."""
         cdef Picks ends = self.sibling(self.count, self.shape)
+        self.prefetch_windows(n_steps)
         cdef View returns = self.blank_column(), discounts = self.blank_column()
         cdef const float[::1] normalized = None
         cdef Py_ssize_t i, taken, seen = 0
@@ -76,6 +77,18 @@ cdef class Picks:
                 slot = ring.next_step(slot)
             (<float*>returns.data)[i], (<float*>discounts.data)[i] = total, discount
         return ends, returns.array, discounts.array
+
+    cdef void prefetch_windows(self, Py_ssize_t n_steps) noexcept:
+        """An episode's steps are mostly evenly spaced, by the number of envs."""
+        cdef Py_ssize_t i, _
+        cdef int64_t slot, spacing
+        cdef Ring ring
+        for i in range(self.count):
+            ring, slot = (<Stream>self.picks[i].stream).ring, self.picks[i].slot
+            spacing = ring.row(slot).ahead
+            for _ in range(min(n_steps, 8) - 1):
+                slot = min(ring.moved(slot, spacing), ring.count - 1)
+                prefetch_start(<uint8_t*>ring.row(slot), sizeof(Row) + sizeof(int64_t))
 
     cdef object rewards_ahead(self, Py_ssize_t n_steps):
         """The rewards of all windows, one after the other, as a column."""
@@ -128,15 +141,16 @@ cdef class Picks:
         cdef tuple shape = self.shape + field.shape
         cdef View obs = blank(shape, field.dtype), next_obs = blank(shape, field.dtype)
         cdef Py_ssize_t i, nbytes = field.nbytes
-        cdef FrameLog log
+        cdef Py_ssize_t lead = 1 if nbytes > PAGE else LOOKAHEAD  # how many rows earlier to prefetch
         cdef Row* row
-        for i in range(self.count):
-            if self.picks[i].stream != NULL:
-                row = row_of(&self.picks[i])
-                log = (<Stream>self.picks[i].stream).log_of(row, key)
-                log.prefetch_frame(position_of(references_in(row)[key]))
-                log.prefetch_frame(log.next_position_of(references_in(row_of(&ends.picks[i]))[key]))
-        for i in range(self.count):
+        for i in range(-lead, self.count):
+            if i + lead < self.count and self.picks[i + lead].stream != NULL:
+                row = row_of(&self.picks[i + lead])
+                (<Stream>self.picks[i + lead].stream).log_of(row, key).prefetch_pair(
+                    references_in(row)[key], references_in(row_of(&ends.picks[i + lead]))[key]
+                )
+            if i < 0:
+                continue
             if self.picks[i].stream == NULL:
                 memset(obs.data + i * nbytes, 0, nbytes)
                 memset(next_obs.data + i * nbytes, 0, nbytes)

@@ -2,26 +2,28 @@
 
 cdef enum:
     MAX_AXES = 64
-    PIXEL_BLOCK = 16
 
 
-cdef Py_ssize_t split_pixels(const uint8_t* pixels, uint8_t* planes, Py_ssize_t count) noexcept nogil:
-    """Four one-byte channels, as in Atari, in blocks that compilers vectorise. Returns the pixels done."""
-    cdef uint8_t block[4 * PIXEL_BLOCK]
-    cdef uint8_t split[4][PIXEL_BLOCK]
-    cdef Py_ssize_t at = 0
-    cdef int i
-    while at + PIXEL_BLOCK <= count:
-        memcpy(block, pixels + 4 * at, 4 * PIXEL_BLOCK)
-        for i in range(PIXEL_BLOCK):
-            split[0][i] = block[4 * i]
-            split[1][i] = block[4 * i + 1]
-            split[2][i] = block[4 * i + 2]
-            split[3][i] = block[4 * i + 3]
-        for i in range(4):
-            memcpy(planes + i * count + at, split[i], PIXEL_BLOCK)
-        at += PIXEL_BLOCK
-    return at
+cdef extern from *:
+    """
+    /* Splits pixels of four one-byte channels, as in Atari, and returns how many it did. This is C
+       because compilers vectorise it only with restrict, and at -O2 only in whole blocks. */
+    static Py_ssize_t sb3_per_split_pixels(const uint8_t *__restrict pixels, Py_ssize_t count,
+                                           uint8_t *__restrict a, uint8_t *__restrict b,
+                                           uint8_t *__restrict c, uint8_t *__restrict d) {
+        count &= ~(Py_ssize_t)15;
+        for (Py_ssize_t i = 0; i < count; i++) {
+            a[i] = pixels[4 * i];
+            b[i] = pixels[4 * i + 1];
+            c[i] = pixels[4 * i + 2];
+            d[i] = pixels[4 * i + 3];
+        }
+        return count;
+    }
+    """
+    Py_ssize_t split_pixels "sb3_per_split_pixels"(
+        const uint8_t* pixels, Py_ssize_t count, uint8_t* a, uint8_t* b, uint8_t* c, uint8_t* d
+    ) noexcept nogil
 
 
 cdef inline void transpose_cells(const uint8_t* source, uint8_t* target, Py_ssize_t rows, Py_ssize_t columns,
@@ -40,8 +42,11 @@ cdef inline void transpose_cells(const uint8_t* source, uint8_t* target, Py_ssiz
 cdef void transpose(const uint8_t* source, uint8_t* target, Py_ssize_t rows, Py_ssize_t columns,
                     Py_ssize_t cell) noexcept nogil:
     """Transpose a matrix whose cells take `cell` bytes. Constant sizes let the copies be inlined."""
+    cdef Py_ssize_t done = 0
     if cell == 1:
-        transpose_cells(source, target, rows, columns, 1, split_pixels(source, target, rows) if columns == 4 else 0)
+        if columns == 4:
+            done = split_pixels(source, rows, target, target + rows, target + 2 * rows, target + 3 * rows)
+        transpose_cells(source, target, rows, columns, 1, done)
     elif cell == 4:
         transpose_cells(source, target, rows, columns, 4, 0)
     else:

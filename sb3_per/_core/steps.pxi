@@ -39,7 +39,7 @@ cdef class Field:
         """`value` as `rows` contiguous rows of this field."""
         cdef View view = None, copy
         cdef Py_ssize_t row
-        if type(value) is ndarray and ((dtype := value.dtype) is self.dtype or dtype == self.dtype):
+        if type(value) is ndarray and is_dtype(value.dtype, self.dtype):
             view = view_of(value)
         if view is None or not self.fits(view, rows):
             view = view_of(self.conform(value, rows, name))
@@ -111,7 +111,8 @@ def info_values(infos, Py_ssize_t rows, str key):
         raise TypeError(f"infos must be a list with one dict per env, got {type(infos).__name__}")
     if len(infos) != rows:
         raise ValueError(f"infos must have one entry per env, {rows}, got {len(infos)}")
-    for i, info in zip(range(rows), infos):
+    for i in range(rows):
+        info = infos[i]
         if type(info) is dict:
             value = (<dict>info).get(key)
         elif isinstance(info, Mapping):

@@ -1,0 +1,1 @@
+"""The learning studies behind docs/results.md."""

@@ -1,0 +1,16 @@
+"""RL Zoo 2.9's settings for DQN: the number of steps, and the model's arguments."""
+
+from typing import Any
+
+
+def _dqn(*values: float) -> dict[str, Any]:
+    names = ("learning_rate", "batch_size", "buffer_size", "learning_starts", "gamma", "target_update_interval")
+    names += ("train_freq", "gradient_steps", "exploration_fraction", "exploration_final_eps")
+    return {**dict(zip(names, values, strict=True)), "policy_kwargs": {"net_arch": [256, 256]}}
+
+
+ZOO_DQN = {
+    "CartPole-v1": (50_000, _dqn(2.3e-3, 64, 100_000, 1_000, 0.99, 10, 256, 128, 0.16, 0.04)),
+    "Acrobot-v1": (100_000, _dqn(6.3e-4, 128, 50_000, 0, 0.99, 250, 4, -1, 0.12, 0.1)),
+    "MountainCar-v0": (120_000, _dqn(4e-3, 128, 10_000, 1_000, 0.98, 600, 16, 8, 0.2, 0.07)),
+}
