@@ -1,0 +1,89 @@
+"""Runs a study's jobs. Each result goes into the study's CSV as it arrives, and is not run again."""
+
+import argparse
+import csv
+import multiprocessing
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import NamedTuple
+
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+RESULTS = Path(__file__).parent / "results"
+EVALUATION_EPISODES = 10
+
+Curve = list[tuple[int, float]]  # (step, score)
+
+
+class Job(NamedTuple):
+    task: str
+    arm: str
+    seed: int
+
+
+def read(study: str) -> dict[Job, Curve]:
+    curves: dict[Job, Curve] = defaultdict(list)
+    if (RESULTS / f"{study}.csv").exists():
+        with open(RESULTS / f"{study}.csv", newline="") as file:
+            for row in csv.DictReader(file):
+                curves[Job(row["task"], row["arm"], int(row["seed"]))].append((int(row["step"]), float(row["score"])))
+    return dict(curves)
+
+
+def _write(study: str, curves: dict[Job, Curve]) -> None:
+    RESULTS.mkdir(exist_ok=True)
+    with open(partial := RESULTS / f"{study}.partial", "w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow([*Job._fields, "step", "score"])
+        writer.writerows([*job, step, f"{score:.6g}"] for job in sorted(curves) for step, score in curves[job])
+    partial.replace(RESULTS / f"{study}.csv")
+
+
+def _set_up_worker() -> None:
+    th.set_num_threads(1)
+    warnings.filterwarnings("ignore", "This buffer has priorities")
+
+
+def complete(study: str, jobs: Iterable[Job], run: Callable[[Job], Curve]) -> dict[Job, Curve]:
+    """Run what is missing, as far as the command line asks, and return all results."""
+    parser = argparse.ArgumentParser(description=f"Run the missing jobs of the study {study!r}, then report it.")
+    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="0 only reports the results so far")
+    parser.add_argument("--task", help="run only the jobs of this task")
+    arguments = parser.parse_args()
+    curves = read(study)
+    missing = [job for job in jobs if job not in curves and arguments.task in (None, job.task)]
+    if missing and arguments.workers:
+        with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn"), _set_up_worker) as pool:
+            futures = {pool.submit(run, job): job for job in missing}
+            for future in as_completed(futures):
+                curves[futures[future]] = future.result()
+                _write(study, curves)
+                print(*futures[future], curves[futures[future]][-1], flush=True)
+    return curves
+
+
+class Evaluations(BaseCallback):
+    """The greedy policy's mean return, at regular steps."""
+
+    def __init__(self, job: Job, interval: int) -> None:
+        super().__init__()
+        self.env, self.interval = make_vec_env(job.task, EVALUATION_EPISODES, seed=10_000 + 100 * job.seed), interval
+        self.curve: Curve = []
+
+    def evaluate(self, model: BaseAlgorithm) -> list[float]:
+        returns, _ = evaluate_policy(model, self.env, EVALUATION_EPISODES, return_episode_rewards=True)
+        self.curve.append((model.num_timesteps, sum(returns) / len(returns)))
+        return returns
+
+    def _on_step(self) -> bool:
+        if self.num_timesteps % self.interval == 0:
+            self.evaluate(self.model)
+        return True

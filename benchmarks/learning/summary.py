@@ -1,0 +1,46 @@
+"""Interquartile means with bootstrap intervals, as tables and curves."""
+
+from collections.abc import Sequence
+
+import matplotlib.pyplot as plt
+import numpy as np
+from scipy.stats import trim_mean
+
+from benchmarks.learning.runs import Curve, Job
+from benchmarks.report import DOCS, publish, table
+
+
+def interquartile_mean(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Over the first axis, the seeds: the estimate, and the ends of its 95% percentile bootstrap interval."""
+    resamples = scores[np.random.default_rng(0).integers(len(scores), size=(10_000, len(scores)))]
+    low, high = np.percentile(trim_mean(resamples, 0.25, axis=1), (2.5, 97.5), axis=0)
+    return trim_mean(scores, 0.25), low, high
+
+
+def with_interval(scores: np.ndarray) -> str:
+    return "{:,.0f} ({:,.0f} to {:,.0f})".format(*interquartile_mean(scores))
+
+
+def report_curves(study: str, curves: dict[Job, Curve], tasks: Sequence[str], arms: Sequence[str], seeds: range) -> None:
+    """Only tasks whose every run is done are shown, so that no seed is left out."""
+    tasks = [task for task in tasks if all(Job(task, arm, seed) in curves for arm in arms for seed in seeds)]
+    if not tasks:
+        return
+    figure, axes = plt.subplots(1, len(tasks), figsize=(1.5 + 4.5 * len(tasks), 4), layout="tight", squeeze=False)
+    rows = []
+    for ax, task in zip(axes[0], tasks, strict=True):
+        for arm in arms:
+            steps, scores = np.array([curves[Job(task, arm, seed)] for seed in seeds]).transpose(2, 0, 1)
+            mean, low, high = interquartile_mean(scores)
+            ax.plot(steps[0], mean, label=arm)
+            ax.fill_between(steps[0], low, high, alpha=0.12)
+            finals = ", ".join(f"{score:.0f}" for score in scores[:, -1])
+            rows.append((task, arm, with_interval(scores[:, -1]), with_interval(scores.mean(axis=1)), finals))
+        ax.set(title=task, xlabel="env steps")
+        ax.xaxis.set_major_formatter(lambda step, _: f"{step / 1000:g}k")
+        ax.spines[["top", "right"]].set_visible(False)
+    axes[0, 0].set_ylabel("return of the greedy policy")
+    axes[0, -1].legend(fontsize=9)
+    figure.savefig(DOCS / "images" / f"{study}.png", dpi=100)
+    header = ("task", "arm", "final return", "mean over training", "final return by seed")
+    publish("results.md", study, f"![Learning curves](images/{study}.png)\n\n{table(header, rows)}")

@@ -1,0 +1,125 @@
+"""Arguments and errors. Each command imports what it needs, so that ``--help`` need not wait for torch."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from sb3_per import __version__
+
+_TRACEBACK_VARIABLE = "SB3_PER_TRACEBACK"
+_ZOO_COMMANDS = {
+    "train": (
+        "train with RL Zoo",
+        """common flags:
+  --algo NAME           per-dqn (the default), dqfd, or any of the Zoo's
+  --env ID              such as CartPole-v1 (the default) or PongNoFrameskip-v4
+  -n STEPS              the length of the whole run
+  -f FOLDER             where runs go (default: logs)
+  --hyperparams K:V ... such as n_steps:3 'replay_buffer_kwargs:dict(compress=True)'
+  --conf-file FILE      your own settings
+  --save-freq STEPS     checkpoints with the buffer; also at the end, on SIGTERM and on Ctrl-C
+  -i PATH               resume from a run's folder, or from a model in it
+  --optimize            search for settings with Optuna
+  -tb FOLDER            log to TensorBoard
+  -P                    show a progress bar""",
+    ),
+    "enjoy": (
+        "watch a trained agent with RL Zoo",
+        """common flags:
+  --algo NAME           per-dqn by default
+  --env ID              CartPole-v1 by default
+  -f FOLDER             where the runs are (default: logs)
+  -n STEPS              how long to play
+  --no-render           only print the returns""",
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"sb3-per: error: {message}\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="sb3-per", description="Prioritized replay for Stable-Baselines3.")
+    parser.add_argument("--version", action="version", version=f"sb3-per {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (summary, flags) in _ZOO_COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            usage=f"sb3-per {name} [RL Zoo's flags]",
+            epilog=flags,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        command.add_argument("--zoo-help", action="store_true", help="list all of RL Zoo's flags")
+    commands.add_parser("list", help="show the registered buffers and algorithms")
+    inspect = commands.add_parser("inspect", help="describe a saved buffer")
+    inspect.add_argument("file", help="from save() or save_replay_buffer(), or a checkpoint's folder")
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    inspect.add_argument("--plot", metavar="OUT.png", help="draw priorities, their ages, and surprising transitions")
+    return parser
+
+
+def _list() -> None:
+    from sb3_per import _registry
+
+    for title, group, get in (
+        ("Buffers", _registry.BUFFERS, _registry.get_buffer_class),
+        ("Algorithms", _registry.ALGORITHMS, _registry.get_algorithm_class),
+    ):
+        print(f"{title}:")
+        for name, point in _registry.registered(group).items():
+            try:
+                get(name)
+                print(f"  {name:<18}{point.value}")
+            except (ImportError, TypeError) as error:
+                print(f"  {name:<18}broken: {error}")
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"sb3-per: warning: {message}", file=sys.stderr)
+
+
+def _run(args: argparse.Namespace, zoo_flags: list[str]) -> None:
+    if args.command == "list":
+        _list()
+    elif args.command == "inspect":
+        from sb3_per._cli.inspection import inspect
+
+        inspect(args.file, args.json, args.plot)
+    else:
+        from sb3_per._optional import require
+
+        require("rl_zoo3", "zoo")
+        from sb3_per._cli import zoo
+
+        zoo.run(args.command, ["--help"] if args.zoo_help else zoo_flags, _Parser)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args, zoo_flags = parser.parse_known_args(arguments)
+    if zoo_flags and args.command not in _ZOO_COMMANDS:
+        parser.error(f"unrecognized arguments: {' '.join(zoo_flags)}")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run(args, zoo_flags)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if os.environ.get(_TRACEBACK_VARIABLE):
+            raise
+        message = " ".join(str(error).split())
+        if not message or not isinstance(error, (ValueError, TypeError, OSError, ImportError, AssertionError)):
+            message = f"{type(error).__name__}: {message} (set {_TRACEBACK_VARIABLE}=1 for the traceback)"
+        print(f"sb3-per: error: {message}", file=sys.stderr)
+        return 1
+    return 0

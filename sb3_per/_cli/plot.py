@@ -1,0 +1,85 @@
+"""``inspect --plot``: priorities, their ages, and the most surprising transitions."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sb3_per._buffer import SumTreeReplayBuffer
+from sb3_per._layout import stack_depths
+from sb3_per._optional import require
+
+_MOST_POINTS = 20_000
+_MOST_COLOURS = 10
+_N_SURPRISES = 6
+_SMALLEST_SIDE = 5
+
+
+def draw(buffer: SumTreeReplayBuffer, title: str, path: Path) -> None:
+    if buffer.n_transitions == 0:
+        raise ValueError("the buffer is empty, so there is nothing to plot")
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(12, 8), layout="constrained")
+    figure.suptitle(title)
+    top, bottom = figure.subfigures(2, 1)
+    indices = buffer.stored_indices()
+    priorities = buffer.get_priorities(indices)
+    positive = priorities[priorities > 0]
+    floor = positive.min() / 2 if positive.size else 1e-6  # where a logarithmic axis shows zero
+    histogram, scatter = top.subplots(1, 2)
+
+    shown = np.maximum(priorities, floor)
+    histogram.hist(shown, np.geomspace(shown.min() / 1.1, shown.max() * 1.1, 60))
+    histogram.set(xscale="log", title="Priorities", xlabel="priority", ylabel="transitions")
+    _draw_ages(scatter, buffer, floor)
+    for ax in (histogram, scatter):
+        ax.spines[["top", "right"]].set_visible(False)
+    _draw_surprises(bottom, buffer, indices[np.argsort(-priorities, kind="stable")[:_N_SURPRISES]])
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
+def _draw_ages(ax: Any, buffer: SumTreeReplayBuffer, floor: float) -> None:
+    names, stride = buffer.stream_names, -(-buffer.n_transitions // _MOST_POINTS)
+    for name in names:
+        newest_first = buffer.stored_indices(name)[::-1]
+        priorities = np.maximum(buffer.get_priorities(newest_first[::stride]), floor)
+        ax.scatter(np.arange(0, len(newest_first), stride), priorities, s=5, alpha=0.4, linewidths=0, label=name)
+    ax.set(yscale="log", title="Age against priority", xlabel="later transitions in the stream", ylabel="priority")
+    if 1 < len(names) <= _MOST_COLOURS:
+        ax.legend(markerscale=3)
+
+
+def _picture(obs: np.ndarray, depth: int) -> np.ndarray | None:
+    """The newest frame, if the observation is an image."""
+    if obs.ndim == 4:  # Gymnasium stacks on a new axis
+        obs, depth = obs[-1], 1
+    if obs.ndim == 3:
+        obs = np.moveaxis(obs, 0, -1) if obs.shape[0] < obs.shape[2] else obs
+        obs = obs[..., -3:] if obs.shape[2] == 3 * depth and obs.dtype == np.uint8 else obs[..., -1]
+    return obs if obs.ndim > 1 and min(obs.shape[:2]) >= _SMALLEST_SIDE else None
+
+
+def _draw_surprises(figure: Any, buffer: SumTreeReplayBuffer, indices: np.ndarray) -> None:
+    picks = buffer._memory.locate(indices)
+    pairs = picks.observations(picks)
+    fields = buffer._layout.observations
+    largest = max(range(len(fields)), key=lambda number: fields[number].nbytes)
+    if (keys := buffer._layout.keys) is not None:
+        pairs = pairs[0][keys[largest]], pairs[1][keys[largest]]
+    depth = stack_depths(buffer.observation_space, buffer._options.frame_stack)[largest]
+
+    figure.suptitle("The most surprising transitions")
+    axes = figure.subplots(2, len(indices), squeeze=False, sharey=True)
+    for row, label, observations in zip(axes, ("obs", "next_obs"), pairs, strict=True):
+        row[0].set_ylabel(label)
+        for ax, obs in zip(row, observations, strict=True):
+            if (picture := _picture(obs, depth)) is not None:
+                ax.imshow(picture, cmap="gray")
+                ax.set_yticks([])
+            else:
+                ax.stairs(obs.reshape(-1).astype(float), fill=True)
+            ax.set_xticks([])
+    for ax, priority, reward, done in zip(axes[0], picks.priorities(), picks.rewards(), picks.dones(), strict=True):
+        ax.set_title(f"priority {priority:.3g}\nreward {reward[0]:.3g}{', terminal' if done[0] else ''}", fontsize=10)
