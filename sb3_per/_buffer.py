@@ -238,8 +238,8 @@ class SumTreeReplayBuffer(ReplayBuffer):
         if type(infos) is not list and isinstance(infos, Mapping):
             infos = _inputs.infos_per_env(infos, n_envs, self._extras)
         kept = None if mask is None else layout.flag.conform(mask, n_envs, "mask")
-        targets = self._router.for_envs(stream, infos, kept)
-        timeouts = None if infos is None else info_values(infos, n_envs, "TimeLimit.truncated")
+        timeouts, names = (None, None) if infos is None else info_values(infos, n_envs, _inputs.INFO_KEYS)
+        targets = self._router.for_envs(stream, names, kept)
         endings = layout.endings(n_envs, done, truncated, timeouts, self.handle_timeout_termination)
         columns = (
             _inputs.read_extras(self._extras, n_envs, extras, infos, kept) if self._extras or extras is not None else ()

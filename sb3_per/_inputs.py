@@ -11,11 +11,13 @@ from gymnasium import spaces
 from sb3_per import _checks
 from sb3_per._core.engine import Field, info_values
 
+INFO_KEYS = ("TimeLimit.truncated", "replay_stream")
+
 
 def infos_per_env(infos: Mapping[str, Any], n_envs: int, extras: Mapping[str, Field]) -> list[dict[str, Any]]:
     """What the buffer reads of Gymnasium's vector infos, a dict of arrays, as SB3's list of dicts."""
     split: list[dict[str, Any]] = [{} for _ in range(n_envs)]
-    wanted = {"TimeLimit.truncated", "replay_stream", *(key for name in extras for key in keys_of_extra(name))}
+    wanted = {*INFO_KEYS, *(key for name in extras for key in keys_of_extra(name))}
     for key in wanted & infos.keys():
         try:
             for info, value, present in zip(split, infos[key], infos.get(f"_{key}", [True] * n_envs), strict=True):
@@ -57,7 +59,7 @@ def _extra_from_infos(
     if infos is None:
         raise ValueError(f"the extra {name!r} is missing: pass it in extras=")
     keys = keys_of_extra(name)
-    candidates = [values for key in keys if (values := info_values(infos, rows, key)) is not None]
+    candidates = [values for values in info_values(infos, rows, keys) if values is not None]
     array = np.zeros((rows, *field.shape), field.dtype)
     for env in range(rows):
         if mask is None or mask[env]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from sb3_per import _checks
-from sb3_per._core.engine import info_values
 
 StreamSettings = dict[str, dict[str, Any]]
 
@@ -102,10 +101,9 @@ class Router:
             )
         return 0 if stream is None else self.number(stream)
 
-    def for_envs(self, stream: Any, infos: Sequence[Any] | None, mask: np.ndarray | None) -> list[Any]:
-        """One stream number per env, or -1 where the mask is false."""
+    def for_envs(self, stream: Any, names: list[Any] | None, mask: np.ndarray | None) -> list[Any]:
+        """One stream number per env, or -1 where the mask is false. ``names`` are those in the infos."""
         n_envs = len(self._by_env)
-        names = None if infos is None else info_values(infos, n_envs, "replay_stream")
         if stream is None and names is None and mask is None and self._every_env_is_routed:
             return self._by_env
         argument = "infos[i]['replay_stream']"

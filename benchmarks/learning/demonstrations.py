@@ -1,15 +1,19 @@
 """Env steps until MountainCar is solved: DQfD, as in its example, beside PrioritizedDQN."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.learning.runs import Curve, Evaluations, Job, complete
 from benchmarks.learning.settings import ZOO_DQN
 from benchmarks.report import publish, table
-from examples.dqfd_mountain_car import PRETRAINING_STEPS, TASK, make_model, record_expert
 from sb3_per import PrioritizedDQN
 
+# By path, because some installed packages claim the name "examples".
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "dqfd_mountain_car.py"))
+TASK = EXAMPLE["TASK"]
 ARMS = ("DQfD", "PrioritizedDQN", "PrioritizedDQN, 10-step")
 SEEDS = range(5)
 STEPS, SETTINGS = ZOO_DQN[TASK]
@@ -29,9 +33,9 @@ class UntilSolved(Evaluations):
 
 def run(job: Job) -> Curve:
     if job.arm == "DQfD":
-        model = make_model(job.seed)
-        record_expert(model, job.seed)
-        model.pretrain(PRETRAINING_STEPS)
+        model = EXAMPLE["make_model"](job.seed)
+        EXAMPLE["record_expert"](model, job.seed)
+        model.pretrain(EXAMPLE["PRETRAINING_STEPS"])
     else:
         n_steps = 10 if "10-step" in job.arm else 1
         model = PrioritizedDQN("MlpPolicy", TASK, n_steps=n_steps, seed=job.seed, device="cpu", **copy.deepcopy(SETTINGS))

@@ -98,6 +98,14 @@ cdef Scratch scratch(size_t nbytes):
     return block
 
 
+cdef View scratch_view(size_t nbytes):
+    """Only its `data` is set."""
+    cdef View view = View.__new__(View)
+    view.array = scratch(nbytes)
+    view.data = (<Scratch>view.array).data
+    return view
+
+
 cdef inline void prefetch_start(const uint8_t* data, Py_ssize_t nbytes) noexcept nogil:
     """Fetch the first lines of a block; the processor follows a longer one by itself."""
     cdef const uint8_t* end = data + min(nbytes, 4 * CACHE_LINE)

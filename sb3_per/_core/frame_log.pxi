@@ -78,7 +78,7 @@ cdef class FrameLog:
     # The newest next_obs, which the last frames hold. While staging it points into the caller's array.
     cdef const uint8_t* tail
     cdef const uint8_t* committed_tail
-    cdef Scratch tail_copy
+    cdef Scratch tail_copy  # None if it is a single frame that stays where it is
     cdef int64_t chunk_bytes
 
     def __cinit__(self, Stacking stacking not None, Codec codec, shelf, int64_t frames_per_actor):
@@ -86,7 +86,8 @@ cdef class FrameLog:
         self.frame_bytes, self.depth = stacking.frame_bytes, stacking.depth
         self.shift = chunk_shift(self.frame_bytes, frames_per_actor, codec is not None)
         self.axis = self.committed_axis = stacking.likely_axis
-        self.tail_copy = scratch(stacking.nbytes)
+        if self.depth > 1 or codec is not None or shelf is not None:
+            self.tail_copy = scratch(stacking.nbytes)
 
     def __dealloc__(self):
         cdef int64_t number
@@ -97,11 +98,15 @@ cdef class FrameLog:
     cdef inline Chunk* chunk(self, int64_t number) noexcept nogil:
         return self.chunks + (number - self.origin)
 
+    cdef inline uint8_t* frame(self, int64_t position) noexcept nogil:
+        """Only for frames that are in memory and not packed."""
+        return self.chunk(position >> self.shift).data + (position & ((1 << self.shift) - 1)) * self.frame_bytes
+
     cdef inline int64_t next_position_of(self, int64_t reference) noexcept nogil:
         return position_of(reference) + (self.depth if is_apart(reference) else 1)
 
     cdef int64_t nbytes(self) noexcept:
-        return self.chunk_bytes + self.room * sizeof(Chunk) + self.stacking.nbytes
+        return self.chunk_bytes + self.room * sizeof(Chunk) + (self.tail_copy is not None) * self.stacking.nbytes
 
     # Writing
 
@@ -131,23 +136,33 @@ cdef class FrameLog:
             self.chunk_bytes -= chunk.size + ALLOCATION_OVERHEAD
 
     cdef inline int append(self, const uint8_t* frames, Py_ssize_t count) except -1:
-        cdef Py_ssize_t within, taken
+        cdef Py_ssize_t taken
         while count:
             if self.end >> self.shift == self.past:
                 self.add_chunk()
-            within = self.end & ((1 << self.shift) - 1)
-            taken = min(count, (1 << self.shift) - within)
-            memcpy(self.chunk(self.past - 1).data + within * self.frame_bytes, frames, taken * self.frame_bytes)
+            taken = min(count, (self.past << self.shift) - self.end)
+            memcpy(self.frame(self.end), frames, taken * self.frame_bytes)
             frames += taken * self.frame_bytes
             self.end += taken
             count -= taken
         return 0
 
+    cdef inline void prefetch_end(self) noexcept:
+        cdef Py_ssize_t line
+        if self.end < self.past << self.shift:
+            for line in range(min(self.frame_bytes, 2 * PAGE) // CACHE_LINE + 1):
+                prefetch(self.frame(self.end) + line * CACHE_LINE)
+
     cdef inline bint ends_with(self, const uint8_t* obs) noexcept:
         return self.tail != NULL and memcmp(self.tail, obs, self.stacking.nbytes) == 0
 
-    cdef int64_t stage(self, const uint8_t* obs, const uint8_t* next_obs, bint has_obs) except -1:
+    cdef inline int64_t stage(self, const uint8_t* obs, const uint8_t* next_obs, bint has_obs) except -1:
         """Append the frames that the log lacks, and return the reference. `has_obs` is `ends_with(obs)`."""
+        if self.depth == 1:  # the same as below, without the work
+            self.append(obs, not has_obs)
+            self.append(next_obs, 1)
+            self.tail = next_obs
+            return reference_to(self.end - 2, 0, False)
         cdef int axis = self.stacking.axis_of_overlap(obs, next_obs, self.axis)
         cdef bint apart = axis < 0
         cdef Py_ssize_t shared = 0 if apart else self.depth - 1
@@ -162,7 +177,9 @@ cdef class FrameLog:
         return reference_to(position, self.axis, apart)
 
     cdef inline void commit(self) noexcept:
-        if self.tail != NULL and self.tail != self.tail_copy.data:
+        if self.tail != NULL and self.tail_copy is None:
+            self.tail = self.frame(self.end - 1)
+        elif self.tail != NULL and self.tail != self.tail_copy.data:
             memcpy(self.tail_copy.data, self.tail, self.stacking.nbytes)
             self.tail = self.tail_copy.data
         self.committed_end, self.committed_axis, self.committed_tail = self.end, self.axis, self.tail
@@ -367,7 +384,11 @@ cdef class FrameLog:
     cdef int restore_tail(self, int64_t newest) except -1:
         if self.next_position_of(newest) + self.depth != self.end:
             raise ValueError("there are frames that no transition refers to")
-        self.read_stack(self.next_position_of(newest), axis_of(newest), self.tail_copy.data)
-        self.axis, self.tail = axis_of(newest), self.tail_copy.data
+        self.axis = axis_of(newest)
+        if self.tail_copy is None:
+            self.tail = self.frame(self.end - 1)
+        else:
+            self.read_stack(self.next_position_of(newest), self.axis, self.tail_copy.data)
+            self.tail = self.tail_copy.data
         self.commit()
         return 0

@@ -63,21 +63,25 @@ cdef class Memory:
         cdef list numbers = targets if type(targets) is list else None
         cdef Stream stream = self.stream(targets) if numbers is None else None
         cdef Actor actor = None
-        cdef Py_ssize_t i, key
+        cdef FrameLog log
+        cdef Py_ssize_t i, key, number
         if steps.layout is not self.layout or (numbers is not None and (len(numbers) != steps.count or source)):
             raise ValueError("the steps do not match this memory")
         for i in range(steps.count):
             placements[i].stream = NULL
             if numbers is not None:
-                if <Py_ssize_t>numbers[i] < 0:
+                number = numbers[i]
+                if number < 0:
                     continue
-                stream = self.stream(numbers[i])
+                stream = self.stream(number)
             if not isfinite(steps.reward(i)):
                 raise ValueError(f"reward must be finite as float32, got {steps.reward(i)} at position {i}")
             if source is None or actor is None:
-                actor = stream.actor(i if source is None else source)
+                actor = stream.env_actor(<int>i) if source is None else stream.actor(source)
                 for key in range(self.layout.n_keys):
-                    actor.log(key).seal()
+                    log = actor.log(key)
+                    log.seal()
+                    log.prefetch_end()
             placements[i].stream, placements[i].actor = <void*>stream, <void*>actor
             placements[i].priority = -1 if steps.errors is None else self.rules.priority_of(steps.error(i))
         return 0

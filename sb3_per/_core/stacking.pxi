@@ -109,7 +109,7 @@ cdef class Stacking:
     cdef int axis_of_overlap(self, const uint8_t* obs, const uint8_t* next_obs, int preferred) noexcept:
         """The axis along which `next_obs` is `obs` moved on by one frame, or -1."""
         cdef int axis
-        if self.depth == 1 or self.moves_on(obs, next_obs, preferred):
+        if self.moves_on(obs, next_obs, preferred):
             return preferred
         for axis in range(self.n_axes):
             if axis != preferred and self.pieces[axis] and self.moves_on(obs, next_obs, axis):

@@ -49,7 +49,7 @@ cdef class Field:
             return view
         if not is_channel_last(&view.buffer):
             return view_of(np.ascontiguousarray(view.array))
-        copy = blank(rows * self.nbytes, UINT8)
+        copy = scratch_view(rows * self.nbytes)
         for row in range(rows):
             transpose(view.data + row * self.nbytes, copy.data + row * self.nbytes,
                       view.buffer.shape[2] * view.buffer.shape[3], view.buffer.shape[1], view.buffer.itemsize)
@@ -103,27 +103,28 @@ cdef class Layout:
         return endings
 
 
-def info_values(infos, Py_ssize_t rows, str key):
-    """Each info's value for `key`, or None if none of them has one."""
-    cdef list values = None
-    cdef Py_ssize_t i
+def info_values(infos, Py_ssize_t rows, tuple keys not None):
+    """For each key, a list of each info's value, or None if no info has one."""
+    cdef list found = [None] * len(keys)
+    cdef Py_ssize_t i, key, unread
     if not isinstance(infos, (list, tuple, ndarray)):
         raise TypeError(f"infos must be a list with one dict per env, got {type(infos).__name__}")
     if len(infos) != rows:
         raise ValueError(f"infos must have one entry per env, {rows}, got {len(infos)}")
     for i in range(rows):
         info = infos[i]
-        if type(info) is dict:
-            value = (<dict>info).get(key)
-        elif isinstance(info, Mapping):
-            value = info.get(key)
-        else:
-            raise TypeError(f"infos must hold dicts, but infos[{i}] is {type(info).__name__}")
-        if value is not None:
-            if values is None:
-                values = [None] * rows
-            values[i] = value
-    return values
+        if type(info) is not dict:
+            if not isinstance(info, Mapping):
+                raise TypeError(f"infos must hold dicts, but infos[{i}] is {type(info).__name__}")
+            info = dict(info)
+        unread = len(<dict>info)  # most hold one item or none
+        for key in range(len(keys)):
+            if unread and (value := (<dict>info).get(keys[key])) is not None:
+                if found[key] is None:
+                    found[key] = [None] * rows
+                (<list>found[key])[i] = value
+                unread -= 1
+    return found
 
 
 @cython.final

@@ -16,11 +16,12 @@ cdef class Actor:
     cdef int source
     cdef uint16_t number
     cdef readonly list logs  # one per observation key
+    cdef FrameLog first_log  # most have only one: this saves two hops per step
     cdef int64_t open_step  # counter of its newest step if that did not end the episode, else -1
     cdef int64_t newest_slot  # while a checkpoint is being read
 
     cdef inline FrameLog log(self, Py_ssize_t key):
-        return <FrameLog>self.logs[key]
+        return <FrameLog>self.logs[key] if key else self.first_log
 
 
 @cython.final
@@ -50,6 +51,12 @@ cdef class Stream:
         self.selector = Selector(rules)
         self.actors, self.actor_by_source = [], {}
 
+    cdef inline Actor env_actor(self, int env):
+        """Envs mostly join in order, which spares the lookup."""
+        if env < len(self.actors) and (<Actor>self.actors[env]).source == env:
+            return <Actor>self.actors[env]
+        return self.actor(env)
+
     cpdef Actor actor(self, int source):
         cdef Actor actor = self.actor_by_source.get(source)
         if actor is not None:
@@ -60,12 +67,13 @@ cdef class Stream:
         actor.source, actor.number, actor.open_step, actor.newest_slot = source, len(self.actors), -1, -1
         actor.logs = [FrameLog(stacking, codec, self.shelf, self.ring.capacity // self.expected_actors)
                       for stacking, codec in zip(self.stackings, self.codecs)]
+        actor.first_log = actor.logs[0]
         self.actors.append(actor)
         self.actor_by_source[source] = actor
         return actor
 
     cdef inline FrameLog log_of(self, Row* row, Py_ssize_t key):
-        return <FrameLog>(<Actor>self.actors[row.actor]).logs[key]
+        return (<Actor>self.actors[row.actor]).log(key)
 
     cdef inline int64_t index_of(self, int64_t slot) noexcept:
         return self.number << COUNTER_BITS | (self.ring.oldest + self.ring.older_than(slot))
@@ -136,7 +144,7 @@ cdef class Stream:
     @property
     def sources(self):
         """The actors that have transitions here."""
-        return [(<Actor>actor).source for actor in self.actors if (<Actor>actor).logs[0].n_blocks]
+        return [(<Actor>actor).source for actor in self.actors if (<Actor>actor).first_log.n_blocks]
 
     @property
     def rankings(self):

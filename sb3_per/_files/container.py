@@ -65,8 +65,14 @@ class Reader:
     def damaged(self, reason: object) -> UnreadableFileError:
         return UnreadableFileError(f"{self.name} is damaged: {reason}")
 
+    def expect(self, size: int) -> None:
+        """Call before taking memory for data that is still to be read."""
+        if size > self.remaining:
+            raise self.damaged("it is cut short")
+
     def _read(self, size: int) -> bytes:
-        if size > self.remaining or len(data := self._file.read(size)) != size:
+        self.expect(size)
+        if len(data := self._file.read(size)) != size:
             raise self.damaged("it is cut short")
         self.remaining -= size
         return data

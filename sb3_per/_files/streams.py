@@ -53,7 +53,7 @@ def write_stream(writer: Writer, memory: Memory, stream: Stream, described: dict
 def read_stream(reader: Reader, memory: Memory, stream: Stream, described: dict[str, Any]) -> None:
     for actor in described["actors"]:
         for log, n_blocks in zip(stream.actor(actor["source"]).logs, actor["blocks"], strict=True):
-            for _ in range(_checks.integer("a count of blocks", n_blocks, 1, reader.remaining)):
+            for _ in range(_checks.integer("a count of blocks", n_blocks, 1, 2**62)):
                 block = reader.block()
                 n_frames, packed = _FRAMES_HEADER.unpack_from(block)
                 log.restore_block(n_frames, packed, block[_FRAMES_HEADER.size :])
@@ -63,8 +63,7 @@ def read_stream(reader: Reader, memory: Memory, stream: Stream, described: dict[
     saved_bytes = _BYTES_PER_TRANSITION + 8 * n_keys + sum(field.nbytes for field in layout.columns)
     count = _checks.integer("a count of transitions", described["count"], 0, _checks.MAX_CAPACITY)
     size = _checks.integer("transitions_per_block", described["transitions_per_block"], 1, _checks.MAX_CAPACITY)
-    if count * saved_bytes > reader.remaining:
-        raise reader.damaged("it is cut short")
+    reader.expect(count * saved_bytes)
     stream.begin_restore(count, described["evicted"])
     for start in range(0, count, size):
         rows = min(size, count - start)
@@ -79,7 +78,8 @@ def read_stream(reader: Reader, memory: Memory, stream: Stream, described: dict[
 
 
 def _read_ranking(reader: Reader, described: dict[str, Any]) -> tuple[np.ndarray, int]:
-    count = _checks.integer("a count of ranks", described["count"], 0, min(reader.remaining // 8, _checks.MAX_CAPACITY))
+    count = _checks.integer("a count of ranks", described["count"], 0, _checks.MAX_CAPACITY)
+    reader.expect(8 * count)
     ascending = np.empty(count)
     for start in range(0, count, _RANKS_PER_BLOCK):
         ascending[start : start + _RANKS_PER_BLOCK] = reader.array(np.float64, min(_RANKS_PER_BLOCK, count - start))

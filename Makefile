@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CORE := $(wildcard sb3_per/_core/*.pyx sb3_per/_core/*.pxi)
+# Development only: users may have any torch that SB3 takes.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint docs test-bounds test-wheel test-installs test-oldest bench bench-memory
+
+demo: $(VENV)/.built
+	$(BIN)/python examples/train_atari.py --game Pong --data-efficient --minutes 3 --directory runs/demo --resume
+
+test: $(VENV)/.built
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/.built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(CORE)
+	$(BIN)/mypy
+
+docs: $(VENV)/.built
+	$(BIN)/mkdocs build --strict
+
+test-bounds test-wheel test-installs test-oldest: $(VENV)/.built
+	TORCH='$(TORCH)' $(BIN)/python .ci/builds.py $(@:test-%=%)
+
+bench: $(VENV)/.built $(VENV)/.peers
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.training
+
+bench-memory: $(VENV)/.built
+	$(BIN)/python -m benchmarks.memory
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.built: pyproject.toml $(CORE) | $(BIN)/python
+	$(BIN)/pip install -q '$(TORCH)' -e '.[dev]'
+	touch $@
+
+$(VENV)/.peers: pyproject.toml | $(VENV)/.built
+	$(BIN)/pip install -q '$(TORCH)' -e '.[benchmark]'
+	touch $@

@@ -1,0 +1,65 @@
+import io
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import everything, make, posix_only
+
+SPACE = spaces.Box(0, np.inf, (300,))
+OPTIONS = {"prioritization": "proportional", "beta": 1, "n_steps": 2, "gamma": 1, "compress": True}
+
+
+def add_next(buffer):
+    """Each transition's observations, and its reward, tell its index."""
+    t = buffer.stored_indices()[-1] + 1 if buffer.n_transitions else 0
+    obs = np.repeat(np.float32([[t // 2], [t // 2]]), 300, axis=1)
+    buffer.add(obs, obs + 1, [0, 0], [t, t + 1], [False, False])
+
+
+def assert_consistent(batch):
+    indices, is_long = batch.indices, batch.next_observations[:, 0] - batch.observations[:, 0] == 2
+    assert (batch.observations.numpy() == indices[:, None] // 2).all()
+    assert (batch.rewards[:, 0].numpy() == np.where(is_long, 2 * indices + 2, indices)).all()
+
+
+def test_a_collector_and_a_learner_share_a_buffer(tmp_path):
+    buffer = make(200, 2, SPACE, directory=tmp_path, **OPTIONS)
+    add_next(buffer)
+    interval, batches = sys.getswitchinterval(), 0
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            collector = pool.submit(lambda: [add_next(buffer) for _ in range(3000)])
+            while not collector.done():
+                assert_consistent(batch := buffer.sample(16))
+                buffer.update_priorities(batch.indices, batch.rewards)
+                buffer.save(io.BytesIO())
+                batches += 1
+            collector.result()
+    finally:
+        sys.setswitchinterval(interval)
+    assert batches > 1
+    assert_consistent(everything(buffer))
+
+
+@posix_only
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_ctrl_c_at_any_moment_of_add(on_disk, tmp_path):
+    buffer = make(200, 2, SPACE, directory=tmp_path if on_disk else None, **OPTIONS)
+    add_next(buffer)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay in np.random.default_rng(0).uniform(1e-5, 1e-3, 200):
+            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                for _ in range(100_000):
+                    add_next(buffer)
+            assert buffer.n_transitions % 2 == 0
+            assert_consistent(everything(buffer))
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    buffer.save(tmp_path / "saved")
+    assert_consistent(everything(buffer.load(tmp_path / "saved")))

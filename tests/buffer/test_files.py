@@ -1,0 +1,271 @@
+import copy
+import io
+import json
+import os
+import pickle
+import shutil
+import struct
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import LINE, add, assert_same, everything, flat, make, posix_only, rollout, with_priorities
+
+from sb3_per import MultiStreamReplayBuffer, PrioritizedReplayBuffer, SumTreeReplayBuffer
+
+DATA = Path(__file__).parents[1] / "data"
+RICH_SPACE = spaces.Dict(image=spaces.Box(0, 255, (2, 24, 24), np.uint8), t=spaces.Discrete(99))
+load = SumTreeReplayBuffer.load
+
+
+def frame_stack(t, env):
+    stack = np.zeros((2, 24, 24), np.uint8)
+    for place in range(2):
+        stack[place, (t + place) % 24, env] = 200
+    return stack
+
+
+def add_rich_step(buffer, t):
+    obs, next_obs = ({"image": [frame_stack(u, 0), frame_stack(u, 1)], "t": [u, u]} for u in (t, t + 1))
+    infos = [{"next_goal": [t, env], "TimeLimit.truncated": env == 1} for env in range(2)]
+    buffer.add(obs, next_obs, [[t / 64], [0]], [t % 5 == 0, -t], [t == 20, t == 31], infos, errors=[t, t % 3])
+
+
+def rich_buffer():
+    """Uses every part of the format. tests/data holds what release 0.1.0 saved of it."""
+    buffer = PrioritizedReplayBuffer(
+        30,
+        RICH_SPACE,
+        spaces.Box(-1, 1, (1,)),
+        "cpu",
+        2,
+        prioritization="rank",
+        alpha=(0.7, 0.2),
+        beta=(0.5, 1, 10),
+        n_steps=3,
+        gamma=0.9,
+        frame_stack={"image": 2},
+        compress=True,
+        rewarded_share=0.4,
+        streams={"a": {"envs": [0]}, "b": {"envs": [1], "size": 25, "share": 0.3}, "empty": {"size": 5}},
+        extras={"next_goal": spaces.MultiDiscrete([99, 2])},
+        seed=7,
+    )
+    for t in range(40):
+        add_rich_step(buffer, t)
+    buffer.set_progress(0.5)
+    buffer.sample(4)
+    return buffer
+
+
+def saved(buffer):
+    buffer.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["sb3per", "pkl"])
+def test_files_of_version_1_open_whole(kind):
+    path = DATA / f"version-1.{kind}"
+    loaded, original = load(path) if kind == "sb3per" else pickle.loads(path.read_bytes()), rich_buffer()
+    assert type(loaded) is PrioritizedReplayBuffer
+    assert (loaded.alpha, loaded.beta) == pytest.approx((0.45, 0.55))
+    assert everything(loaded, "a").observations["t"].flatten().tolist() == list(range(10, 40))
+    for buffer in (loaded, original):
+        add_rich_step(buffer, 40)  # goes on with the open episodes
+    indices = original.stored_indices()
+    assert_same(loaded.get_priorities(indices), original.get_priorities(indices))
+    assert_same((everything(loaded), loaded.sample(16)), (everything(original), original.sample(16)))
+
+
+def test_the_next_batches_are_the_originals_while_ranks_lag():
+    rng = np.random.default_rng(0)
+    original = with_priorities(rng.random(20_000), prioritization="rank")
+    original.update_priorities(original.sample(900).indices, rng.random(900))
+    loaded = load(io.BytesIO(saved(original)), "cpu")
+    for errors in rng.random((9, 900)):
+        batches = original.sample(900), loaded.sample(900)
+        assert_same(*batches)
+        for buffer in (original, loaded):
+            buffer.update_priorities(batches[0].indices, errors)
+
+
+def test_load_replaces_device_and_options(tmp_path):
+    original = make(7, beta=(0, 1), n_steps=2, gamma=1)
+    for t in range(9):
+        add(original, t, 1)
+    original.set_progress(0.25)
+    original.save(tmp_path / "new folder" / "name")
+    assert os.listdir(tmp_path / "new folder") == ["name"]
+    loaded = load(tmp_path / "new folder" / "name", "meta", n_envs=3, alpha=lambda left: left, directory=tmp_path)
+    assert (loaded.device.type, loaded.alpha, loaded.beta) == ("meta", 0.25, 0.75)
+    loaded.device = original.device
+    add(loaded, 9, 1)
+    assert loaded.stored_indices().tolist() == list(range(5, 12))
+    assert flat(everything(loaded).rewards) == [2, 2, 2, 1, 1, 1, 1]
+    with pytest.raises(TypeError, match="cannot replace 'compress'"):
+        load(io.BytesIO(saved(original)), compress=True)
+
+
+def test_streams_by_env_cannot_change_n_envs():
+    with pytest.raises(ValueError, match="add_from"):
+        load(io.BytesIO(saved(make(n_envs=2, cls=MultiStreamReplayBuffer))), n_envs=3)
+
+
+@pytest.mark.parametrize("recreatable", [True, False])
+def test_loading_after_the_directory_is_gone(tmp_path, recreatable):
+    buffer = make(5000, directory=tmp_path / "scratch" / "work")
+    buffer.add_rollout(*rollout(5000))
+    expected, data = everything(buffer), pickle.dumps(buffer)
+    del buffer
+    shutil.rmtree(tmp_path / "scratch")
+    if recreatable:
+        loaded = pickle.loads(data)
+    else:
+        (tmp_path / "scratch").touch()
+        with pytest.warns(UserWarning, match="into memory"):
+            loaded = pickle.loads(data)
+    assert ("disk_bytes" in loaded.stats()) == recreatable
+    assert_same(everything(loaded), expected)
+
+
+def test_a_function_is_saved_as_its_value_but_copied_as_it_is():
+    buffer = make(beta=lambda left: 1 - left)
+    buffer.set_progress(0.75)
+    with pytest.warns(UserWarning, match="beta is a function"):
+        loaded = pickle.loads(pickle.dumps(buffer))
+    copied = copy.deepcopy(buffer)
+    for one in (loaded, copied):
+        one.set_progress(0)
+    assert (buffer.beta, loaded.beta, copied.beta) == (0.25, 0.25, 1)
+
+
+class Counting(PrioritizedReplayBuffer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.count = 0
+
+
+def test_subclasses():
+    buffer = make(cls=Counting)
+    buffer.count = 5
+    add(buffer, 0)
+    pickled, loaded = pickle.loads(pickle.dumps(buffer)), load(io.BytesIO(saved(buffer)))
+    assert (type(pickled), pickled.count, type(loaded), loaded.count, loaded.buffer_size) == (Counting, 5, Counting, 0, 100)
+    header, *rest = blocks_of(saved(buffer))
+    assert type(load(assemble([header.replace(b"test_files.Counting", b"os.system"), *rest]))) is PrioritizedReplayBuffer
+
+
+def test_pickles_name_nothing_private():
+    data = pickle.dumps(rich_buffer())
+    assert b"sb3_per._" not in data
+    assert saved(rich_buffer()) in data
+
+
+def blocks_of(data):
+    blocks, at = [], 12
+    while at < len(data):
+        (length,) = struct.unpack_from("<Q", data, at)
+        blocks.append(data[at + 8 : at + 8 + length])
+        at += 8 + length + 4
+    return blocks
+
+
+def assemble(blocks):
+    """A file with valid checksums, written from docs/file-format.md."""
+    data = b"\x89SB3PER\n" + struct.pack("<I", 1)
+    checksum = zlib.crc32(data)
+    for block in blocks:
+        framed = struct.pack("<Q", len(block)) + block
+        checksum = zlib.crc32(framed, checksum)
+        data += framed + struct.pack("<I", checksum)
+    return io.BytesIO(data)
+
+
+def test_foreign_newer_cut_and_altered_files():
+    data, rng = saved(rich_buffer()), np.random.default_rng(0)
+    cases = [(b"PK\x03\x04" * 9, "not a replay buffer"), (pickle.dumps(LINE), "load_replay_buffer")]
+    cases += [(data[:8] + b"\x02" + data[9:], "upgrade"), (data + b"\0", "after its end")]
+    cases += [(data[:at], "cut short") for at in (0, 5, 12, len(data) - 1, *rng.integers(len(data), size=50))]
+    cases += [(data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :], "damaged") for at in rng.integers(12, len(data), 200)]
+    for bad, message in cases:
+        with pytest.raises(ValueError, match=message):
+            load(io.BytesIO(bad))
+
+
+def places(tree):
+    for key in tree if isinstance(tree, dict) else range(len(tree)):
+        yield tree, key
+        if isinstance(tree[key], (dict, list)):
+            yield from places(tree[key])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_fuzzed_files_with_valid_checksums_are_refused_or_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a fuzzed option may name a directory
+    original, rng, refused = blocks_of(saved(rich_buffer())), np.random.default_rng(0), 0
+    junk = [-1, 0, 1, 3, 2**31 - 1, 2**47 - 1, 2**63, 1e308, float("nan"), "x", None, [], {}, True]
+    rounds = int(os.environ.get("SB3_PER_EXAMPLES", "150")) * 10
+    for _ in range(rounds):
+        blocks, which = list(original), rng.integers(len(original)) * (rng.random() < 0.6)
+        if which == 0:
+            header = json.loads(blocks[0])
+            found = list(places(header))
+            tree, key = found[rng.integers(len(found))]
+            tree[key] = junk[rng.integers(len(junk))]
+            blocks[0] = json.dumps(header).encode()
+        else:
+            block = bytearray(blocks[which])
+            for at in rng.integers(len(block), size=rng.integers(1, 4)):
+                block[at] = rng.choice([0, 1, 127, 128, 255, rng.integers(256)])
+            blocks[which] = bytes(block)[: None if rng.random() < 0.9 else rng.integers(len(block))]
+        try:
+            buffer = load(assemble(blocks), "cpu")
+        except ValueError as error:
+            refused += "damaged" in str(error)
+            continue
+        everything(buffer), buffer.sample(8), buffer.sample_sequences(4, 5), buffer.stats()
+        if buffer.observation_space == RICH_SPACE and buffer.n_envs == 2 and "next_goal" in buffer._extras:
+            try:
+                for t in range(40, 75):
+                    add_rich_step(buffer, t)
+            except ValueError:  # the fuzzing changed routes or shapes
+                continue
+            assert_same(everything(load(io.BytesIO(saved(buffer)), "cpu")), everything(buffer))
+    assert rounds / 3 < refused < rounds
+
+
+def test_a_failed_save_keeps_the_previous_file(tmp_path):
+    buffer = make(5000, directory=tmp_path / "work")
+    buffer.add_rollout(*rollout(5000))
+    buffer.save(tmp_path / "saved")
+    shutil.rmtree(tmp_path / "work")
+    with pytest.raises(FileNotFoundError):
+        buffer.save(tmp_path / "saved")
+    assert os.listdir(tmp_path) == ["saved"]
+    assert load(tmp_path / "saved", directory=None).n_transitions == 5000
+
+
+@posix_only
+def test_a_kill_at_any_point_of_a_save_leaves_a_whole_file(tmp_path):
+    buffer, path, interrupted = make(50_000), tmp_path / "saved", 0
+    buffer.add_rollout(*rollout(50_000))
+    start = time.perf_counter()
+    buffer.save(path)
+    for delay in np.linspace(0, 2 * (time.perf_counter() - start), 20):
+        if (child := os.fork()) == 0:
+            try:
+                for _ in range(10_000):
+                    buffer.save(path)
+            finally:
+                os._exit(1)
+        time.sleep(0.01 + delay)
+        os.kill(child, 9)
+        os.waitpid(child, 0)
+        interrupted += len(os.listdir(tmp_path)) > 1
+        assert_same(everything(load(path, "cpu")), everything(buffer))
+    buffer.save(path)
+    assert interrupted
+    assert os.listdir(tmp_path) == ["saved"]

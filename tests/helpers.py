@@ -1,0 +1,141 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from scipy.stats import chisquare
+
+from sb3_per import SumTreeReplayBuffer
+
+ROOT = Path(__file__).parents[1]
+LINE = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+EXACT = {"prioritization": "proportional", "alpha": 1, "beta": 1, "epsilon": 0}
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or limits")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+cuda_only = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
+
+
+def make(size=100, n_envs=1, space=LINE, cls=SumTreeReplayBuffer, actions=None, **options):
+    return cls(size, space, actions or spaces.Discrete(4), "cpu", n_envs, **{"seed": 0, **options})
+
+
+def add(buffer, t, reward=0.0, done=False, timeout=False, **more):
+    """Step `t` of every env: it goes from observation t to t + 1, plus 1000 times the env's number."""
+    n = buffer.n_envs
+    obs = (t + 1000 * np.arange(n, dtype=np.float32))[:, None]
+    infos = [{"TimeLimit.truncated": timeout}] * n
+    buffer.add(obs, obs + 1, np.zeros(n, int), np.broadcast_to(reward, n), np.full(n, done or timeout), infos, **more)
+
+
+def rollout(count, start=0, rewards=0.0):
+    obs = np.arange(start, start + count, dtype=np.float32)[:, None]
+    never = np.zeros(count, bool)
+    return obs, obs + 1, np.zeros(count, int), np.broadcast_to(rewards, count), never, never.copy()
+
+
+def with_priorities(priorities, size=None, **options):
+    buffer = make(size or len(priorities), **{**EXACT, **options})
+    buffer.add_rollout(*rollout(len(priorities)), errors=priorities)
+    return buffer
+
+
+def everything(buffer, stream=None):
+    return buffer.get(buffer.stored_indices(stream))
+
+
+def flat(tensor):
+    return tensor.reshape(-1).tolist()
+
+
+def frequencies(buffer, draws=60_000, **options):
+    drawn = buffer.sample(draws, **options).indices
+    return np.array([(drawn == index).sum() for index in buffer.stored_indices()]) / draws
+
+
+def assert_drawn_with(buffer, chances, batch_size=1, batches=6_000):
+    """A chi-square test. Batches of one are independent draws; larger ones are stratified, so closer still."""
+    buffer.update_priorities([], [])
+    drawn = np.concatenate([buffer.sample(batch_size).indices for _ in range(batches)])
+    counts, chances = np.array([(drawn == index).sum() for index in buffer.stored_indices()]), np.array(chances)
+    assert counts.sum() == len(drawn)
+    assert not counts[chances == 0].any()
+    assert chisquare(counts[chances > 0], chances[chances > 0] * len(drawn)).pvalue > 1e-3
+
+
+def assert_same(first, second):
+    """Batches, or any of their parts, bit for bit."""
+    if isinstance(first, dict):
+        assert first.keys() == second.keys()
+        first, second = tuple(first.values()), tuple(second[key] for key in first)
+    if isinstance(first, tuple):
+        for one, other in zip(first, second, strict=True):
+            assert_same(one, other)
+    elif first is None:
+        assert second is None
+    else:
+        first, second = (x.numpy(force=True) if isinstance(x, th.Tensor) else np.asarray(x) for x in (first, second))
+        assert (first.dtype, first.shape) == (second.dtype, second.shape)
+        assert first.tobytes() == second.tobytes()
+
+
+def atari(game="Pong", n_envs=1):
+    import ale_py
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
+
+    gym.register_envs(ale_py)
+    return VecTransposeImage(VecFrameStack(make_atari_env(f"{game}NoFrameskip-v4", n_envs, seed=0), 4))
+
+
+def play(env, buffers, steps):
+    """Random play, handed to each buffer as SB3's algorithms do it."""
+    rng, obs = np.random.default_rng(0), env.reset()
+    for _ in range(steps):
+        action = rng.integers(env.action_space.n, size=env.num_envs)
+        new_obs, reward, done, infos = env.step(action)
+        next_obs = {key: x.copy() for key, x in new_obs.items()} if isinstance(new_obs, dict) else np.copy(new_obs)
+        for i in np.flatnonzero(done):
+            last = infos[i]["terminal_observation"]
+            for array, value in [(next_obs[k], last[k]) for k in last] if isinstance(last, dict) else [(next_obs, last)]:
+                array[i] = value
+        for buffer in buffers:
+            buffer.add(obs, next_obs, action, reward, done, infos)
+        obs = new_obs
+
+
+class Noise(gym.Env):
+    """Random observations and rewards, in short episodes that terminate or time out."""
+
+    def __init__(self, observation_space, action_space=None):
+        self.observation_space, self.action_space = observation_space, action_space or spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return self.observation_space.sample(), {"mask": np.ones(3, np.int8)}
+
+    def step(self, action):
+        ending = self.np_random.random()
+        info = {"mask": self.np_random.integers(2, size=3, dtype=np.int8)}
+        return self.observation_space.sample(), self.np_random.normal(), ending < 0.1, ending > 0.9, info
+
+
+def python(source, *arguments, **popen):
+    """Start a program that can import these helpers."""
+    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**os.environ, "PYTHONPATH": path}, **popen)
+
+
+def succeeds(process):
+    output = process.communicate(timeout=240)[0]
+    assert process.returncode == 0, output
+    return output
