@@ -16,7 +16,7 @@ test: $(VENV)/.built
 lint: $(VENV)/.built
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(CORE)
+	PATH="$(BIN):$$PATH" cython-lint $(CORE)
 	$(BIN)/mypy
 
 docs: $(VENV)/.built

@@ -24,7 +24,9 @@ def run(*command: str | Path, cwd: Path, **variables: str) -> None:
 
 
 def copy_of_the_project(folder: Path) -> Path:
-    generated = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*.so", "*.c", "build", "logs", "runs", "site")
+    generated = shutil.ignore_patterns(
+        ".*", "__pycache__", "*.egg-info", "*.so", "*.c", "build", "logs", "runs", "site"
+    )
     return shutil.copytree(ROOT, folder / "project", ignore=generated)
 
 

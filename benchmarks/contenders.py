@@ -165,8 +165,12 @@ def tianshou(work: Workload) -> Cycle:
     sharing = {"stack_num": 4, "ignore_obs_next": True, "save_only_last_obs": True} if work.is_atari else {}
     buffer = PrioritizedReplayBuffer(work.size, ALPHA, BETA, **sharing)
 
-    def add(obs: np.ndarray, next_obs: np.ndarray, action: Any, reward: Any, done: Any, _: Any, to: Any = buffer) -> None:
-        to.add(Batch(obs=obs[0], obs_next=next_obs[0], act=action[0], rew=reward[0], terminated=done[0], truncated=False))
+    def add(
+        obs: np.ndarray, next_obs: np.ndarray, action: Any, reward: Any, done: Any, _: Any, to: Any = buffer
+    ) -> None:
+        to.add(
+            Batch(obs=obs[0], obs_next=next_obs[0], act=action[0], rew=reward[0], terminated=done[0], truncated=False)
+        )
 
     def learn(errors: th.Tensor) -> object:
         batch, indices = buffer.sample(work.batch_size)

@@ -85,7 +85,9 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=200_000, help="transitions per game; Pong also gets five times that")
+    parser.add_argument(
+        "--size", type=int, default=200_000, help="transitions per game; Pong also gets five times that"
+    )
     size = parser.parse_args().size
     if sys.platform != "linux":
         sys.exit("This benchmark reads Linux's /proc.")

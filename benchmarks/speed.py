@@ -67,7 +67,8 @@ def cycles(peers: dict[str, Callable[[Workload], Cycle]]) -> tuple[dict[str, dic
     }
     compressing = {f"{OURS}, compressed": variant(compress=True), "sb3-extra-buffers": contenders.extra_buffers}
     times = {
-        work.name: compare(work, peers, others) for work, others in ((small, variants), (large, {}), (pong, compressing))
+        work.name: compare(work, peers, others)
+        for work, others in ((small, variants), (large, {}), (pong, compressing))
     }
     rows = []
     for (name, found), (over_peer, over_sb3) in zip(times.items(), ((4, 3), (3, 1.5), (5, 2.5)), strict=True):
@@ -75,7 +76,9 @@ def cycles(peers: dict[str, Callable[[Workload], Cycle]]) -> tuple[dict[str, dic
         rows.append(at_least(f"{name}: {fastest} / ours", found[fastest] / found[OURS], over_peer))
         rows.append(at_least(f"{name}: SB3 / ours", found[SB3] / found[OURS], over_sb3))
     for option, target in (("n_steps=3", 1.15), ("balance + 2 streams", 1.5), ("rank", 2)):
-        rows.append(at_most(f"{option} / plain", times[small.name][f"{OURS}, {option}"] / times[small.name][OURS], target))
+        rows.append(
+            at_most(f"{option} / plain", times[small.name][f"{OURS}, {option}"] / times[small.name][OURS], target)
+        )
     for other, target in ((SB3, 1), ("sb3-extra-buffers", 3)):
         ratio = times[pong.name][other] / times[pong.name][f"{OURS}, compressed"]
         rows.append(at_least(f"Pong: {other} / ours compressed", ratio, target))
@@ -168,14 +171,17 @@ def main() -> None:
     cells = [(name, *(f"{found[name]:,.0f}" if name in found else "" for found in times.values())) for name in names]
     versions = ", ".join(f"{name} {version(name)}" for name in (*peers, "sb3-extra-buffers"))
     missing = "" if "TorchRL" in peers else " TorchRL is missing: its wheel does not load with this torch."
-    publish("performance.md", "cycles", f"{table(('µs per cycle', *times), cells)}\n\n{hardware()}, {versions}.{missing}")
+    publish(
+        "performance.md", "cycles", f"{table(('µs per cycle', *times), cells)}\n\n{hardware()}, {versions}.{missing}"
+    )
     publish("performance.md", "ratios", table(("ratio of times", "measured", "target", "met"), rows))
     publish(
         "performance.md",
         "notes",
         f"{beside_memcpy()}\n\nWith 256 envs, an `add` takes {streams[OURS]:.0f} µs into one stream and "
         f"{streams['streams']:.0f} µs into a stream per env (SB3: {streams[SB3]:.0f} µs). A sample of 256 then takes "
-        f"{streams[f'{OURS} sample']:.0f} and {streams['streams sample']:.0f} µs (SB3: {streams[f'{SB3} sample']:.0f} µs).",
+        f"{streams[f'{OURS} sample']:.0f} and {streams['streams sample']:.0f} µs "
+        f"(SB3: {streams[f'{SB3} sample']:.0f} µs).",
     )
     draw_chart(times)
 

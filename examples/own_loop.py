@@ -53,7 +53,9 @@ def main() -> None:
         if iteration % 100 == 0:
             target.load_state_dict(online.state_dict())
         if iteration % 1_000 == 0 or iteration == iterations:
-            print(f"{iteration * N_ENVS:>7,} steps: mean return {np.mean(envs.return_queue):.0f}, beta {buffer.beta:.2f}")
+            print(
+                f"{iteration * N_ENVS:>7,} steps: mean return {np.mean(envs.return_queue):.0f}, beta {buffer.beta:.2f}"
+            )
 
 
 if __name__ == "__main__":

@@ -167,7 +167,14 @@ def main() -> None:
     saving = AtomicCheckpointCallback(max(args.checkpoint_every // args.n_envs, 1), checkpoints)
     interval = 0.2 if sys.stderr.isatty() else 30
     try:
-        with tqdm(desc=args.game, total=args.steps, initial=model.num_timesteps, unit=" steps", mininterval=interval, maxinterval=interval) as bar:
+        with tqdm(
+            desc=args.game,
+            total=args.steps,
+            initial=model.num_timesteps,
+            unit=" steps",
+            mininterval=interval,
+            maxinterval=interval,
+        ) as bar:
             callbacks = [saving, evaluation, Progress(bar, args.minutes, args.stop_at_score)]
             model.learn(args.steps - model.num_timesteps, callbacks, log_interval=1, reset_num_timesteps=False)
     except KeyboardInterrupt:

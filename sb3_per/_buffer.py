@@ -9,9 +9,7 @@ import io
 import math
 import os
 import threading
-import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
 import numpy as np
@@ -23,17 +21,17 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_per import _checks, _footprint, _inputs, _stats, _streams, _views
-from sb3_per._bulk.blocks import Load
-from sb3_per._public import public
+from sb3_per._advice import FALLBACK_GAMMA, Advice
 from sb3_per._bulk.buffers import own_loads, stock_loads
 from sb3_per._bulk.datasets import is_minari_dataset, minari_loads
-from sb3_per._core.engine import Ending, Field, Layout, Memory, Picks, Prioritization, Rules, Source, Steps, info_values
+from sb3_per._bulk.loading import store_loads, store_rollout
+from sb3_per._core.engine import Field, Layout, Memory, Picks, Prioritization, Rules, Steps, info_values
 from sb3_per._disk import Shelf, Workspace
 from sb3_per._files.atomic import replacing
-from sb3_per._files.buffers import SavedBuffer, class_name, warn_about_functions, write_buffer
+from sb3_per._files.buffers import SavedBuffer, opened, warn_about_functions, write_buffer
 from sb3_per._layout import build_layout, stack_depths
 from sb3_per._options import Keywords, Options, parse_gamma, parse_n_steps, parse_options
-from sb3_per._progress import progress_bar
+from sb3_per._public import public
 from sb3_per._samples import ReplaySamples, SequenceSamples, ToTensor, read_sequences, read_transitions
 from sb3_per._schedule import Schedule, ScheduleLike
 
@@ -42,9 +40,7 @@ if TYPE_CHECKING:
 
 _ALL_STREAMS = -1
 _ALPHA_STEP = 0.01  # a new alpha rewrites the whole tree
-_CALLS_BEFORE_WARNING = 100
 _CPU = th.device("cpu")
-_FALLBACK_GAMMA = 0.99
 _STOCK_TO_TORCH = BaseBuffer.to_torch
 _UNCHECKED_BATCH_BYTES = 2**28
 
@@ -108,9 +104,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
     _progress_remaining: float
     _largest_unchecked_batch: int
     _last_draw: Picks | None
-    _draws_without_update: float  # NaN once there has been one
-    _updates_without_progress: float
-    _warned: set[str]
+    _advice: Advice
     _is_newly_loaded: bool
 
     def __init__(
@@ -158,9 +152,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         self._progress_remaining = 1.0
         self._beta = options.beta.value(1.0)
         self._largest_unchecked_batch = min(_UNCHECKED_BATCH_BYTES // self._batch_row_bytes, _checks.MAX_BATCH_SIZE)
-        self._draws_without_update = math.nan if options.prioritization == "uniform" else 0
-        self._updates_without_progress = 0
-        self._warned = set()
+        self._advice = Advice(options)
         self._is_newly_loaded = False
 
         seed = options.seed
@@ -180,7 +172,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
     def _start_empty(self, rules: Rules, generator: np.random.BitGenerator, first_counters: Sequence[int]) -> None:
         options = self._options
         capacities = _streams.capacities(options.streams, self._shared_capacity)
-        shelves = []
+        shelves: list[Any] = []
         if options.directory is not None:
             workspace = Workspace(options.directory)
             shelves = [Shelf(workspace, capacity * len(self._layout.observations)) for capacity in capacities]
@@ -248,7 +240,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         with self._lock:
             self._memory.add(steps, targets)
         if self._memory.lacks_overlap:
-            self._warn_about_overlap()
+            self._advice.lacks_overlap()
 
     def add_rollout(
         self,
@@ -292,8 +284,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
             errors,
             _inputs.read_extras(self._extras, count, extras, None, None),
         )
-        self._warn_if_too_many(number, count)
-        self._add_in_bulk(steps, number, Source.ROLLOUTS)
+        store_rollout(self, steps, number)
 
     def add_from(self, source: Any, *, stream: str | None = None) -> None:
         """Copy another store's transitions: oldest first, whole episodes at a time, each ended.
@@ -304,7 +295,6 @@ class SumTreeReplayBuffer(ReplayBuffer):
             whose images are transposed as SB3 would
         :param stream: needed if there are several, unless the source is ours and its streams match by name
         """
-        loads: list[Load]
         if isinstance(source, SumTreeReplayBuffer):
             loads = own_loads(source, self, stream)
         elif isinstance(source, ReplayBuffer):
@@ -313,34 +303,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
             loads = minari_loads(source, self, stream)
         else:
             raise TypeError(f"source must be an SB3 ReplayBuffer or a MinariDataset, got {type(source).__name__}")
-        counts: Counter[int] = Counter()
-        for load in loads:
-            counts[load.stream] += load.count
-        for number, count in counts.items():
-            self._warn_if_too_many(number, count)
-        try:
-            with progress_bar("Adding transitions", counts.total(), " steps") as bar:
-                for load in loads:
-                    for obs, next_obs, actions, rewards, endings, extras in load.blocks:
-                        if not self.handle_timeout_termination:
-                            endings[endings == Ending.TIMED_OUT] = Ending.TERMINATED
-                        steps = Steps(
-                            self._layout, len(endings), obs, next_obs, actions, rewards, endings, None, extras
-                        )
-                        self._add_in_bulk(steps, load.stream, Source.BULK_LOADS)
-                        bar.update(steps.count)
-        finally:
-            with self._lock:
-                self._memory.end_episodes(Source.BULK_LOADS)
-
-    def _add_in_bulk(self, steps: Steps, stream: int, source: Source) -> None:
-        with self._lock:
-            self._memory.add(steps, stream, source)
-            # The steps are stored. If packing them fails, this source's next add tries again and says so.
-            with contextlib.suppress(OSError, MemoryError):
-                self._memory.seal(stream, source)
-        if self._memory.lacks_overlap:
-            self._warn_about_overlap()
+        store_loads(self, loads)
 
     def end_episodes(self) -> None:
         """Count every open episode as truncated here."""
@@ -421,22 +384,17 @@ class SumTreeReplayBuffer(ReplayBuffer):
             options.alpha.calls += 1
             options.beta.calls += 1
             self._follow_schedules(self._progress_remaining)
-        self._draws_without_update += not uniform
-        if self._draws_without_update == _CALLS_BEFORE_WARNING:
-            self._warn_once(
-                "This buffer has priorities, but nothing updates them, so replay is not prioritized by error. "
-                "Train with sb3_per.PrioritizedDQN, or pass callback=sb3_per.PrioritizedReplayCallback() to learn(). "
-                "In a loop of your own, call update_priorities()."
-            )
+        if not uniform:
+            self._advice.drew_by_priority()
         return picks
 
     def _read(self, picks: Picks, env: VecNormalize | None) -> ReplaySamples:
         options = self._options
         gamma = options.gamma
         if gamma is None:
-            gamma = _FALLBACK_GAMMA
+            gamma = FALLBACK_GAMMA
             if options.n_steps > 1:
-                self._warn_once(f"n-step returns use gamma={gamma}, since the buffer got none: pass the model's gamma.")
+                self._advice.lacks_gamma()
         return read_transitions(picks, options.n_steps, gamma, self._extras, options.one_step, env, self._to_tensor())
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
@@ -478,10 +436,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
                 self._memory.update(
                     _checks.column("indices", indices, np.int64), _checks.column("errors", errors, np.float64)
                 )
-            self._draws_without_update = math.nan
-            self._updates_without_progress += 1
-            if self._updates_without_progress == _CALLS_BEFORE_WARNING:
-                self._warn_about_still_schedules()
+            self._advice.updated_priorities()
 
     def get_priorities(self, indices: ArrayLike | th.Tensor) -> np.ndarray:
         """The priorities, before ``alpha`` or ranking. Raises ``IndexError`` for a transition that is gone."""
@@ -497,7 +452,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
             progress_remaining = min(max(_checks.number("progress_remaining", progress_remaining, -math.inf), 0.0), 1.0)
         with self._lock:
             self._follow_schedules(progress_remaining)
-            self._updates_without_progress = math.nan
+            self._advice.moved_progress()
 
     def _follow_schedules(self, progress_remaining: float) -> None:
         schedule = self._options.alpha
@@ -618,8 +573,8 @@ class SumTreeReplayBuffer(ReplayBuffer):
                 f"{name} follows from what the buffer holds and cannot be set: use reset() to empty it"
             )
 
-    observations: Any = property(functools.partial(_views.observations, following=False), doc="")
-    next_observations: Any = property(functools.partial(_views.observations, following=True), doc="")
+    observations: Any = property(_views.observations)
+    next_observations: Any = property(_views.next_observations)
     actions: Any = property(_views.actions)
     rewards: Any = property(_views.rewards)
     dones: Any = property(_views.dones)
@@ -645,9 +600,9 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :return: a buffer of the saved class or, if that has not been imported, of its nearest base
         """
         device = get_device(device)
-        with _opened(path) as (file, name):
+        with opened(path) as (file, name):
             saved = SavedBuffer(file, name)
-            buffer = _blank_buffer(saved)
+            buffer = saved.blank_buffer(SumTreeReplayBuffer)
             saved.restore(buffer, device, options)
         return buffer
 
@@ -683,66 +638,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
             twin._is_newly_loaded = self._is_newly_loaded
         return twin
 
-    # Warnings
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=4)
-
-    def _warn_about_overlap(self) -> None:
-        self._warn_once(
-            f"frame_stack={self._options.frame_stack} is set, but next_obs is mostly not obs moved on by one frame. "
-            "Samples stay exact, but no memory is saved. Does the env stack that many frames, and does a later "
-            "wrapper change them?"
-        )
-
-    def _warn_about_still_schedules(self) -> None:
-        names = [schedule.name for schedule in (self._options.alpha, self._options.beta) if schedule.follows_progress]
-        if names:
-            self._warn_once(
-                f"The schedule of {' and '.join(names)} follows training progress, but nothing calls set_progress(), "
-                "so it stands still. Call that, or give a constant or (start, end, number of sampling calls)."
-            )
-
-    def _warn_if_too_many(self, stream: int, count: int) -> None:
-        capacity = self._memory.streams[stream].ring.capacity
-        if count > capacity:
-            warnings.warn(
-                f"The stream {self._router.names[stream]!r} holds {capacity:,} transitions, so only the newest of "
-                f"the {count:,} being loaded are kept.",
-                stacklevel=3,
-            )
-
 
 def _check_normalizer(env: Any) -> None:
     if env is not None and not (hasattr(env, "normalize_obs") and hasattr(env, "normalize_reward")):
         raise TypeError(f"env must be a VecNormalize or None, got {type(env).__name__}")
-
-
-@contextlib.contextmanager
-def _opened(path: Any) -> Iterator[tuple[BinaryIO, str]]:
-    if isinstance(path, (str, os.PathLike)):
-        with open(path, "rb") as file:
-            yield file, repr(os.fspath(path))
-    elif hasattr(path, "read"):
-        yield path, "the file"
-    else:
-        raise TypeError(f"path must be a path or a binary file, got {path!r}")
-
-
-def _blank_buffer(saved: SavedBuffer) -> SumTreeReplayBuffer:
-    """An instance of the saved class. A file can choose among classes already imported, and no more."""
-    import sb3_per._presets  # noqa: F401
-
-    known: list[type[SumTreeReplayBuffer]] = [SumTreeReplayBuffer]
-    for cls in known:
-        known.extend(cls.__subclasses__())
-    by_name = {class_name(cls): cls for cls in known}
-    cls = next((by_name[name] for name in saved.classes if name in by_name), SumTreeReplayBuffer)
-    buffer = object.__new__(cls)
-    if cls.__init__ is not SumTreeReplayBuffer.__init__:
-        # Let a subclass set its own attributes, if it can be built the way SB3 builds buffers.
-        with contextlib.suppress(TypeError, ValueError):
-            cls.__init__(buffer, 1, saved.observation_space, saved.action_space, device="cpu", n_envs=saved.n_envs)
-    return buffer

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from sb3_per._buffer import SumTreeReplayBuffer
-from sb3_per._public import public
 from sb3_per._options import Options
+from sb3_per._public import public
 
 
 @public

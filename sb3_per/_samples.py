@@ -115,14 +115,15 @@ def read_sequences(
     steps, mask = picks.histories(length)
     obs, next_obs = steps.observations(steps)
     weights, indices, streams = picks.identities()
-    if env is not None:
-        obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
-        for array in (*obs.values(), *next_obs.values()) if isinstance(obs, dict) else (obs, next_obs):
-            array[~mask] = 0
+
+    def masked_tensor(array: np.ndarray) -> th.Tensor:
+        array[~mask] = 0  # normalising has moved the zeros
+        return tensor(array)
+
     return SequenceSamples(
-        _observations(obs, None, tensor),
+        _observations(obs, env, tensor if env is None else masked_tensor),
         tensor(steps.column(0)),
-        _observations(next_obs, None, tensor),
+        _observations(next_obs, env, tensor if env is None else masked_tensor),
         tensor(steps.dones()),
         tensor(_rewards(steps, env)),
         _extras(steps, steps, extras, tensor),

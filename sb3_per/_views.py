@@ -105,7 +105,11 @@ def _narrow(key: Any, size: int) -> tuple[np.ndarray, Any]:
     return positions, inverse.reshape(array.shape)[()]
 
 
-def observations(buffer: SumTreeReplayBuffer, *, following: bool) -> Any:
+def next_observations(buffer: SumTreeReplayBuffer) -> Any:
+    return observations(buffer, following=True)
+
+
+def observations(buffer: SumTreeReplayBuffer, following: bool = False) -> Any:
     layout = buffer._layout
 
     def view(key: Any, shape: tuple[int, ...], dtype: np.dtype) -> ArrayView:

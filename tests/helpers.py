@@ -94,6 +94,12 @@ def atari(game="Pong", n_envs=1):
     return VecTransposeImage(VecFrameStack(make_atari_env(f"{game}NoFrameskip-v4", n_envs, seed=0), 4))
 
 
+def stuck():
+    """FrozenLake with a player who walks into the wall: observations repeat, so the bytes cannot show a reset."""
+    env = gym.make("FrozenLake-v1", is_slippery=False)
+    return gym.wrappers.TransformAction(env, lambda _: 0, env.action_space)
+
+
 def play(env, buffers, steps):
     """Random play, handed to each buffer as SB3's algorithms do it."""
     rng, obs = np.random.default_rng(0), env.reset()
@@ -103,7 +109,9 @@ def play(env, buffers, steps):
         next_obs = {key: x.copy() for key, x in new_obs.items()} if isinstance(new_obs, dict) else np.copy(new_obs)
         for i in np.flatnonzero(done):
             last = infos[i]["terminal_observation"]
-            for array, value in [(next_obs[k], last[k]) for k in last] if isinstance(last, dict) else [(next_obs, last)]:
+            for array, value in (
+                [(next_obs[k], last[k]) for k in last] if isinstance(last, dict) else [(next_obs, last)]
+            ):
                 array[i] = value
         for buffer in buffers:
             buffer.add(obs, next_obs, action, reward, done, infos)
@@ -139,3 +147,15 @@ def succeeds(process):
     output = process.communicate(timeout=240)[0]
     assert process.returncode == 0, output
     return output
+
+
+def record_batches(buffer):
+    """A list that gets every batch that the buffer gives from now on."""
+    batches, sample = [], buffer.sample
+
+    def recording(*args, **kwargs):
+        batches.append(sample(*args, **kwargs))
+        return batches[-1]
+
+    buffer.sample = recording
+    return batches

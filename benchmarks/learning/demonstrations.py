@@ -38,7 +38,9 @@ def run(job: Job) -> Curve:
         model.pretrain(EXAMPLE["PRETRAINING_STEPS"])
     else:
         n_steps = 10 if "10-step" in job.arm else 1
-        model = PrioritizedDQN("MlpPolicy", TASK, n_steps=n_steps, seed=job.seed, device="cpu", **copy.deepcopy(SETTINGS))
+        model = PrioritizedDQN(
+            "MlpPolicy", TASK, n_steps=n_steps, seed=job.seed, device="cpu", **copy.deepcopy(SETTINGS)
+        )
     evaluations = UntilSolved(job, 1_000)
     model.learn(STEPS, evaluations)
     return evaluations.curve[-1:] if evaluations.in_a_row == 2 else [(STEPS + 1, evaluations.curve[-1][1])]

@@ -21,7 +21,9 @@ def with_interval(scores: np.ndarray) -> str:
     return "{:,.0f} ({:,.0f} to {:,.0f})".format(*interquartile_mean(scores))
 
 
-def report_curves(study: str, curves: dict[Job, Curve], tasks: Sequence[str], arms: Sequence[str], seeds: range) -> None:
+def report_curves(
+    study: str, curves: dict[Job, Curve], tasks: Sequence[str], arms: Sequence[str], seeds: range
+) -> None:
     """Only tasks whose every run is done are shown, so that no seed is left out."""
     tasks = [task for task in tasks if all(Job(task, arm, seed) in curves for arm in arms for seed in seeds)]
     if not tasks:

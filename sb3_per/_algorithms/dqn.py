@@ -260,7 +260,7 @@ class PrioritizedDQN(DQN):
     # Saving
 
     @classmethod
-    def load(  # type: ignore[override]
+    def load(
         cls: type[_Model],
         path: str | Path | io.BufferedIOBase,
         env: GymEnv | None = None,

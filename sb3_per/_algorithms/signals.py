@@ -20,10 +20,9 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# By the name of what SB3's collect_rollouts() or learn() is calling
+# By the name of what SB3's collect_rollouts() is calling
 _STORING = {"_store_transition", "_update_current_progress_remaining", "_on_step"}
 _COUNTED_BUT_NOT_STORED = {"update_locals", "on_step", "_update_info_buffer"}
-_BETWEEN_ROLLOUTS = {"on_training_start", "on_training_end"}
 
 
 def _calls_within_learn(model: object, frame: FrameType | None) -> list[str] | None:
@@ -46,7 +45,7 @@ def _unstored_steps(model: OffPolicyAlgorithm, calls: list[str]) -> int | None:
     if len(calls) < 2:
         return None
     if calls[0] == "learn":
-        return 0 if calls[1] in _BETWEEN_ROLLOUTS else None
+        return 0 if calls[1] == "on_training_start" else None
     if calls[1] in _STORING:
         return None
     return model.n_envs if calls[1] in _COUNTED_BUT_NOT_STORED else 0

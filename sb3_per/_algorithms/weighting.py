@@ -69,7 +69,9 @@ def _find_stock_class(model: Any) -> tuple[type, _Recipe]:
 
 
 def _names_in(function: Any) -> set[str]:
-    return set(function.__code__.co_names) if isinstance(function, types.FunctionType) else set()
+    """The globals and attributes that a function uses, in its generator expressions too."""
+    code = getattr(function, "__code__", function)
+    return set(code.co_names).union(*map(_names_in, code.co_consts)) if isinstance(code, types.CodeType) else set()
 
 
 class WeightedTraining:
@@ -114,7 +116,7 @@ class WeightedTraining:
         buffer = self._model.replay_buffer
         if not isinstance(buffer, SumTreeReplayBuffer):
             raise TypeError(
-                f"PrioritizedReplayCallback needs one of sb3-per's buffers, and the model has a {type(buffer).__name__}: "
+                f"PrioritizedReplayCallback needs one of sb3-per's buffers, not a {type(buffer).__name__}: "
                 "pass replay_buffer_class=sb3_per.PrioritizedReplayBuffer"
             )
         if self._is_quantile and lap_threshold(buffer) is not None:

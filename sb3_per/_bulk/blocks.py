@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_per._core.engine import Ending, Layout
+from sb3_per._core.engine import Ending, Layout, Steps
 
 _BLOCK_BYTES = 2**21  # stays in the processor's cache between being gathered and being stored
 
@@ -22,12 +22,16 @@ class Block(NamedTuple):
     endings: np.ndarray
     extras: list[np.ndarray]
 
+    def steps(self, layout: Layout) -> Steps:
+        """Raises if the data does not fit."""
+        return Steps(layout, len(self.endings), *self[:5], None, self.extras)
+
 
 class Load(NamedTuple):
     """Data for one stream that has passed its checks."""
 
     stream: int
-    count: int
+    n_steps: int
     blocks: Iterator[Block]
 
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecTransposeImage
 
 from sb3_per._bulk.blocks import Block, Load, for_each_key
 from sb3_per._bulk.buffers import check_same_spaces
-from sb3_per._core.engine import Ending, Steps
+from sb3_per._core.engine import Ending
 from sb3_per._inputs import keys_of_extra, stored_actions
 from sb3_per._layout import subspaces
 from sb3_per._progress import progress_bar
@@ -45,7 +45,7 @@ def minari_loads(dataset: Any, target: SumTreeReplayBuffer, stream: str | None) 
     count = 0
     with progress_bar("Checking dataset", dataset.total_steps, " steps") as bar:
         for block in blocks():
-            steps = Steps(target._layout, len(block.endings), *block[:5], None, block.extras)
+            steps = block.steps(target._layout)
             count += steps.count
             bar.update(steps.count)
     return [Load(number, count, blocks())]

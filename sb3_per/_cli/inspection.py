@@ -72,8 +72,8 @@ def _describe_stream(buffer: SumTreeReplayBuffer, name: str) -> dict[str, Any]:
     _, follows, endings = picks.episodes()
 
     def spread(values: np.ndarray) -> dict[str, float] | None:
-        statistics = {"min": np.min, "mean": np.mean, "max": np.max}
-        return {key: float(get(values.astype(float))) for key, get in statistics.items()} if values.size else None
+        values = values.astype(float)
+        return {name: float(getattr(values, name)()) for name in ("min", "mean", "max")} if values.size else None
 
     return {
         "name": name,
@@ -127,7 +127,7 @@ def inspect(file: str, as_json: bool, plot: str | None) -> None:
             "file_bytes": path.stat().st_size,
             "observation_space": " ".join(str(buffer.observation_space).split()),
             "action_space": " ".join(str(buffer.action_space).split()),
-            "options": {"n_envs": buffer.n_envs, **options, "extras": list(options["extras"])},
+            "options": {"n_envs": buffer.n_envs, **options, "extras": list(buffer._extras)},
             "streams": streams,
         }
         if plot is not None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import itertools
 import re
 import shutil
 import sys
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import yaml
@@ -72,7 +73,7 @@ def _sample_prioritized_dqn(trial: Any, n_actions: int, n_envs: int, additional_
 def _with_model_path(flags: list[str]) -> list[str]:
     """Let -i name a folder, which stands for its newest checkpoint. The Zoo takes only a model."""
     flags = [part for flag in flags for part in (flag.split("=", 1) if flag.startswith("--trained-agent=") else [flag])]
-    for place, (flag, value) in enumerate(zip(flags, flags[1:], strict=False), start=1):
+    for place, (flag, value) in enumerate(itertools.pairwise(flags), start=1):
         if flag in ("-i", "--trained-agent") and (folder := Path(value)).is_dir():
             found = list_checkpoints(folder / _CHECKPOINTS) or list_checkpoints(folder)
             model = (found[-1].folder if found else folder) / MODEL
@@ -99,9 +100,9 @@ class _Checkpoints(AtomicCheckpointCallback):
 
 
 class _Manager(exp_manager.ExperimentManager):
-    def __init__(self, *args: Any, config: str | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, config=config, **kwargs)
-        if config is None and self.algo not in _ZOO_ALGORITHMS:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.args.conf_file is None and self.algo not in _ZOO_ALGORITHMS:
             ours = {path.stem: _SETTINGS / path.name for path in _SETTINGS.glob("*.yml")}
             relative = _nearest(self.algo, {**_ZOO_ALGORITHMS, **{name: ALGOS[name] for name in ours}})
             if relative is None:
@@ -119,10 +120,10 @@ class _Manager(exp_manager.ExperimentManager):
         for name in ("n_timesteps", "policy"):
             if name not in settings:
                 raise ValueError(f"{self.config} must set {name} for {self.env_name.gym_id}")
-        name = settings.get("replay_buffer_class")
+        buffer = settings.get("replay_buffer_class")
         # Anything but a name that the Zoo could evaluate must be a registered one.
-        if isinstance(name, str) and re.fullmatch(r"[\w-]+", name) and not hasattr(exp_manager, name):
-            settings["replay_buffer_class"] = _registry.get_buffer_class(name)
+        if isinstance(buffer, str) and re.fullmatch(r"[\w-]+", buffer) and not hasattr(exp_manager, buffer):
+            settings["replay_buffer_class"] = _registry.get_buffer_class(buffer)
         return settings, saved
 
     def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
@@ -135,7 +136,7 @@ class _Manager(exp_manager.ExperimentManager):
         checkpoint = _checkpoint_of(Path(self.trained_agent))
         if checkpoint is not None:
             self.trained_agent: str = str(checkpoint / MODEL)
-        model = super()._load_pretrained_agent(hyperparams, env)
+        model: Any = super()._load_pretrained_agent(hyperparams, env)
         if checkpoint is not None:
             restore_run(model, checkpoint)
         self._resumes = isinstance(getattr(model, "replay_buffer", None), SumTreeReplayBuffer)
@@ -153,10 +154,15 @@ class _Manager(exp_manager.ExperimentManager):
             super().learn(model)
             return
         # A run that has reached its length gets that many steps more, as in the Zoo.
-        remaining = self.n_timesteps - model.num_timesteps if self.n_timesteps > model.num_timesteps else self.n_timesteps
-        print(f"Resuming at step {model.num_timesteps} with {model.replay_buffer.n_transitions} transitions, for {remaining} more steps")
+        remaining = (
+            self.n_timesteps - model.num_timesteps if self.n_timesteps > model.num_timesteps else self.n_timesteps
+        )
+        print(
+            f"Resuming at step {model.num_timesteps} with {model.replay_buffer.n_transitions} transitions, "
+            f"for {remaining} more steps"
+        )
 
         def learn(_: int, **kwargs: Any) -> None:
             model.learn(remaining, reset_num_timesteps=False, **kwargs)
 
-        super().learn(SimpleNamespace(learn=learn, env=model.env))
+        super().learn(cast(Any, SimpleNamespace(learn=learn, env=model.env)))

@@ -12,7 +12,7 @@ cdef class Draw:
     cdef BitGenerator* generator
     cdef bint uniform
     cdef Py_ssize_t length  # every window must have this many steps
-    cdef list barren  # groups found to have no such window
+    cdef set barren  # groups found to have no such window
     cdef Py_ssize_t count
     cdef Scratch slots, chances
 
@@ -79,7 +79,8 @@ cdef class Draw:
         cdef Tree tree = None if self.uniform else group.tree_to_draw()
         draw_from(tree, stream.ring.count, count, self.generator, slots, chances)
         if self.length > 1 and not self.replace_short_windows(stream.ring, tree, count, slots, chances):
-            self.barren = (self.barren or []) + [group]
+            self.barren = self.barren or set()
+            self.barren.add(group)
             return False
         for i in range(count):
             picks[i] = Pick(stream=<void*>stream, slot=slots[i], weight=stream.ring.count * share * chances[i])
@@ -123,15 +124,16 @@ cdef class Draw:
         cdef double smallest = INFINITY
         cdef Stream stream
         cdef Selector selector
+        cdef int64_t count
         for stream in streams:
-            selector = stream.selector
+            selector, count = stream.selector, stream.ring.count
             self.split(stream)
             if self.rules.prioritization == RANK:
                 selector.refresh_ranks()
             if stream.plain_share > 0:
-                smallest = min(smallest, stream.ring.count * stream.plain_share * selector.plain.smallest_chance())
+                smallest = min(smallest, count * stream.plain_share * selector.plain.smallest_chance())
             if stream.rewarded_share > 0:
-                smallest = min(smallest, stream.ring.count * stream.rewarded_share * selector.rewarded.smallest_chance())
+                smallest = min(smallest, count * stream.rewarded_share * selector.rewarded.smallest_chance())
         return smallest
 
     cdef int weigh(self, Pick* picks, double beta, list all_streams) except -1:

@@ -49,6 +49,7 @@ cdef struct Chunk:
 cdef int chunk_shift(Py_ssize_t frame_bytes, int64_t frames_per_actor, bint compress) noexcept:
     """log2 of the frames in a chunk. A log wastes up to two chunks, so short logs get small ones."""
     cdef int shift = 0
+    frame_bytes = max(frame_bytes, 1)  # a Dict may have an empty part
     cdef int64_t goal = max(min(frames_per_actor * frame_bytes // 32, LARGEST_CHUNK), SMALLEST_CHUNK)
     if compress:
         goal = max(PACKED_FRAMES * <int64_t>frame_bytes, 2 * SMALLEST_PACKED_CHUNK - 1)
@@ -342,14 +343,15 @@ cdef class FrameLog:
             packed = self.codec.pack(chunk.data, count)
             if packed is not None:
                 return count, True, packed
-        return count, chunk.packed, self.stored_bytes(chunk, 0, chunk.size if chunk.packed else count * self.frame_bytes)
+        size = chunk.size if chunk.packed else count * self.frame_bytes
+        return count, chunk.packed, self.stored_bytes(chunk, 0, size)
 
     def restore_block(self, int64_t count, bint packed, bytes data not None):
         cdef Py_ssize_t _
         cdef Scratch frame
         cdef bint is_whole_chunk = count == 1 << self.shift and self.end == self.past << self.shift
         if not packed:
-            if not 0 < count <= len(data) or len(data) != count * self.frame_bytes:
+            if not 0 < count <= LARGEST_CHUNK or len(data) != count * self.frame_bytes:
                 raise ValueError("a block of frames has the wrong size")
             self.append(data, count)
         elif self.codec is None or not 0 < count <= 2 * SMALLEST_PACKED_CHUNK or len(data) > count * self.frame_bytes:

@@ -146,8 +146,10 @@ cdef class Steps:
         self.rewards = layout.reward.take(reward, count, "reward")
         self.errors = None if errors is None else layout.error.take(errors, count, "errors")
         self.endings = view_of(endings)
-        if self.endings.buffer.len != count or not self.endings.is_contiguous() or len(extras) != len(layout.columns) - 1:
-            raise ValueError("endings or extras do not match the steps")
+        if self.endings.buffer.len != count or not self.endings.is_contiguous():
+            raise ValueError("every step needs an ending")
+        if len(extras) != len(layout.columns) - 1:
+            raise ValueError("every extra needs an array")
         for i in range(len(extras)):
             self.columns.append((<Field>layout.columns[i + 1]).take(extras[i], count, "extras"))
 

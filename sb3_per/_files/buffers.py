@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
+import os
 import struct
 import warnings
 from collections.abc import Container, Iterator, Mapping
@@ -29,7 +31,7 @@ _REPLACEABLE = ("n_envs", "directory", *_SCHEDULES)
 _NONSENSE = (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-def class_name(cls: type) -> str:
+def _class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
@@ -43,7 +45,7 @@ def write_buffer(buffer: SumTreeReplayBuffer, file: BinaryIO) -> None:
         if callable(keywords[name]):
             keywords[name] = getattr(buffer, name)
     header: dict[str, Any] = {
-        "classes": [class_name(cls) for cls in type(buffer).__mro__],
+        "classes": [_class_name(cls) for cls in type(buffer).__mro__],
         "buffer_size": buffer._shared_capacity,
         "n_envs": buffer.n_envs,
         "observation_space": space_to_json(buffer.observation_space),
@@ -75,6 +77,17 @@ def warn_about_functions(options: Options, unless: Container[str] = ()) -> None:
             )
 
 
+@contextlib.contextmanager
+def opened(path: Any) -> Iterator[tuple[BinaryIO, str]]:
+    if isinstance(path, (str, os.PathLike)):
+        with open(path, "rb") as file:
+            yield file, repr(os.fspath(path))
+    elif hasattr(path, "read"):
+        yield path, "the file"
+    else:
+        raise TypeError(f"path must be a path or a binary file, got {path!r}")
+
+
 class SavedBuffer:
     """A file whose header has been read."""
 
@@ -100,6 +113,21 @@ class SavedBuffer:
             raise
         except (*_NONSENSE, struct.error) as error:
             raise self._reader.damaged(error if isinstance(error, ValueError) else repr(error)) from error
+
+    def blank_buffer(self, base: type[SumTreeReplayBuffer]) -> SumTreeReplayBuffer:
+        """An instance of the saved class. A file can choose among classes already imported, and no more."""
+        importlib.import_module("sb3_per._presets")
+        known = [base]
+        for cls in known:
+            known.extend(cls.__subclasses__())
+        by_name = {_class_name(cls): cls for cls in known}
+        cls = next((by_name[name] for name in self.classes if name in by_name), base)
+        buffer = object.__new__(cls)
+        if cls.__init__ is not base.__init__:
+            # Let a subclass set its own attributes, if it can be built the way SB3 builds buffers.
+            with contextlib.suppress(TypeError, ValueError):
+                cls.__init__(buffer, 1, self.observation_space, self.action_space, device="cpu", n_envs=self.n_envs)
+        return buffer
 
     def restore(self, buffer: SumTreeReplayBuffer, device: th.device | str, replacements: Mapping[str, Any]) -> None:
         """Set ``buffer`` up as the saved one."""

@@ -78,9 +78,13 @@ def test_junk_is_refused_by_name_and_changes_nothing(method, argument):
     for one in (buffer, untouched):
         one.add(**STEP)
     for junk in JUNK:
-        is_optional = argument in ("infos", "truncated", "mask", "errors", "stream", "env") and method != "update_priorities"
+        is_optional = (
+            argument in ("infos", "truncated", "mask", "errors", "stream", "env") and method != "update_priorities"
+        )
         is_empty = isinstance(junk, (list, dict)) and not junk
-        if (junk is None and is_optional) or (is_empty and (argument, type(junk)) in (("indices", list), ("infos", dict))):
+        if (junk is None and is_optional) or (
+            is_empty and (argument, type(junk)) in (("indices", list), ("infos", dict))
+        ):
             continue
         with pytest.raises((ValueError, TypeError), match=argument):
             getattr(buffer, method)(**{**CALLS[method], argument: junk})

@@ -61,7 +61,9 @@ def rows(buffer):
 @pytest.mark.parametrize("kind", ["stock", "dict", "ours"])
 def test_add_from_gives_what_add_gives(n_envs, steps, kind):
     frame = spaces.Box(0, 1, (200,))
-    env = VecFrameStack(make_vec_env(lambda: Noise(spaces.Dict(a=frame, b=LINE) if kind == "dict" else frame), n_envs), 4)
+    env = VecFrameStack(
+        make_vec_env(lambda: Noise(spaces.Dict(a=frame, b=LINE) if kind == "dict" else frame), n_envs), 4
+    )
     env.seed(0)
     space, options = env.observation_space, {"n_steps": 3, "gamma": 0.5, "frame_stack": 4, "actions": env.action_space}
     direct, loaded = make(60, n_envs, space, **options), make(60, 2, space, **options)

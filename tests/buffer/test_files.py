@@ -153,9 +153,17 @@ def test_subclasses():
     buffer.count = 5
     add(buffer, 0)
     pickled, loaded = pickle.loads(pickle.dumps(buffer)), load(io.BytesIO(saved(buffer)))
-    assert (type(pickled), pickled.count, type(loaded), loaded.count, loaded.buffer_size) == (Counting, 5, Counting, 0, 100)
+    assert (type(pickled), pickled.count, type(loaded), loaded.count, loaded.buffer_size) == (
+        Counting,
+        5,
+        Counting,
+        0,
+        100,
+    )
     header, *rest = blocks_of(saved(buffer))
-    assert type(load(assemble([header.replace(b"test_files.Counting", b"os.system"), *rest]))) is PrioritizedReplayBuffer
+    assert (
+        type(load(assemble([header.replace(b"test_files.Counting", b"os.system"), *rest]))) is PrioritizedReplayBuffer
+    )
 
 
 def test_pickles_name_nothing_private():
@@ -189,7 +197,9 @@ def test_foreign_newer_cut_and_altered_files():
     cases = [(b"PK\x03\x04" * 9, "not a replay buffer"), (pickle.dumps(LINE), "load_replay_buffer")]
     cases += [(data[:8] + b"\x02" + data[9:], "upgrade"), (data + b"\0", "after its end")]
     cases += [(data[:at], "cut short") for at in (0, 5, 12, len(data) - 1, *rng.integers(len(data), size=50))]
-    cases += [(data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :], "damaged") for at in rng.integers(12, len(data), 200)]
+    cases += [
+        (data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :], "damaged") for at in rng.integers(12, len(data), 200)
+    ]
     for bad, message in cases:
         with pytest.raises(ValueError, match=message):
             load(io.BytesIO(bad))

@@ -26,7 +26,9 @@ def test_beta_one_undoes_the_balance():
 
 def test_streams_balance_and_priorities_together():
     streams = {"a": {}, "b": {"share": 0.25, "size": 3}, "empty": {"share": 0.5, "size": 1}}
-    buffer = make(**EXACT | {"alpha": 0.5, "beta": 0.5}, streams=streams, rewarded_share=0.4, normalize_weights="buffer")
+    buffer = make(
+        **EXACT | {"alpha": 0.5, "beta": 0.5}, streams=streams, rewarded_share=0.4, normalize_weights="buffer"
+    )
     buffer.add_rollout(*rollout(4, rewards=[0, 1, 0, -1]), errors=[1, 4, 9, 16], stream="a")
     buffer.add_rollout(*rollout(3), errors=[4, 0, 36], stream="b")
     within = np.array([0.6 * 1 / 4, 0.4 * 2 / 6, 0.6 * 3 / 4, 0.4 * 4 / 6, 2 / 8, 0, 6 / 8])

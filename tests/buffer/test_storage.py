@@ -73,6 +73,7 @@ def test_stacks_are_exact_and_shared(name):
         spaces.MultiBinary(5),
         spaces.MultiBinary([2, 3]),
         spaces.Box(0, 1, (), np.float64),
+        spaces.Dict(a=spaces.Box(0, 1, (0,)), b=spaces.Discrete(2)),
         spaces.Box(0, 1, (3, 3, 2), bool),
         spaces.Box(-1, 1, (3,), np.float16),
         spaces.Dict(a=spaces.Discrete(3), b=spaces.MultiBinary(2), c=picture(4, 4, 3)),
@@ -233,7 +234,8 @@ def test_running_out_of_disk_or_memory_leaves_the_buffer_usable(tmp_path):
             assert batch.rewards.flatten().tolist() == [2] * t + [1]
 
         buffer = make(5_000, space=space, n_steps=2, gamma=1)
-        add_until_it_fails(buffer, resource.RLIMIT_AS, psutil.Process().memory_info().vms + 20_000_000, MemoryError, None)
+        cap = psutil.Process().memory_info().vms + 20_000_000
+        add_until_it_fails(buffer, resource.RLIMIT_AS, cap, MemoryError, None)
         buffer = make(5_000, space=space, n_steps=2, gamma=1, directory=sys.argv[1])
         add_until_it_fails(buffer, resource.RLIMIT_FSIZE, 1_000_000, OSError, "free some space")
     """

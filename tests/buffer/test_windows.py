@@ -142,6 +142,8 @@ def test_gymnasiums_autoreset_rows_are_not_stored():
         expected += [(np.float32(reward[i]), terminated[i], infos["mask"][i].tolist()) for i in np.flatnonzero(~resets)]
         obs, resets = next_obs, terminated | truncated
     batch = everything(buffer)
-    assert list(zip(flat(batch.rewards), flat(batch.dones), batch.extras["next_mask"].tolist(), strict=True)) == expected
+    assert (
+        list(zip(flat(batch.rewards), flat(batch.dones), batch.extras["next_mask"].tolist(), strict=True)) == expected
+    )
     assert 100 < len(expected) < 180
     assert (batch.rewards != 0).all()

@@ -1,0 +1,33 @@
+site_name: sb3-per
+nav:
+  - index.md
+  - options.md
+  - algorithms.md
+  - migrating.md
+  - demonstrations.md
+  - checkpoints.md
+  - command-line.md
+  - performance.md
+  - results.md
+  - reference.md
+  - file-format.md
+  - architecture.md
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: sphinx
+            docstring_options:
+              warn_missing_types: false
+            heading_level: 3
+            members_order: source
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false

@@ -1,0 +1,61 @@
+import re
+import runpy
+import signal
+import sys
+
+import pytest
+from helpers import ROOT, posix_only
+from PIL import Image
+
+from sb3_per import PrioritizedDQN
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", command.split())
+        runpy.run_path(str(ROOT / "examples" / sys.argv[0]), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("reward_prediction.py --steps 600 --updates 3", r"Uniform .* \d%\nBalanced .* 50%\nAccuracy"),
+        ("sac_with_prior_data.py --episodes 2 --steps 110", r"prior data: 50%(?s:.*)after 110 steps: -\d+"),
+        ("own_loop.py --iterations 200", r"800 steps: mean return \d+, beta 0\.70"),
+        ("dqfd_mountain_car.py --pretraining-steps 5 --steps 16", r"Recorded 1\d\d\d steps(?s:.*)after 16 env steps"),
+    ],
+)
+def test_short_examples(run, command, expected):
+    assert re.search(expected, run(command))
+
+
+@posix_only
+def test_atari_is_interrupted_resumed_and_played(run, tmp_path, monkeypatch):
+    train, command = (
+        PrioritizedDQN.train,
+        "train_atari.py --game Breakout --data-efficient --steps 240 --learning-starts 200",
+    )
+
+    def interrupted(self, *args, **kwargs):
+        if self.num_timesteps == 210:
+            signal.raise_signal(signal.SIGINT)
+        train(self, *args, **kwargs)
+
+    monkeypatch.setattr(PrioritizedDQN, "train", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        run(command)
+    with pytest.raises(SystemExit, match="--resume"):
+        run(command)
+    output = run(f"{command} --resume --evaluate-every 20 --evaluation-games 1")
+    assert re.search(r"episode_reward=(?s:.*)for 240 transitions: 0\.\d MB .* would have used 13\.5 MB .*\n$", output)
+    assert "Mean score" in run("play_atari.py runs/Breakout/model.zip --game Breakout --games 1 --exploration-rate 1")
+    assert Image.open(tmp_path / "runs" / "Breakout" / "play.gif").n_frames > 20
+    with pytest.raises(SystemExit, match="no Atari game"):
+        run("train_atari.py --game Pang")

@@ -1,0 +1,76 @@
+import gymnasium as gym
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import Noise, assert_same, everything, flat, make
+from stable_baselines3 import SAC
+
+from sb3_per import PrioritizedReplayBuffer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari", "ignore::UserWarning:gymnasium")
+PICTURE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
+ACTIONS = spaces.Box(np.float32([0, -3]), np.float32([10, 1]))
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+
+    def record(space, wrapper=lambda env: env):
+        collector = minari.DataCollector(wrapper(Noise(space, ACTIONS)), record_infos=True)
+        collector.action_space.seed(0)
+        for seed in range(4):
+            collector.reset(seed=seed)
+            while not any(collector.step(collector.action_space.sample())[2:4]):
+                pass
+        return collector.create_dataset("noise-v0")
+
+    return record
+
+
+@pytest.mark.parametrize(
+    "space",
+    [spaces.Box(-1, 1, (3,)), PICTURE, spaces.Dict(a=PICTURE, b=spaces.Discrete(3))],
+    ids=["vector", "image", "dict"],
+)
+def test_datasets_arrive_as_sb3_would_store_them(record, space):
+    dataset, is_dict = record(space), isinstance(space, spaces.Dict)
+    replay = {"n_steps": 99, "gamma": 1, "one_step": True, "extras": {"next_mask": spaces.MultiBinary(3)}}
+    policy = "MultiInputPolicy" if is_dict else "MlpPolicy"
+    buffer = SAC(
+        policy,
+        Noise(space, ACTIONS),
+        buffer_size=999,
+        replay_buffer_class=PrioritizedReplayBuffer,
+        replay_buffer_kwargs=replay,
+        device="cpu",
+    ).replay_buffer
+    buffer.add_from(dataset)
+    batch, episodes = everything(buffer), list(dataset)
+
+    def joined(get):
+        return np.concatenate([get(episode) for episode in episodes])
+
+    for ours, part in ((batch.observations, slice(-1)), (batch.one_step.next_observations, slice(1, None))):
+        expected = joined(
+            lambda episode, part=part: (episode.observations["a"] if is_dict else episode.observations)[part]
+        )
+        assert_same(ours["a"] if is_dict else ours, expected.transpose(0, 3, 1, 2) if expected.ndim == 4 else expected)
+    np.testing.assert_allclose(batch.actions, (joined(lambda episode: episode.actions) - [5, -1]) / [5, 2], atol=1e-6)
+    np.testing.assert_allclose(flat(batch.rewards), joined(lambda e: e.rewards[::-1].cumsum()[::-1]), atol=1e-5)
+    assert flat(batch.one_step.dones) == joined(lambda episode: episode.terminations).tolist()
+    assert_same(batch.one_step.extras["next_mask"], joined(lambda episode: episode.infos["mask"][1:]))
+
+
+def test_a_bad_last_episode_or_wrong_space_changes_nothing(record):
+    def spoil(env):
+        return gym.wrappers.TransformReward(env, lambda reward: np.nan if env.np_random_seed == 3 else reward)
+
+    space = spaces.Box(-1, 1, (3,))
+    dataset, buffer = record(space, spoil), make(space=space, actions=ACTIONS)
+    with pytest.raises(ValueError, match="episode 3"):
+        buffer.add_from(dataset)
+    assert buffer.n_transitions == 0
+    with pytest.raises(ValueError, match="observation_space"):
+        make(actions=ACTIONS).add_from(dataset)
