@@ -122,7 +122,8 @@ class SumTreeReplayBuffer(ReplayBuffer):
         capacity = max(_checks.size("buffer_size", buffer_size) // n_envs, 1) * n_envs
         self.optimize_memory_usage = _checks.flag("optimize_memory_usage", optimize_memory_usage)
         self.handle_timeout_termination = _checks.flag("handle_timeout_termination", handle_timeout_termination)
-        self._set_up(capacity, observation_space, action_space, device, n_envs, self._parse(options, n_envs))
+        parsed = self._parse(options, n_envs)
+        self._set_up(capacity, observation_space, action_space, _checked_device(device), n_envs, parsed)
 
     @classmethod
     def _parse(cls, keywords: Mapping[str, Any], n_envs: int) -> Options:
@@ -599,7 +600,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param options: a new ``n_envs``, which ends open episodes, or a new ``directory``, ``alpha`` or ``beta``
         :return: a buffer of the saved class or, if that has not been imported, of its nearest base
         """
-        device = get_device(device)
+        device = _checked_device(device)
         with opened(path) as (file, name):
             saved = SavedBuffer(file, name)
             buffer = saved.blank_buffer(SumTreeReplayBuffer)
@@ -637,6 +638,13 @@ class SumTreeReplayBuffer(ReplayBuffer):
             twin._options.alpha, twin._options.beta = copy.copy(self._options.alpha), copy.copy(self._options.beta)
             twin._is_newly_loaded = self._is_newly_loaded
         return twin
+
+
+def _checked_device(device: th.device | str) -> th.device:
+    try:
+        return get_device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be 'auto' or a torch device such as 'cpu' or 'cuda', got {device!r}") from None
 
 
 def _check_normalizer(env: Any) -> None:

@@ -45,7 +45,7 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
         result = math.inf
     if not (math.isfinite(result) and low <= result <= high):
         bounds = f"finite and at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
-        raise ValueError(f"{name} must be {bounds}, got {value}")
+        raise ValueError(f"{name} must be {'finite' if low == -math.inf else bounds}, got {value}")
     return result
 
 

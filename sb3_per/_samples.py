@@ -29,17 +29,17 @@ class OneStep(NamedTuple):
 class ReplaySamples(NamedTuple):
     """A batch of ``B`` transitions. Read it by name. The first six fields are SB3's.
 
-    :param observations: a tensor, or a dict of them
-    :param actions: ``(B, action_dim)``
-    :param next_observations: those of the window's last step
-    :param dones: ``(B, 1)``: 1 if the window ends in a true termination
-    :param rewards: ``(B, 1)``: the discounted sum over the window
-    :param discounts: ``(B, 1)``: ``gamma ** steps in the window``; ``None`` if ``n_steps`` is 1
-    :param weights: ``(B, 1)`` importance weights
-    :param indices: ``(B,)`` int64 array, for ``update_priorities``
-    :param streams: ``(B,)`` array of positions in ``stream_names``
-    :param extras: ``(B, *shape)`` tensors by name
-    :param one_step: with that option, the 1-step ``rewards``, ``next_observations``, ``dones`` and ``extras``
+    :ivar observations: a tensor, or a dict of them
+    :ivar actions: ``(B, action_dim)``
+    :ivar next_observations: those of the window's last step
+    :ivar dones: ``(B, 1)``: 1 if the window ends in a true termination
+    :ivar rewards: ``(B, 1)``: the discounted sum over the window
+    :ivar discounts: ``(B, 1)``: ``gamma ** steps in the window``; ``None`` if ``n_steps`` is 1
+    :ivar weights: ``(B, 1)`` importance weights
+    :ivar indices: ``(B,)`` int64 array, for ``update_priorities``
+    :ivar streams: ``(B,)`` array of positions in ``stream_names``
+    :ivar extras: ``(B, *shape)`` tensors by name
+    :ivar one_step: with that option, the 1-step ``rewards``, ``next_observations``, ``dones`` and ``extras``
     """
 
     observations: Observations
@@ -62,7 +62,7 @@ class SequenceSamples(NamedTuple):
     The fields are those of ``ReplaySamples``, with a ``length`` axis after the first.
     ``weights``, ``indices`` and ``streams`` have no such axis: they are the drawn step's.
 
-    :param mask: ``(B, length)`` bool: false where the episode has no such earlier step, and the row is zeros
+    :ivar mask: ``(B, length)`` bool: false where the episode has no such earlier step, and the row is zeros
     """
 
     observations: Observations

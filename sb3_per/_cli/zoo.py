@@ -93,6 +93,17 @@ def _checkpoint_of(model: Path) -> Path | None:
     return checkpoints[-1].folder if checkpoints and model.stem != "best_model" else None
 
 
+def _with_numbers(value: Any) -> Any:
+    """PyYAML reads ``1e-6`` as a string."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE][-+]?\d+", value):
+        return int(float(value)) if float(value).is_integer() else float(value)
+    return value
+
+
 class _Checkpoints(AtomicCheckpointCallback):
     def _on_saved(self, folder: Path, steps: int) -> None:
         shutil.copy(folder / MODEL, self.directory.parent / f"rl_model_{steps}_steps.zip")  # for enjoy
@@ -111,6 +122,8 @@ class _Manager(exp_manager.ExperimentManager):
         self._resumes = False
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if Path(self.config).is_file() and not self.config.endswith((".yml", ".yaml", ".py")):
+            raise ValueError(f"the name of {self.config} must end in .yml, .yaml or .py")
         try:
             settings, saved = super().read_hyperparameters()
         except yaml.YAMLError as error:
@@ -118,8 +131,9 @@ class _Manager(exp_manager.ExperimentManager):
         except (AttributeError, KeyError) as error:
             raise ValueError(f"{self.config} has no settings under the key {self.env_name.gym_id}") from error
         for name in ("n_timesteps", "policy"):
-            if name not in settings:
+            if settings.get(name) is None:
                 raise ValueError(f"{self.config} must set {name} for {self.env_name.gym_id}")
+        settings = _with_numbers(settings)
         buffer = settings.get("replay_buffer_class")
         # Anything but a name that the Zoo could evaluate must be a registered one.
         if isinstance(buffer, str) and re.fullmatch(r"[\w-]+", buffer) and not hasattr(exp_manager, buffer):

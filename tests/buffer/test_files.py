@@ -105,6 +105,8 @@ def test_load_replaces_device_and_options(tmp_path):
     add(loaded, 9, 1)
     assert loaded.stored_indices().tolist() == list(range(5, 12))
     assert flat(everything(loaded).rewards) == [2, 2, 2, 1, 1, 1, 1]
+    with pytest.raises(ValueError, match="device"):
+        load(io.BytesIO(saved(original)), "gpu")
     with pytest.raises(TypeError, match="cannot replace 'compress'"):
         load(io.BytesIO(saved(original)), compress=True)
 

@@ -1,6 +1,7 @@
 import copy
 import functools
 import io
+import pickle
 import warnings
 
 import gymnasium as gym
@@ -219,6 +220,9 @@ def test_dueling_heads(policy, tmp_path):
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
     assert_same(PrioritizedDQN.load(tmp_path / "model", device="cpu").q_net(obs), network(obs))
+    network.save(tmp_path / "network")
+    assert_same(type(network).load(tmp_path / "network", "cpu")(obs), network(obs))
+    assert_same(pickle.loads(pickle.dumps(model.policy)).q_net(obs), network(obs))
     assert_same(type(model.policy).load(tmp_path / "policy", "cpu").q_net(obs), network(obs))
 
 
