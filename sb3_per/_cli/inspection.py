@@ -88,7 +88,10 @@ def _describe_stream(buffer: SumTreeReplayBuffer, name: str) -> dict[str, Any]:
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    options = ", ".join(f"{name}={value}" for name, value in report["options"].items())
+    options = ", ".join(
+        f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in report["options"].items()
+    )
     lines = [
         f"{report['class']}: {report['transitions']:,} transitions in {report['episodes']:,} episodes",
         f"observations  {report['observation_space']:.200}",

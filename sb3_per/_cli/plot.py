@@ -35,7 +35,9 @@ def draw(buffer: SumTreeReplayBuffer, title: str, path: Path) -> None:
     _draw_ages(scatter, buffer, floor)
     for ax in (histogram, scatter):
         ax.spines[["top", "right"]].set_visible(False)
-    _draw_surprises(bottom, buffer, indices[np.argsort(-priorities, kind="stable")[:_N_SURPRISES]])
+    # Steps not yet replayed all share the largest priority, without having surprised anyone: show one of them.
+    _, oldest_of_each = np.unique(priorities, return_index=True)
+    _draw_surprises(bottom, buffer, indices[oldest_of_each[::-1][:_N_SURPRISES]])
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 

@@ -107,7 +107,9 @@ def test_prioritized_sac_from_yaml_alone(run, tmp_path):
 
 @pytest.mark.parametrize("name", ["multi-step", "MultiStepReplayBuffer", "sb3_per.MultiStepReplayBuffer"])
 def test_a_users_own_settings(run, tmp_path, name):
-    (tmp_path / "mine.yml").write_text(f"default: {{n_timesteps: 2e1, learning_rate: 1e-3, policy: MlpPolicy, replay_buffer_class: {name}}}")
+    (tmp_path / "mine.yml").write_text(
+        f"default: {{n_timesteps: 2e1, learning_rate: 1e-3, policy: MlpPolicy, replay_buffer_class: {name}}}"
+    )
     run("train", "--conf-file", "mine.yml", "--save-freq", 99, *QUICK)
     assert type(newest_buffer(tmp_path / "logs" / "per-dqn" / "CartPole-v1_1")).__name__ == "MultiStepReplayBuffer"
 
