@@ -36,9 +36,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.built: pyproject.toml $(CORE) | $(BIN)/python
-	$(BIN)/pip install -q '$(TORCH)' -e '.[dev]'
+	$(BIN)/pip install -q --no-compile '$(TORCH)' -e '.[dev]'
 	touch $@
 
 $(VENV)/.peers: pyproject.toml | $(VENV)/.built
-	$(BIN)/pip install -q '$(TORCH)' -e '.[benchmark]'
+	$(BIN)/pip install -q --no-compile '$(TORCH)' -e '.[benchmark]'
 	touch $@

@@ -39,7 +39,7 @@ def new_environment(folder: Path, *, borrow: bool = False) -> Path:
 
 
 def install(programs: Path, *arguments: str | Path, **variables: str) -> None:
-    run(programs / "pip", "install", "-q", *arguments, cwd=programs, **variables)
+    run(programs / "pip", "install", "-q", "--no-compile", *arguments, cwd=programs, **variables)
 
 
 def build(folder: Path) -> tuple[Path, Path]:

@@ -184,6 +184,7 @@ def test_inspect_draws_frames(run):
     env = atari()
     buffer = make(space=env.observation_space, frame_stack=4)
     play(env, [buffer], 30)
+    buffer.update_priorities(np.arange(30), np.arange(30.0))
     buffer.save("saved")
     run("inspect", "saved", "--plot", "out.png")
     assert np.asarray(Image.open("out.png").convert("L"))[450:].mean() < 200  # mostly Pong's dark field
