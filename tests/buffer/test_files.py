@@ -281,3 +281,14 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_file(tmp_path):
     buffer.save(path)
     assert interrupted
     assert os.listdir(tmp_path) == ["saved"]
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_long_work_shows_progress_in_a_terminal_only(is_terminal, monkeypatch):
+    buffer, screen = make(), io.StringIO()
+    add(buffer, 0)
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stderr", screen)
+    monkeypatch.setattr("sb3_per._progress._DELAY_SECONDS", 0)
+    make().add_from(load(io.BytesIO(saved(buffer))))
+    assert [verb in screen.getvalue() for verb in ("Saving", "Loading", "Adding")] == [is_terminal] * 3

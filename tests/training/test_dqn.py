@@ -181,6 +181,25 @@ def test_it_finds_the_stack_depth(make_env, depth):
     assert model.replay_buffer._options.frame_stack == depth
 
 
+def test_real_training_stores_what_sb3s_buffer_stores():
+    """VecNormalize distorts each terminal stack, and SubprocVecEnv casts nothing."""
+    env = make_vec_env("CartPole-v1", 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "fork"})
+    stock = ReplayBuffer(
+        100, (env := VecNormalize(VecFrameStack(env, 4))).observation_space, env.action_space, "cpu", 2
+    )
+
+    class Both(PrioritizedReplayBuffer):
+        def add(self, *step):
+            stock.add(*step)
+            super().add(*step)
+
+    buffer = model_of(env, buffer_size=100, replay_buffer_class=Both).learn(360).replay_buffer
+    env.close()
+    assert stock.dones.any()
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+        assert_same(getattr(buffer, name)[:], getattr(stock, name))
+
+
 def test_vec_normalize_inside_the_stack_is_named_as_the_cause():
     with pytest.raises(ValueError, match="VecNormalize inside VecFrameStack"):
         model_of(VecFrameStack(VecNormalize(make_vec_env("CartPole-v1")), 4)).learn(10)
