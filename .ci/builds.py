@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCH = os.environ.get("TORCH", "torch")
-OLDEST = ("stable-baselines3==2.7.0", "sb3-contrib==2.7.0", "rl_zoo3==2.7.0", "gymnasium==1.0.0", "numpy==1.26.0")
+OLDEST = ("stable-baselines3==2.7.0", "sb3-contrib==2.7.0", "rl_zoo3==2.7.0", "gymnasium==1.1.1", "numpy==1.26.0")
 
 
 def run(*command: str | Path, cwd: Path, **variables: str) -> None:
@@ -77,7 +77,7 @@ def wheel(folder: Path) -> None:
 
 
 def installs(folder: Path) -> None:
-    for source in (*(path.as_uri() for path in build(folder)), f"git+{ROOT.as_uri()}"):
+    for source in (*(path.as_uri() for path in build(folder)), f"git+file://localhost{ROOT.as_posix()}"):
         programs = new_environment(folder / "environment")
         install(programs, TORCH, f"sb3-per[atari] @ {source}")
         check_install(programs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import itertools
 import re
@@ -125,7 +126,7 @@ class _Manager(exp_manager.ExperimentManager):
         if Path(self.config).is_file() and not self.config.endswith((".yml", ".yaml", ".py")):
             raise ValueError(f"the name of {self.config} must end in .yml, .yaml or .py")
         try:
-            settings, saved = super().read_hyperparameters()
+            settings, saved = self._read_or_take_default()
         except yaml.YAMLError as error:
             raise ValueError(f"{self.config} is not valid YAML: {error}") from error
         except (AttributeError, KeyError) as error:
@@ -139,6 +140,17 @@ class _Manager(exp_manager.ExperimentManager):
         if isinstance(buffer, str) and re.fullmatch(r"[\w-]+", buffer) and not hasattr(exp_manager, buffer):
             settings["replay_buffer_class"] = _registry.get_buffer_class(buffer)
         return settings, saved
+
+    def _read_or_take_default(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        try:
+            return super().read_hyperparameters()
+        except ValueError:  # RL Zoo 2.7 does not look under the key "default" by itself
+            with (
+                contextlib.suppress(ValueError),
+                mock.patch.object(self, "env_name", SimpleNamespace(gym_id="default")),
+            ):
+                return super().read_hyperparameters()
+            raise
 
     def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
         # The Zoo's enjoy expects a string here.

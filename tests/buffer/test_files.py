@@ -218,7 +218,7 @@ def places(tree):
 def test_fuzzed_files_with_valid_checksums_are_refused_or_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a fuzzed option may name a directory
     original, rng, refused = blocks_of(saved(rich_buffer())), np.random.default_rng(0), 0
-    junk = [-1, 0, 1, 3, 2**31 - 1, 2**47 - 1, 2**63, 1e308, float("nan"), "x", None, [], {}, True]
+    junk = [-1, 0, 1, 3, 2**31 - 1, 2**46, 2**47, 2**63, 1e308, float("nan"), "x", None, [], {}, True]
     rounds = int(os.environ.get("SB3_PER_EXAMPLES", "150")) * 10
     for _ in range(rounds):
         blocks, which = list(original), rng.integers(len(original)) * (rng.random() < 0.6)

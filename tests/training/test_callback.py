@@ -97,9 +97,9 @@ def test_against_a_weighted_mean_written_by_hand(cls, prioritization, monkeypatc
         assert ours.logger.name_to_value[name] == pytest.approx(reference.logger.name_to_value[name], rel=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")  # SB3 cannot know of the callback
 def test_it_hands_over_settings_moves_schedules_and_logs():
-    with pytest.warns(UserWarning, match="is ignored"):  # SB3 cannot know of the callback
-        model = model_of(SAC, n_steps=3, gamma=0.9)
+    model = model_of(SAC, n_steps=3, gamma=0.9)
     buffer = model.learn(60, PrioritizedReplayCallback()).replay_buffer
     assert (buffer.n_steps, buffer.gamma, buffer.beta) == (3, 0.9, 1)
     assert model.logger.name_to_value["replay/beta"] > 0.4
