@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 from sb3_per import AtomicCheckpointCallback, PrioritizedDQN, load_checkpoint
 
-# Rainbow's (Hessel et al. 2018), with DQN's epsilon-greedy exploration. Steps are agent steps of four frames.
+# Rainbow's (Hessel et al. 2018), with epsilon-greedy exploration and Adam's default epsilon. A step is four frames.
 PUBLISHED = {
     "steps": 10_000_000,
     "buffer_size": 1_000_000,
@@ -36,7 +36,8 @@ PUBLISHED = {
     "exploration_steps": 62_500,
     "exploration_final_eps": 0.01,
 }
-# Data-efficient Rainbow's (van Hasselt et al. 2019), which also has a smaller network.
+# Data-efficient Rainbow's (van Hasselt et al. 2019), which also has a smaller network. The length of the run
+# and of exploration are ours.
 DATA_EFFICIENT = PUBLISHED | {
     "steps": 500_000,
     "learning_starts": 1_600,
