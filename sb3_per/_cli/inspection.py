@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._algorithms.checkpoints import BUFFER, list_checkpoints
+from sb3_per._algorithms.checkpoints import BUFFER
 from sb3_per._buffer import SumTreeReplayBuffer
+from sb3_per._cli.runs import newest_checkpoint
 from sb3_per._core.engine import Ending
 from sb3_per._files.buffers import SavedBuffer
 from sb3_per._footprint import readable
@@ -113,8 +114,7 @@ def _as_text(report: dict[str, Any]) -> str:
 def inspect(file: str, as_json: bool, plot: str | None) -> None:
     path = Path(file)
     if path.is_dir():
-        found = list_checkpoints(path / "checkpoints") or list_checkpoints(path)
-        path = (found[-1].folder if found else path) / BUFFER
+        path = newest_checkpoint(path) / BUFFER
     with contextlib.ExitStack() as resources:
         buffer, saved, directory = _load(path, resources)
         streams = [_describe_stream(buffer, name) for name in buffer.stream_names]

@@ -24,9 +24,9 @@ import sb3_per
 from sb3_per import _registry
 from sb3_per._algorithms.checkpoints import MODEL, AtomicCheckpointCallback, list_checkpoints, restore_run
 from sb3_per._buffer import SumTreeReplayBuffer
+from sb3_per._cli.runs import CHECKPOINTS, newest_checkpoint
 
 _SETTINGS = Path(__file__).parent / "hyperparams"
-_CHECKPOINTS = "checkpoints"
 _DEFAULT_FLAGS = {"train": ["--algo", "per-dqn"], "enjoy": ["--algo", "per-dqn", "-f", "logs"]}
 _ZOO_ALGORITHMS = dict(ALGOS)
 
@@ -76,8 +76,7 @@ def _with_model_path(flags: list[str]) -> list[str]:
     flags = [part for flag in flags for part in (flag.split("=", 1) if flag.startswith("--trained-agent=") else [flag])]
     for place, (flag, value) in enumerate(itertools.pairwise(flags), start=1):
         if flag in ("-i", "--trained-agent") and (folder := Path(value)).is_dir():
-            found = list_checkpoints(folder / _CHECKPOINTS) or list_checkpoints(folder)
-            model = (found[-1].folder if found else folder) / MODEL
+            model = newest_checkpoint(folder) / MODEL
             if not model.exists():
                 raise ValueError(f"there is no checkpoint in {value}: train with --save-freq, or pass a model's .zip")
             flags[place] = str(model)
@@ -88,7 +87,7 @@ def _checkpoint_of(model: Path) -> Path | None:
     """The checkpoint that holds a model of a run, if it is still kept."""
     if model.name == MODEL:
         return model.parent if model.parent in (one.folder for one in list_checkpoints(model.parent.parent)) else None
-    checkpoints = list_checkpoints(model.parent / _CHECKPOINTS)
+    checkpoints = list_checkpoints(model.parent / CHECKPOINTS)
     if match := re.fullmatch(r"rl_model_(\d+)_steps", model.stem):
         checkpoints = [one for one in checkpoints if one.steps == int(match[1])]
     return checkpoints[-1].folder if checkpoints and model.stem != "best_model" else None
@@ -171,7 +170,7 @@ class _Manager(exp_manager.ExperimentManager):
     def learn(self, model: Any) -> None:
         if isinstance(getattr(model, "replay_buffer", None), SumTreeReplayBuffer):
             self.callbacks[:] = [
-                _Checkpoints(callback.save_freq, Path(self.save_path, _CHECKPOINTS), verbose=self.verbose)
+                _Checkpoints(callback.save_freq, Path(self.save_path, CHECKPOINTS), verbose=self.verbose)
                 if type(callback) is CheckpointCallback and callback.save_path == self.save_path
                 else callback
                 for callback in self.callbacks
