@@ -251,6 +251,10 @@ class PrioritizedDQN(DQN):
             link.warn_if_resuming_empty(self, buffer.n_transitions == 0)
         return result
 
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout can pass the end of the run, where a falling learning rate would turn negative.
+        super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
+
     def dump_logs(self) -> None:
         """Write SB3's log, with the buffer's ``stats()`` under ``replay/``."""
         if isinstance(self.replay_buffer, SumTreeReplayBuffer):

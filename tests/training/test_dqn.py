@@ -139,6 +139,11 @@ def test_schedules_logs_and_repeatability(tmp_path):
     assert_same(first.policy.parameters_to_vector(), build().learn(400).policy.parameters_to_vector())
 
 
+def test_a_falling_learning_rate_stops_at_zero_when_the_last_rollout_passes_the_end():
+    model = model_of(learning_rate=lambda left: 1e-3 * left, train_freq=64).learn(100)
+    assert (model.num_timesteps, model.policy.optimizer.param_groups[0]["lr"]) == (128, 0)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
