@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from sb3_per import __version__
@@ -87,13 +88,25 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"sb3-per: warning: {message}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def _reader_may_leave() -> Iterator[None]:
+    """It is no error when ``head`` has read enough."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit
+
+
 def _run(args: argparse.Namespace, zoo_flags: list[str]) -> None:
     if args.command == "list":
-        _list()
+        with _reader_may_leave():
+            _list()
     elif args.command == "inspect":
         from sb3_per._cli.inspection import inspect
 
-        inspect(args.file, args.json, args.plot)
+        with _reader_may_leave():
+            inspect(args.file, args.json, args.plot)
     else:
         from sb3_per._optional import require
 

@@ -180,6 +180,17 @@ def test_inspect(run, tmp_path, pickled):
     assert sorted(os.listdir(tmp_path)) == ["out.png", "saved"]
 
 
+@posix_only
+def test_a_reader_that_leaves_is_no_error(run, monkeypatch):
+    make().save("buffer.sb3per")
+    for command in (["list"], ["inspect", "buffer.sb3per"]):
+        reading_end, writing_end = os.pipe()
+        os.close(reading_end)
+        with open(writing_end, "w", buffering=1) as pipe, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", pipe)
+            assert main(command) == 0
+
+
 def test_inspect_draws_frames(run):
     env = atari()
     buffer = make(space=env.observation_space, frame_stack=4)
