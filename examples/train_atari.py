@@ -11,6 +11,7 @@ from typing import Any
 
 import ale_py
 import gymnasium as gym
+import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_atari_env
@@ -36,27 +37,41 @@ PUBLISHED = {
     "exploration_steps": 62_500,
     "exploration_final_eps": 0.01,
 }
-# Data-efficient Rainbow's (van Hasselt et al. 2019), which also has a smaller network. The length of the run
-# and of exploration are ours.
+# Ours, for few steps on a CPU, with SmallCNN. They start from data-efficient Rainbow's (van Hasselt et al. 2019).
 DATA_EFFICIENT = PUBLISHED | {
     "steps": 500_000,
     "learning_starts": 1_600,
-    "learning_rate": 1e-4,
-    "train_freq": 1,
+    "learning_rate": 2.5e-4,
+    "train_freq": 2,
     "target_update_interval": 2_000,
-    "n_steps": 20,
-    "exploration_steps": 10_000,
+    "n_steps": 5,
+    "exploration_steps": 20_000,
 }
 
 
 class SmallCNN(BaseFeaturesExtractor):
-    def __init__(self, observation_space: gym.spaces.Box) -> None:
-        super().__init__(observation_space, features_dim=64 * 3 * 3)
-        first, second = th.nn.Conv2d(observation_space.shape[0], 32, 5, stride=5), th.nn.Conv2d(32, 64, 5, stride=5)
+    """Sees frames less the game's background, so that a ball of two pixels stands out from the first update."""
+
+    def __init__(self, observation_space: gym.spaces.Box, background: np.ndarray) -> None:
+        super().__init__(observation_space, features_dim=32 * 5 * 5)
+        self.register_buffer("background", th.tensor(background, dtype=th.float32))
+        first = th.nn.Conv2d(observation_space.shape[0], 16, 5, stride=5)
+        second = th.nn.Conv2d(16, 32, 4, stride=3)
         self.layers = th.nn.Sequential(first, th.nn.ReLU(), second, th.nn.ReLU(), th.nn.Flatten())
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self.layers(observations)
+        foreground = (observations - self.background).mul_(1 / 32)
+        if th.is_grad_enabled():  # the layout in which the backward pass is fastest
+            foreground = foreground.contiguous(memory_format=th.channels_last)
+        return self.layers(foreground)
+
+
+def find_background(game: str, seed: int) -> np.ndarray:
+    """Each pixel's median over 1,000 steps of random play."""
+    env = make_env(game, seed=seed)
+    env.reset()
+    actions = np.random.default_rng(seed).integers(env.action_space.n, size=(1_000, 1))
+    return np.median([env.step(action)[0][0, -1] for action in actions], axis=0)
 
 
 def make_env(game: str, n_envs: int = 1, seed: int | None = None, *, whole_games: bool = False) -> VecEnv:
@@ -79,7 +94,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--resume", action="store_true", help="go on from the newest checkpoint, with its settings, if there is one")
     add("--minutes", type=float, help="stop after this long")
     add("--stop-at-score", type=float, help="stop once the mean of the last ten games is above this")
-    add("--data-efficient", action="store_true", help="settings and a network for few steps")
+    add("--data-efficient", action="store_true", help="settings and a small network for few steps on a CPU")
     for name, value in PUBLISHED.items():
         other = "" if DATA_EFFICIENT[name] == value else f"; data-efficient {DATA_EFFICIENT[name]:,}"
         add(f"--{name.replace('_', '-')}", type=type(value), metavar="X", help=f"default {value:,}{other}")
@@ -105,7 +120,10 @@ def new_model(args: argparse.Namespace, env: VecEnv) -> PrioritizedDQN:
     replay = {"prioritization": args.prioritization, "alpha": args.alpha, "beta": (args.beta, 1.0)}
     if args.prioritization == "lap":
         replay |= {"beta": 0, "epsilon": 0.01}
-    small: dict[str, Any] = {"features_extractor_class": SmallCNN, "net_arch": [256]} if args.data_efficient else {}
+    network: dict[str, Any] = {"dueling": args.dueling}
+    if args.data_efficient:
+        network |= {"features_extractor_class": SmallCNN, "net_arch": [256], "normalize_images": False}
+        network["features_extractor_kwargs"] = {"background": find_background(args.game, args.seed)}
     names = ("buffer_size", "learning_starts", "learning_rate", "batch_size", "train_freq", "target_update_interval")
     return PrioritizedDQN(
         "CnnPolicy",
@@ -113,12 +131,12 @@ def new_model(args: argparse.Namespace, env: VecEnv) -> PrioritizedDQN:
         **{name: getattr(args, name) for name in (*names, "n_steps", "exploration_final_eps", "seed", "device")},
         exploration_fraction=max(args.exploration_steps, 1) / args.steps,
         replay_buffer_kwargs={**replay, "compress": args.compress, "directory": args.buffer_directory},
-        policy_kwargs={"dueling": args.dueling, **small},
+        policy_kwargs=network,
     )
 
 
 class Progress(BaseCallback):
-    """Shows the score, and stops at the time or score that was asked for."""
+    """Shows and logs the score, and stops at the time or score that was asked for."""
 
     def __init__(self, bar: tqdm, minutes: float | None, goal: float | None) -> None:
         super().__init__()
@@ -126,6 +144,9 @@ class Progress(BaseCallback):
         self.deadline = None if minutes is None else time.monotonic() + 60 * minutes
 
     def _on_step(self) -> bool:
+        for info in self.locals["infos"]:
+            if "episode" in info:
+                self.logger.record("rollout/game_score", info["episode"]["r"])
         scores = [game["r"] for game in self.model.ep_info_buffer or ()][-10:]
         if scores:
             self.bar.set_postfix_str(f"score {sum(scores) / len(scores):.1f}", refresh=False)
