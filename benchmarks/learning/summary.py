@@ -17,12 +17,23 @@ def interquartile_mean(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.n
     return trim_mean(scores, 0.25), low, high
 
 
-def with_interval(scores: np.ndarray) -> str:
-    return "{:,.0f} ({:,.0f} to {:,.0f})".format(*interquartile_mean(scores))
+def with_interval(scores: np.ndarray, decimals: int = 0) -> str:
+    return "{} ({} to {})".format(*(f"{value:,.{decimals}f}" for value in interquartile_mean(scores)))
+
+
+def style_steps(ax: plt.Axes) -> None:
+    ax.xaxis.set_major_formatter(lambda step, _: f"{step / 1000:g}k")
+    ax.spines[["top", "right"]].set_visible(False)
 
 
 def report_curves(
-    study: str, curves: dict[Job, Curve], tasks: Sequence[str], arms: Sequence[str], seeds: range
+    study: str,
+    curves: dict[Job, Curve],
+    tasks: Sequence[str],
+    arms: Sequence[str],
+    seeds: range,
+    measure: str = "return of the greedy policy",
+    decimals: int = 0,
 ) -> None:
     """Only tasks whose every run is done are shown, so that no seed is left out."""
     tasks = [task for task in tasks if all(Job(task, arm, seed) in curves for arm in arms for seed in seeds)]
@@ -36,12 +47,12 @@ def report_curves(
             mean, low, high = interquartile_mean(scores)
             ax.plot(steps[0], mean, label=arm)
             ax.fill_between(steps[0], low, high, alpha=0.12)
-            finals = ", ".join(f"{score:.0f}" for score in scores[:, -1])
-            rows.append((task, arm, with_interval(scores[:, -1]), with_interval(scores.mean(axis=1)), finals))
+            finals = ", ".join(f"{score:.{decimals}f}" for score in scores[:, -1])
+            summaries = (with_interval(values, decimals) for values in (scores[:, -1], scores.mean(axis=1)))
+            rows.append((task, arm, *summaries, finals))
         ax.set(title=task, xlabel="env steps")
-        ax.xaxis.set_major_formatter(lambda step, _: f"{step / 1000:g}k")
-        ax.spines[["top", "right"]].set_visible(False)
-    axes[0, 0].set_ylabel("return of the greedy policy")
+        style_steps(ax)
+    axes[0, 0].set_ylabel(measure)
     axes[0, -1].legend(fontsize=9)
     figure.savefig(DOCS / "images" / f"{study}.png", dpi=100)
     header = ("task", "arm", "final return", "mean over training", "final return by seed")
