@@ -1,4 +1,4 @@
-"""Let a model from train_atari.py play whole games: print the scores, and record the start of the first as a GIF."""
+"""Let a model from train_atari.py play whole games: print the scores, and record part of the first as a GIF."""
 
 import argparse
 import sys
@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--games", type=int, default=3)
     parser.add_argument("--gif", type=Path, help="default: play.gif beside the model")
     parser.add_argument("--gif-seconds", type=float, default=30)
+    parser.add_argument("--gif-of", choices=("start", "end"), default="start", help="which part of the game")
     parser.add_argument("--exploration-rate", type=float, default=0.01, help="keeps the agent from getting stuck")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -33,8 +34,10 @@ def main() -> None:
     model.exploration_rate = args.exploration_rate
     obs, scores, pictures = env.reset(), [], []
     while len(scores) < args.games:
-        if not scores and len(pictures) <= args.gif_seconds * STEPS_PER_SECOND:
+        if not scores:
             pictures.append(Image.fromarray(env.render("rgb_array")))
+            if len(pictures) > max(args.gif_seconds * STEPS_PER_SECOND, 1):
+                pictures.pop(0 if args.gif_of == "end" else -1)
         obs, _, _, (info,) = env.step(model.predict(obs)[0])
         if "episode" in info:
             scores.append(info["episode"]["r"])

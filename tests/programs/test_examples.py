@@ -37,7 +37,7 @@ def test_short_examples(run, command, expected):
 
 
 @posix_only
-def test_atari_is_interrupted_resumed_and_played(run, tmp_path, monkeypatch):
+def test_atari_is_interrupted_resumed_and_played(run, monkeypatch):
     train, command = (
         PrioritizedDQN.train,
         "train_atari.py --game Breakout --data-efficient --steps 240 --learning-starts 200",
@@ -55,7 +55,11 @@ def test_atari_is_interrupted_resumed_and_played(run, tmp_path, monkeypatch):
         run(command)
     output = run(f"{command} --resume --evaluate-every 20 --evaluation-games 1")
     assert re.search(r"episode_reward=(?s:.*)for 240 transitions: 0\.\d MB .* would have used 13\.5 MB .*\n$", output)
-    assert "Mean score" in run("play_atari.py runs/Breakout/model.zip --game Breakout --games 1 --exploration-rate 1")
-    assert Image.open(tmp_path / "runs" / "Breakout" / "play.gif").n_frames > 20
+    play = "play_atari.py runs/Breakout/model.zip --game Breakout --games 1 --exploration-rate 1 --gif-seconds 2"
+    assert "Mean score" in run(play)
+    run(f"{play} --gif-of end --gif end.gif")
+    with Image.open("runs/Breakout/play.gif") as start, Image.open("end.gif") as end:
+        assert 20 < start.n_frames <= 30
+        assert start.convert("RGB").tobytes() != end.convert("RGB").tobytes()
     with pytest.raises(SystemExit, match="no Atari game"):
         run("train_atari.py --game Pang")
