@@ -25,7 +25,7 @@ atari:
   exploration_fraction: 0.00625
   exploration_final_eps: 0.01
 
-# The rest are RL Zoo's values for DQN, with 3-step returns.
+# The rest start from RL Zoo's values for DQN. benchmarks/learning/tuning.py chose the changes.
 CartPole-v1:
   n_timesteps: 50_000
   policy: MlpPolicy
@@ -33,7 +33,8 @@ CartPole-v1:
     net_arch: [256, 256]
   buffer_size: 100_000
   n_steps: 3
-  learning_rate: 2.3e-3
+  gamma: 0.99
+  learning_rate: lin_0.0023
   batch_size: 64
   learning_starts: 1_000
   target_update_interval: 10
@@ -43,31 +44,32 @@ CartPole-v1:
   exploration_final_eps: 0.04
 
 Acrobot-v1:
-  n_timesteps: 100_000
+  n_timesteps: 50_000
   policy: MlpPolicy
   policy_kwargs:
     net_arch: [256, 256]
   buffer_size: 50_000
   n_steps: 3
-  learning_rate: 6.3e-4
-  batch_size: 128
+  gamma: 0.99
+  learning_rate: lin_0.00063
+  batch_size: 64
   learning_starts: 0
   target_update_interval: 250
-  train_freq: 4
-  gradient_steps: -1
+  train_freq: 16
+  gradient_steps: 8
   exploration_fraction: 0.12
   exploration_final_eps: 0.1
 
 MountainCar-v0:
-  n_timesteps: 120_000
+  n_timesteps: 60_000
   policy: MlpPolicy
   policy_kwargs:
     net_arch: [256, 256]
   buffer_size: 10_000
-  n_steps: 3
+  n_steps: 5
   gamma: 0.98
-  learning_rate: 4.0e-3
-  batch_size: 128
+  learning_rate: lin_0.004
+  batch_size: 64
   learning_starts: 1_000
   target_update_interval: 600
   train_freq: 16
