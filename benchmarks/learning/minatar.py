@@ -1,0 +1,72 @@
+"""PrioritizedDQN on MinAtar (Young and Tian 2019) with uniform and with proportional replay. Nothing else differs."""
+
+import gymnasium as gym
+import torch as th
+from minatar.gym import BaseEnv
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+from benchmarks.learning.runs import Curve, Job, complete
+from benchmarks.learning.summary import report_curves
+from sb3_per import PrioritizedDQN
+
+GAMES = ("Breakout", "Freeway")
+ARMS = ("uniform", "proportional")
+SEEDS = range(3)
+STEPS = 500_000
+N_ENVS = 16
+
+
+class OneConvolution(BaseFeaturesExtractor):
+    def __init__(self, observation_space: gym.spaces.Box) -> None:
+        super().__init__(observation_space, features_dim=8 * 8 * 16)
+        self.convolution = th.nn.Conv2d(observation_space.shape[-1], 16, 3)
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.convolution(observations.movedim(-1, 1)).relu().movedim(1, -1).flatten(1)
+
+
+class RunningReturn(BaseCallback):
+    """The measure of Sujit et al. (2023): from 0, it moves 1% of the way to each training episode's return."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.average = 0.0
+        self.curve: Curve = []
+
+    def _on_step(self) -> bool:
+        for info in self.locals["infos"]:
+            if "episode" in info:
+                self.average += 0.01 * (info["episode"]["r"] - self.average)
+        if self.num_timesteps % 20_000 == 0:
+            self.curve.append((self.num_timesteps, self.average))
+        return True
+
+
+def run(job: Job) -> Curve:
+    model = PrioritizedDQN(
+        "MlpPolicy",
+        make_vec_env(lambda: BaseEnv(job.task.lower()), N_ENVS),
+        learning_rate=1e-3,
+        buffer_size=100_000,
+        learning_starts=5_000,
+        batch_size=128,
+        train_freq=1,
+        target_update_interval=1_000,
+        exploration_fraction=0.2,
+        exploration_final_eps=0.1,
+        replay_buffer_kwargs={"prioritization": job.arm},
+        policy_kwargs={"features_extractor_class": OneConvolution, "net_arch": [128]},
+        seed=N_ENVS * job.seed,  # each env adds its index
+        device="cpu",
+    )
+    returns = RunningReturn()
+    model.learn(STEPS, returns)
+    return returns.curve
+
+
+if __name__ == "__main__":
+    jobs = [Job(game, arm, seed) for seed in SEEDS for game in GAMES for arm in ARMS]
+    curves = complete("minatar", jobs, run)
+    report_curves("minatar", curves, GAMES, ARMS, SEEDS, measure="running average of training returns", decimals=1)
