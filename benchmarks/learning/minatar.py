@@ -1,5 +1,7 @@
 """PrioritizedDQN on MinAtar (Young and Tian 2019) with uniform and with proportional replay. Nothing else differs."""
 
+from typing import Any
+
 import gymnasium as gym
 import torch as th
 from minatar.gym import BaseEnv
@@ -44,26 +46,30 @@ class RunningReturn(BaseCallback):
         return True
 
 
-def run(job: Job) -> Curve:
-    model = PrioritizedDQN(
+def train(job: Job, algorithm: type[PrioritizedDQN], policy: dict[str, Any], **settings: Any) -> Curve:
+    """With the settings that we share with Sujit et al., and those given."""
+    model = algorithm(
         "MlpPolicy",
         make_vec_env(lambda: BaseEnv(job.task.lower()), N_ENVS),
-        learning_rate=1e-3,
         buffer_size=100_000,
         learning_starts=5_000,
-        batch_size=128,
         train_freq=1,
         target_update_interval=1_000,
         exploration_fraction=0.2,
         exploration_final_eps=0.1,
-        replay_buffer_kwargs={"prioritization": job.arm},
-        policy_kwargs={"features_extractor_class": OneConvolution, "net_arch": [128]},
+        policy_kwargs={"features_extractor_class": OneConvolution, "net_arch": [128], **policy},
         seed=N_ENVS * job.seed,  # each env adds its index
         device="cpu",
+        **settings,
     )
     returns = RunningReturn()
     model.learn(STEPS, returns)
     return returns.curve
+
+
+def run(job: Job) -> Curve:
+    replay = {"prioritization": job.arm}
+    return train(job, PrioritizedDQN, {}, learning_rate=1e-3, batch_size=128, replay_buffer_kwargs=replay)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,38 @@
+"""MinAtar Breakout with every setting of Sujit et al. (2023), to tell a fault in our replay from a cheaper recipe."""
+
+import math
+
+import torch as th
+
+from benchmarks.learning.minatar import N_ENVS, train
+from benchmarks.learning.runs import Curve, Job, complete
+from benchmarks.report import publish, table
+from sb3_per import PrioritizedDQN, ReplaySamples
+
+JOB = Job("Breakout", "proportional", 0)
+
+
+class LossAsPriority(PrioritizedDQN):
+    def compute_priority(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return self.compute_loss(batch, q_values, targets)
+
+
+def run(job: Job) -> Curve:
+    return train(
+        job,
+        LossAsPriority,
+        {"optimizer_class": th.optim.RMSprop, "optimizer_kwargs": {"alpha": 0.95, "eps": 0.01, "centered": True}},
+        learning_rate=2.5e-4,
+        batch_size=32,
+        gradient_steps=N_ENVS,
+        double_q=False,
+        max_grad_norm=math.inf,
+        replay_buffer_kwargs={"beta": (0.4, 0.46), "epsilon": 1e-5},  # their beta reaches 1 at 5M steps
+    )
+
+
+if __name__ == "__main__":
+    if curve := complete("minatar_paper", [JOB], run).get(JOB):
+        steps, scores = zip(*curve[4::5], strict=True)
+        row = (f"{JOB.task}, {JOB.arm}", *(f"{score:.1f}" for score in scores))
+        publish("results.md", "minatar_paper", table(("env steps", *(f"{step:,}" for step in steps)), [row]))
