@@ -1,4 +1,4 @@
-"""MinAtar Breakout with every setting of Sujit et al. (2023), to tell a fault in our replay from a cheaper recipe."""
+"""MinAtar Breakout with the updates and priorities of Sujit et al. (2023), as a check on `minatar`'s recipe."""
 
 import math
 
