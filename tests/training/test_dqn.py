@@ -133,9 +133,8 @@ def test_schedules_logs_and_repeatability(tmp_path):
     first.set_logger(configure(str(tmp_path), ["csv", "log", "tensorboard"]))
     buffer = first.learn(400).replay_buffer
     assert (buffer.gamma, buffer.n_steps, buffer.alpha, buffer.beta) == (0.9, 3, 0, 1)
-    assert {"replay/beta", "replay/weight_min", "replay/sampled_age"} <= {
-        *(tmp_path / "progress.csv").read_text().split(",")
-    }
+    columns = (tmp_path / "progress.csv").read_text().splitlines()[0].split(",")
+    assert {"replay/beta", "replay/weight_min", "replay/sampled_age"} <= set(columns)
     assert_same(first.policy.parameters_to_vector(), build().learn(400).policy.parameters_to_vector())
 
 
