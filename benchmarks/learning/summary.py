@@ -39,7 +39,7 @@ def report_curves(
     tasks = [task for task in tasks if all(Job(task, arm, seed) in curves for arm in arms for seed in seeds)]
     if not tasks:
         return
-    figure, axes = plt.subplots(1, len(tasks), figsize=(1.5 + 4.5 * len(tasks), 4), layout="tight", squeeze=False)
+    figure, axes = plt.subplots(1, len(tasks), figsize=(1.5 + 4.5 * len(tasks), 4), layout="constrained", squeeze=False)
     rows = []
     for ax, task in zip(axes[0], tasks, strict=True):
         for arm in arms:
@@ -53,7 +53,7 @@ def report_curves(
         ax.set(title=task, xlabel="env steps")
         style_steps(ax)
     axes[0, 0].set_ylabel(measure)
-    axes[0, -1].legend(fontsize=9)
+    figure.legend(axes[0, 0].lines, arms, loc="outside lower center", ncols=len(arms), frameon=False)
     figure.savefig(DOCS / "images" / f"{study}.png", dpi=100)
     header = ("task", "arm", "final return", "mean over training", "final return by seed")
     publish("results.md", study, f"![Learning curves](images/{study}.png)\n\n{table(header, rows)}")
