@@ -117,6 +117,24 @@ def test_overridden_hooks_are_weighted_per_row():
     assert model.replay_buffer.get_priorities([0, 1]).tolist() == [3, 3]
 
 
+def test_weights_follow_each_transitions_last_error_while_the_buffer_wraps():
+    last_errors, checked = {}, []
+
+    class Audited(PrioritizedDQN):
+        def compute_priority(self, batch, q_values, targets):
+            errors = super().compute_priority(batch, q_values, targets)
+            keys = [row.tobytes() for row in batch.observations.numpy()]
+            if seen := [row for row, key in enumerate(keys) if key in last_errors]:
+                products = batch.weights.numpy()[seen, 0] * [last_errors[keys[row]] ** 0.3 for row in seen]
+                assert products == pytest.approx(products[0], rel=1e-4)
+                checked.append(len(seen))
+            last_errors.update(zip(keys, errors.abs().flatten().tolist(), strict=True))
+            return errors
+
+    model_of("Acrobot-v1", cls=Audited, replay={"alpha": 0.6, "beta": 0.5, "epsilon": 0}, buffer_size=100).learn(600)
+    assert sum(checked) > 3000
+
+
 def test_it_learns_a_sparse_task():
     env = gym.make("FrozenLake-v1", is_slippery=False)
     settings = {"learning_rate": 2e-3, "gamma": 0.9, "target_update_interval": 50, "train_freq": 1}
