@@ -10,12 +10,18 @@ from benchmarks.learning.tuned import shipped_settings, train
 from benchmarks.report import publish, table
 
 SEEDS = range(100, 103)
-CANDIDATES = {f"{n_steps}-step": {"n_steps": n_steps} for n_steps in (3, 5, 10)}
-# What all candidates change: RL Zoo's learning rate falls to 0, and the two long tasks get less work.
-COMMON: dict[str, dict[str, Any]] = {
-    "CartPole-v1": {},
-    "Acrobot-v1": {"n_timesteps": 50_000, "batch_size": 64, "train_freq": 16, "gradient_steps": 8},
-    "MountainCar-v0": {"n_timesteps": 60_000, "batch_size": 64},
+
+
+def _varied(n_steps: tuple[int, ...], label: str = "", **changes: int) -> dict[str, dict[str, int]]:
+    return {f"{n}-step{label}": {**changes, "n_steps": n} for n in n_steps}
+
+
+# What each candidate changes in RL Zoo's settings, besides letting the learning rate fall to 0.
+CANDIDATES = {
+    "CartPole-v1": _varied((3, 5, 10)),
+    "Acrobot-v1": _varied((3, 5, 10), n_timesteps=50_000, batch_size=64, train_freq=16, gradient_steps=8)
+    | _varied((1, 3), ", full length"),
+    "MountainCar-v0": _varied((3, 5, 10), n_timesteps=60_000, batch_size=64),
 }
 
 
@@ -23,7 +29,7 @@ def candidate(task: str, arm: str) -> dict[str, Any]:
     """In the notation of RL Zoo's YAML files."""
     steps, zoo = ZOO_DQN[task]
     base = {"n_timesteps": steps, "policy": "MlpPolicy", **zoo, "learning_rate": f"lin_{zoo['learning_rate']}"}
-    return base | COMMON[task] | CANDIDATES[arm]
+    return base | CANDIDATES[task][arm]
 
 
 def run(job: Job) -> Curve:
@@ -31,22 +37,22 @@ def run(job: Job) -> Curve:
 
 
 def main() -> None:
-    jobs = [Job(task, arm, seed) for seed in SEEDS for task in COMMON for arm in CANDIDATES]
+    jobs = [Job(task, arm, seed) for seed in SEEDS for task, arms in CANDIDATES.items() for arm in arms]
     curves = complete("tuning", jobs, run)
     if not curves.keys() >= set(jobs):
         return
-    rows = []
-    for task in COMMON:
+    columns, rows = dict.fromkeys(job.arm for job in jobs), []
+    for task, arms in CANDIDATES.items():
         # The mean over seeds and over the last half of training, which a late collapse lowers too.
         scores = {
-            arm: np.mean([[score for _, score in curves[Job(task, arm, seed)][10:]] for seed in SEEDS])
-            for arm in CANDIDATES
+            arm: np.mean([[score for _, score in curves[Job(task, arm, seed)][10:]] for seed in SEEDS]) for arm in arms
         }
         best = max(scores, key=scores.__getitem__)
-        rows.append((task, *(f"**{score:.0f}**" if arm == best else f"{score:.0f}" for arm, score in scores.items())))
+        cells = {arm: f"**{score:.1f}**" if arm == best else f"{score:.1f}" for arm, score in scores.items()}
+        rows.append((task, *(cells.get(arm, "") for arm in columns)))
         if shipped_settings(task) != candidate(task, best):
             print(f"per-dqn.yml does not have the best settings for {task}: {candidate(task, best)}")
-    publish("results.md", "tuning", table(("task", *CANDIDATES), rows))
+    publish("results.md", "tuning", table(("task", *columns), rows))
 
 
 if __name__ == "__main__":

@@ -44,19 +44,19 @@ CartPole-v1:
   exploration_final_eps: 0.04
 
 Acrobot-v1:
-  n_timesteps: 50_000
+  n_timesteps: 100_000
   policy: MlpPolicy
   policy_kwargs:
     net_arch: [256, 256]
   buffer_size: 50_000
-  n_steps: 3
+  n_steps: 1
   gamma: 0.99
   learning_rate: lin_0.00063
-  batch_size: 64
+  batch_size: 128
   learning_starts: 0
   target_update_interval: 250
-  train_freq: 16
-  gradient_steps: 8
+  train_freq: 4
+  gradient_steps: -1
   exploration_fraction: 0.12
   exploration_final_eps: 0.1
 
