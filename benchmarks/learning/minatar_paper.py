@@ -2,14 +2,16 @@
 
 import math
 
+import numpy as np
 import torch as th
 
-from benchmarks.learning.minatar import N_ENVS, train
+from benchmarks.learning.minatar import N_ENVS, SEEDS, train
 from benchmarks.learning.runs import Curve, Job, complete
+from benchmarks.learning.summary import with_interval
 from benchmarks.report import publish, table
 from sb3_per import PrioritizedDQN, ReplaySamples
 
-JOB = Job("Breakout", "proportional", 0)
+JOBS = [Job("Breakout", "proportional", seed) for seed in SEEDS]
 
 
 class LossAsPriority(PrioritizedDQN):
@@ -31,8 +33,16 @@ def run(job: Job) -> Curve:
     )
 
 
+def main() -> None:
+    curves = complete("minatar_paper", JOBS, run)
+    if not curves.keys() >= set(JOBS):
+        return
+    scores = np.array([curves[job] for job in JOBS])[..., 1]
+    summaries = (with_interval(values, 1) for values in (scores[:, -1], scores.mean(axis=1)))
+    row = (JOBS[0].task, JOBS[0].arm, *summaries, ", ".join(f"{score:.1f}" for score in scores[:, -1]))
+    header = ("task", "arm", "final return", "mean over training", "final return by seed")
+    publish("results.md", "minatar_paper", table(header, [row]))
+
+
 if __name__ == "__main__":
-    if curve := complete("minatar_paper", [JOB], run).get(JOB):
-        steps, scores = zip(*curve[4::5], strict=True)
-        row = (f"{JOB.task}, {JOB.arm}", *(f"{score:.1f}" for score in scores))
-        publish("results.md", "minatar_paper", table(("env steps", *(f"{step:,}" for step in steps)), [row]))
+    main()
