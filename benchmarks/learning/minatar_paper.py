@@ -2,16 +2,15 @@
 
 import math
 
-import numpy as np
 import torch as th
 
 from benchmarks.learning.minatar import N_ENVS, SEEDS, train
 from benchmarks.learning.runs import Curve, Job, complete
-from benchmarks.learning.summary import with_interval
-from benchmarks.report import publish, table
+from benchmarks.learning.summary import returns_table
+from benchmarks.report import publish
 from sb3_per import PrioritizedDQN, ReplaySamples
 
-JOBS = [Job("Breakout", "proportional", seed) for seed in SEEDS]
+GAME, ARM = "Breakout", "proportional"
 
 
 class LossAsPriority(PrioritizedDQN):
@@ -33,16 +32,8 @@ def run(job: Job) -> Curve:
     )
 
 
-def main() -> None:
-    curves = complete("minatar_paper", JOBS, run)
-    if not curves.keys() >= set(JOBS):
-        return
-    scores = np.array([curves[job] for job in JOBS])[..., 1]
-    summaries = (with_interval(values, 1) for values in (scores[:, -1], scores.mean(axis=1)))
-    row = (JOBS[0].task, JOBS[0].arm, *summaries, ", ".join(f"{score:.1f}" for score in scores[:, -1]))
-    header = ("task", "arm", "final return", "mean over training", "final return by seed")
-    publish("results.md", "minatar_paper", table(header, [row]))
-
-
 if __name__ == "__main__":
-    main()
+    jobs = [Job(GAME, ARM, seed) for seed in SEEDS]
+    curves = complete("minatar_paper", jobs, run)
+    if curves.keys() >= set(jobs):
+        publish("results.md", "minatar_paper", returns_table(curves, [GAME], [ARM], SEEDS, decimals=1))

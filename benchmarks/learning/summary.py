@@ -1,5 +1,6 @@
 """Interquartile means with bootstrap intervals, as tables and curves."""
 
+import itertools
 from collections.abc import Sequence
 
 import matplotlib.pyplot as plt
@@ -21,6 +22,18 @@ def with_interval(scores: np.ndarray, decimals: int = 0) -> str:
     return "{} ({} to {})".format(*(f"{value:,.{decimals}f}" for value in interquartile_mean(scores)))
 
 
+def returns_table(
+    curves: dict[Job, Curve], tasks: Sequence[str], arms: Sequence[str], seeds: range, decimals: int
+) -> str:
+    rows = []
+    for task, arm in itertools.product(tasks, arms):
+        scores = np.array([curves[Job(task, arm, seed)] for seed in seeds])[..., 1]
+        finals = ", ".join(f"{score:.{decimals}f}" for score in scores[:, -1])
+        summaries = (with_interval(values, decimals) for values in (scores[:, -1], scores.mean(axis=1)))
+        rows.append((task, arm, *summaries, finals))
+    return table(("task", "arm", "final return", "mean over training", "final return by seed"), rows)
+
+
 def style_steps(ax: plt.Axes) -> None:
     ax.xaxis.set_major_formatter(lambda step, _: f"{step / 1000:g}k")
     ax.spines[["top", "right"]].set_visible(False)
@@ -40,20 +53,16 @@ def report_curves(
     if not tasks:
         return
     figure, axes = plt.subplots(1, len(tasks), figsize=(1.5 + 4.5 * len(tasks), 4), layout="constrained", squeeze=False)
-    rows = []
     for ax, task in zip(axes[0], tasks, strict=True):
         for arm in arms:
             steps, scores = np.array([curves[Job(task, arm, seed)] for seed in seeds]).transpose(2, 0, 1)
             mean, low, high = interquartile_mean(scores)
             ax.plot(steps[0], mean, label=arm)
             ax.fill_between(steps[0], low, high, alpha=0.12)
-            finals = ", ".join(f"{score:.{decimals}f}" for score in scores[:, -1])
-            summaries = (with_interval(values, decimals) for values in (scores[:, -1], scores.mean(axis=1)))
-            rows.append((task, arm, *summaries, finals))
         ax.set(title=task, xlabel="env steps")
         style_steps(ax)
     axes[0, 0].set_ylabel(measure)
     figure.legend(axes[0, 0].lines, arms, loc="outside lower center", ncols=len(arms), frameon=False)
     figure.savefig(DOCS / "images" / f"{study}.png", dpi=100)
-    header = ("task", "arm", "final return", "mean over training", "final return by seed")
-    publish("results.md", study, f"![Learning curves](images/{study}.png)\n\n{table(header, rows)}")
+    returns = returns_table(curves, tasks, arms, seeds, decimals)
+    publish("results.md", study, f"![Learning curves](images/{study}.png)\n\n{returns}")
