@@ -144,7 +144,7 @@ def python(source, *arguments, **popen):
 
 
 def succeeds(process):
-    output = process.communicate(timeout=240)[0]
+    output = process.communicate(timeout=100)[0]
     assert process.returncode == 0, output
     return output
 

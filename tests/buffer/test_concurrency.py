@@ -46,6 +46,7 @@ def test_a_collector_and_a_learner_share_a_buffer(tmp_path):
 
 
 @posix_only
+@pytest.mark.timeout(method="thread")  # the test takes the alarm for itself
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_ctrl_c_at_any_moment_of_add(on_disk, tmp_path):
     buffer = make(200, 2, SPACE, directory=tmp_path if on_disk else None, **OPTIONS)
