@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CORE := $(wildcard sb3_per/_core/*.pyx sb3_per/_core/*.pxi)
+CORE := $(wildcard sb3_per/_core/*.pyx sb3_per/_core/*.pxi sb3_per/_core/*/*.pxi)
 # Development only: users may have any torch that SB3 takes.
 TORCH ?= torch==2.13.0
 

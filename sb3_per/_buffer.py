@@ -25,8 +25,8 @@ from sb3_per._advice import FALLBACK_GAMMA, Advice
 from sb3_per._bulk.buffers import own_loads, stock_loads
 from sb3_per._bulk.datasets import is_minari_dataset, minari_loads
 from sb3_per._bulk.loading import store_loads, store_rollout
-from sb3_per._core.engine import Field, Layout, Memory, Picks, Prioritization, Rules, Steps, info_values
-from sb3_per._disk import Shelf, Workspace
+from sb3_per._core.engine import Core, Field, Layout, Prioritization, PriorityRules, Steps, Transitions, info_values
+from sb3_per._disk import StreamFiles, Workspace
 from sb3_per._files.atomic import replacing
 from sb3_per._files.buffers import SavedBuffer, opened, warn_about_functions, write_buffer
 from sb3_per._layout import build_layout, stack_depths
@@ -97,13 +97,13 @@ class SumTreeReplayBuffer(ReplayBuffer):
     _extras: dict[str, Field]
     _router: _streams.Router
     _shared_capacity: int
-    _memory: Memory
-    _shelves: list[Shelf]
+    _memory: Core
+    _shelves: list[StreamFiles]
     _lock: threading.RLock
     _beta: float
     _progress_remaining: float
     _largest_unchecked_batch: int
-    _last_draw: Picks | None
+    _last_draw: Transitions | None
     _advice: Advice
     _is_newly_loaded: bool
 
@@ -159,7 +159,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         seed = options.seed
         if seed is None and first_counters is None:
             seed = int(np.random.randint(2**62, dtype=np.int64))
-        rules = Rules(
+        rules = PriorityRules(
             Prioritization[options.prioritization.upper()],
             options.alpha.value(1.0),
             options.epsilon,
@@ -170,13 +170,15 @@ class SumTreeReplayBuffer(ReplayBuffer):
         self._start_empty(rules, np.random.PCG64(seed), first_counters or [0] * len(options.streams))
         _footprint.warn_unless_it_fits(layout, depths, options, total_capacity)
 
-    def _start_empty(self, rules: Rules, generator: np.random.BitGenerator, first_counters: Sequence[int]) -> None:
+    def _start_empty(
+        self, rules: PriorityRules, generator: np.random.BitGenerator, first_counters: Sequence[int]
+    ) -> None:
         options = self._options
         capacities = _streams.capacities(options.streams, self._shared_capacity)
         shelves: list[Any] = []
         if options.directory is not None:
             workspace = Workspace(options.directory)
-            shelves = [Shelf(workspace, capacity * len(self._layout.observations)) for capacity in capacities]
+            shelves = [StreamFiles(workspace, capacity * len(self._layout.observations)) for capacity in capacities]
         streams = zip(
             shelves or [None] * len(capacities),
             capacities,
@@ -186,7 +188,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
             strict=True,
         )
         depths = stack_depths(self.observation_space, options.frame_stack)
-        memory = Memory(self._layout, rules, depths, options.compress, list(streams), generator)
+        memory = Core(self._layout, rules, depths, options.compress, list(streams), generator)
         self._memory, self._shelves, self._last_draw = memory, shelves, None
 
     def reset(self) -> None:
@@ -351,11 +353,11 @@ class SumTreeReplayBuffer(ReplayBuffer):
             generator = self._memory.bit_generator
             state = generator.state
             try:
-                picks = self._draw(batch_size, required, env, stream, uniform)
+                transitions = self._draw(batch_size, required, env, stream, uniform)
             except ValueError:
                 generator.state = state
                 raise
-            return read_sequences(picks, length, self._extras, env, self._to_tensor())
+            return read_sequences(transitions, length, self._extras, env, self._to_tensor())
 
     def get(self, indices: ArrayLike, env: VecNormalize | None = None) -> ReplaySamples:
         """The transitions with these indices, with weights of 1. Raises ``IndexError`` for one that is gone."""
@@ -373,13 +375,13 @@ class SumTreeReplayBuffer(ReplayBuffer):
                 streams = [streams[self._router.number(stream)]]
             return np.concatenate([one.first_index + np.arange(one.ring.count, dtype=np.int64) for one in streams])
 
-    def _draw(self, batch_size: int, length: int, env: Any, stream: str | None, uniform: bool) -> Picks:
+    def _draw(self, batch_size: int, length: int, env: Any, stream: str | None, uniform: bool) -> Transitions:
         number = _ALL_STREAMS if stream is None else self._router.number(stream)
         if uniform is not False:
             uniform = _checks.flag("uniform", uniform)
         if env is not None:
             _check_normalizer(env)
-        picks = self._last_draw = self._memory.draw(batch_size, number, uniform, self._beta, length)
+        transitions = self._last_draw = self._memory.draw(batch_size, number, uniform, self._beta, length)
         options = self._options
         if options.alpha.n_calls or options.beta.n_calls:
             options.alpha.calls += 1
@@ -387,16 +389,18 @@ class SumTreeReplayBuffer(ReplayBuffer):
             self._follow_schedules(self._progress_remaining)
         if not uniform:
             self._advice.drew_by_priority()
-        return picks
+        return transitions
 
-    def _read(self, picks: Picks, env: VecNormalize | None) -> ReplaySamples:
+    def _read(self, transitions: Transitions, env: VecNormalize | None) -> ReplaySamples:
         options = self._options
         gamma = options.gamma
         if gamma is None:
             gamma = FALLBACK_GAMMA
             if options.n_steps > 1:
                 self._advice.lacks_gamma()
-        return read_transitions(picks, options.n_steps, gamma, self._extras, options.one_step, env, self._to_tensor())
+        return read_transitions(
+            transitions, options.n_steps, gamma, self._extras, options.one_step, env, self._to_tensor()
+        )
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         raise TypeError("this buffer has no rows to pick from: use get(indices) with indices from stored_indices()")

@@ -40,7 +40,7 @@ def _remove(path: str, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-class Shelf:
+class StreamFiles:
     """The files of one stream. Streams share none, so one that is never evicted pins only its own."""
 
     def __init__(self, workspace: Workspace, frames_when_full: int) -> None:

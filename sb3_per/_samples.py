@@ -9,7 +9,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_per._core.engine import Picks
+from sb3_per._core.engine import Transitions
 from sb3_per._public import public
 
 Observations = Any  # a tensor, or a dict of them for a Dict space
@@ -78,7 +78,7 @@ class SequenceSamples(NamedTuple):
 
 
 def read_transitions(
-    picks: Picks,
+    transitions: Transitions,
     n_steps: int,
     gamma: float,
     extras: Collection[str],
@@ -87,16 +87,18 @@ def read_transitions(
     tensor: ToTensor,
 ) -> ReplaySamples:
     if n_steps == 1:
-        ends, rewards, discounts = picks, _rewards(picks, env), None
+        ends, rewards, discounts = transitions, _rewards(transitions, env), None
     else:
-        ends, rewards, window_discounts = picks.windows(n_steps, gamma, None if env is None else env.normalize_reward)
+        ends, rewards, window_discounts = transitions.windows(
+            n_steps, gamma, None if env is None else env.normalize_reward
+        )
         discounts = tensor(window_discounts)
-    obs, next_obs = picks.observations(ends)
-    weights, indices, streams = picks.identities()
+    obs, next_obs = transitions.observations(ends)
+    weights, indices, streams = transitions.identities()
     is_plain = env is None and type(obs) is not dict
     return ReplaySamples(
         tensor(obs) if is_plain else _observations(obs, env, tensor),
-        tensor(picks.column(0)),
+        tensor(transitions.column(0)),
         tensor(next_obs) if is_plain else _observations(next_obs, env, tensor),
         tensor(ends.dones()),
         tensor(rewards),
@@ -104,17 +106,17 @@ def read_transitions(
         tensor(weights),
         indices,
         streams,
-        _extras(picks, ends, extras, tensor) if extras else {},
-        _one_step(picks, extras, env, tensor) if one_step else None,
+        _extras(transitions, ends, extras, tensor) if extras else {},
+        _one_step(transitions, extras, env, tensor) if one_step else None,
     )
 
 
 def read_sequences(
-    picks: Picks, length: int, extras: Collection[str], env: VecNormalize | None, tensor: ToTensor
+    transitions: Transitions, length: int, extras: Collection[str], env: VecNormalize | None, tensor: ToTensor
 ) -> SequenceSamples:
-    steps, mask = picks.histories(length)
+    steps, mask = transitions.histories(length)
     obs, next_obs = steps.observations(steps)
-    weights, indices, streams = picks.identities()
+    weights, indices, streams = transitions.identities()
 
     def masked_tensor(array: np.ndarray) -> th.Tensor:
         array[~mask] = 0  # normalising has moved the zeros
@@ -134,12 +136,12 @@ def read_sequences(
     )
 
 
-def _one_step(picks: Picks, extras: Collection[str], env: VecNormalize | None, tensor: ToTensor) -> OneStep:
+def _one_step(transitions: Transitions, extras: Collection[str], env: VecNormalize | None, tensor: ToTensor) -> OneStep:
     return OneStep(
-        tensor(_rewards(picks, env)),
-        _observations(picks.observations(picks)[1], env, tensor),
-        tensor(picks.dones()),
-        _extras(picks, picks, extras, tensor),
+        tensor(_rewards(transitions, env)),
+        _observations(transitions.observations(transitions)[1], env, tensor),
+        tensor(transitions.dones()),
+        _extras(transitions, transitions, extras, tensor),
     )
 
 
@@ -149,12 +151,14 @@ def _observations(obs: Any, env: VecNormalize | None, tensor: ToTensor) -> Obser
     return {key: tensor(array) for key, array in obs.items()} if isinstance(obs, dict) else tensor(obs)
 
 
-def _rewards(picks: Picks, env: VecNormalize | None) -> np.ndarray:
-    return picks.rewards() if env is None else env.normalize_reward(picks.rewards()).astype(np.float32)
+def _rewards(transitions: Transitions, env: VecNormalize | None) -> np.ndarray:
+    return transitions.rewards() if env is None else env.normalize_reward(transitions.rewards()).astype(np.float32)
 
 
-def _extras(picks: Picks, ends: Picks, names: Collection[str], tensor: ToTensor) -> dict[str, th.Tensor]:
+def _extras(
+    transitions: Transitions, ends: Transitions, names: Collection[str], tensor: ToTensor
+) -> dict[str, th.Tensor]:
     return {
-        name: tensor((ends if name.startswith("next_") else picks).column(number))
+        name: tensor((ends if name.startswith("next_") else transitions).column(number))
         for number, name in enumerate(names, start=1)
     }

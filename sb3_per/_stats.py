@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sb3_per._core.engine import Memory, Picks
+from sb3_per._core.engine import Core, Transitions
 
 # Figures about all priorities come from this many, so that their cost does not grow with the buffer.
 _SURVEY_SIZE = 512
 
 
-def stored_stats(memory: Memory, names: Sequence[str]) -> dict[str, float]:
+def stored_stats(memory: Core, names: Sequence[str]) -> dict[str, float]:
     count = memory.count
     if count == 0:
         return {}
@@ -32,13 +32,13 @@ def stored_stats(memory: Memory, names: Sequence[str]) -> dict[str, float]:
     return stats
 
 
-def batch_stats(picks: Picks, names: Sequence[str]) -> dict[str, float]:
-    weights, _, streams = picks.identities()
+def batch_stats(transitions: Transitions, names: Sequence[str]) -> dict[str, float]:
+    weights, _, streams = transitions.identities()
     stats = {
         "weight_mean": float(weights.sum() / len(weights)),
         "weight_min": float(weights.min()),
-        "sampled_age": picks.mean_age,
-        "sampled_rewarded_share": picks.rewarded_share,
+        "sampled_age": transitions.mean_age,
+        "sampled_rewarded_share": transitions.rewarded_share,
     }
     if len(names) > 1:
         shares = (np.bincount(streams, minlength=len(names)) / len(streams)).tolist()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from sb3_per._core.engine import Ending, Picks
+from sb3_per._core.engine import Ending, Transitions
 
 if TYPE_CHECKING:
     from sb3_per._buffer import SumTreeReplayBuffer
@@ -20,7 +20,11 @@ class ArrayView(NDArrayOperatorsMixin):
     """Acts like a read-only array, but fetches only the rows and envs asked for. Unused slots are zeros."""
 
     def __init__(
-        self, buffer: SumTreeReplayBuffer, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[Picks], np.ndarray]
+        self,
+        buffer: SumTreeReplayBuffer,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        read: Callable[[Transitions], np.ndarray],
     ) -> None:
         self._buffer, self._read = buffer, read
         self.shape = (buffer.buffer_size, buffer.n_envs, *shape)
@@ -113,8 +117,8 @@ def observations(buffer: SumTreeReplayBuffer, following: bool = False) -> Any:
     layout = buffer._layout
 
     def view(key: Any, shape: tuple[int, ...], dtype: np.dtype) -> ArrayView:
-        def read(picks: Picks) -> np.ndarray:
-            obs = picks.observations(picks)[following]
+        def read(transitions: Transitions) -> np.ndarray:
+            obs = transitions.observations(transitions)[following]
             return obs if key is None else obs[key]
 
         return ArrayView(buffer, shape, dtype, read)
@@ -128,16 +132,18 @@ def observations(buffer: SumTreeReplayBuffer, following: bool = False) -> Any:
 
 def actions(buffer: SumTreeReplayBuffer) -> ArrayView:
     field = buffer._layout.columns[0]
-    return ArrayView(buffer, field.shape, field.dtype, lambda picks: picks.column(0))
+    return ArrayView(buffer, field.shape, field.dtype, lambda transitions: transitions.column(0))
 
 
 def rewards(buffer: SumTreeReplayBuffer) -> ArrayView:
-    return ArrayView(buffer, (), np.float32, lambda picks: picks.rewards()[:, 0])
+    return ArrayView(buffer, (), np.float32, lambda transitions: transitions.rewards()[:, 0])
 
 
 def dones(buffer: SumTreeReplayBuffer) -> ArrayView:
-    return DonesView(buffer, (), np.float32, lambda picks: picks.episodes()[2] != Ending.GOES_ON)
+    return DonesView(buffer, (), np.float32, lambda transitions: transitions.episodes()[2] != Ending.GOES_ON)
 
 
 def timeouts(buffer: SumTreeReplayBuffer) -> ArrayView:
-    return ArrayView(buffer, (), np.float32, lambda picks: np.isin(picks.episodes()[2], (Ending.TIMED_OUT, Ending.CUT)))
+    return ArrayView(
+        buffer, (), np.float32, lambda transitions: np.isin(transitions.episodes()[2], (Ending.TIMED_OUT, Ending.CUT))
+    )

@@ -105,8 +105,10 @@ def _own_blocks(
     size = steps_per_block(target._layout)
     for start in range(0, len(indices), size):
         with source._lock:
-            picks = source._memory.locate(indices[start : start + size])
-            obs, next_obs = picks.observations(picks)
-            extras = [picks.column(number) for number in columns]
-            block = Block(obs, next_obs, picks.column(0), picks.rewards(), endings[start : start + size], extras)
+            transitions = source._memory.locate(indices[start : start + size])
+            obs, next_obs = transitions.observations(transitions)
+            extras = [transitions.column(number) for number in columns]
+            block = Block(
+                obs, next_obs, transitions.column(0), transitions.rewards(), endings[start : start + size], extras
+            )
         yield block

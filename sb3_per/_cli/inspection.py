@@ -69,8 +69,8 @@ def _load(path: Path, resources: contextlib.ExitStack) -> tuple[SumTreeReplayBuf
 
 def _describe_stream(buffer: SumTreeReplayBuffer, name: str) -> dict[str, Any]:
     stream = buffer._memory.streams[buffer._router.number(name)]
-    picks = buffer._memory.locate(buffer.stored_indices(name))
-    _, follows, endings = picks.episodes()
+    transitions = buffer._memory.locate(buffer.stored_indices(name))
+    _, follows, endings = transitions.episodes()
 
     def spread(values: np.ndarray) -> dict[str, float] | None:
         values = values.astype(float)
@@ -83,8 +83,8 @@ def _describe_stream(buffer: SumTreeReplayBuffer, name: str) -> dict[str, Any]:
         "episodes": int((follows == 0).sum()),
         "terminations": int((endings == Ending.TERMINATED).sum()),
         "rewarded": stream.n_rewarded,
-        "rewards": spread(picks.rewards()),
-        "priorities": spread(picks.priorities()),
+        "rewards": spread(transitions.rewards()),
+        "priorities": spread(transitions.priorities()),
     }
 
 

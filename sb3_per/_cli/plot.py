@@ -64,8 +64,8 @@ def _picture(obs: np.ndarray, depth: int) -> np.ndarray | None:
 
 
 def _draw_surprises(figure: Any, buffer: SumTreeReplayBuffer, indices: np.ndarray) -> None:
-    picks = buffer._memory.locate(indices)
-    pairs = picks.observations(picks)
+    transitions = buffer._memory.locate(indices)
+    pairs = transitions.observations(transitions)
     fields = buffer._layout.observations
     largest = max(range(len(fields)), key=lambda number: fields[number].nbytes)
     if (keys := buffer._layout.keys) is not None:
@@ -83,5 +83,7 @@ def _draw_surprises(figure: Any, buffer: SumTreeReplayBuffer, indices: np.ndarra
             else:
                 ax.stairs(obs.reshape(-1).astype(float), fill=True)
             ax.set_xticks([])
-    for ax, priority, reward, done in zip(axes[0], picks.priorities(), picks.rewards(), picks.dones(), strict=True):
+    for ax, priority, reward, done in zip(
+        axes[0], transitions.priorities(), transitions.rewards(), transitions.dones(), strict=True
+    ):
         ax.set_title(f"priority {priority:.3g}\nreward {reward[0]:.3g}{', terminal' if done[0] else ''}", fontsize=10)

@@ -1,4 +1,5 @@
 # Raw access to NumPy arrays through the buffer protocol, so that no NumPy headers are needed.
+# Needs: nothing.
 
 cdef extern from *:
     """
@@ -14,6 +15,7 @@ cdef extern from *:
 cdef enum:
     CACHE_LINE = 64
     PAGE = 4096
+    LOOKAHEAD = 16  # how many items ahead a pass over many of them prefetches
 
 cdef object ndarray = np.ndarray
 cdef object new_array = np.empty

@@ -2,8 +2,9 @@
 # cython: cdivision=True, auto_pickle=False
 """The buffer's data structures, one per included file.
 
-They form one module so that the C compiler can inline across them. Every ``def`` checks what it is
-given; ``noexcept`` functions trust their callers. Nothing here locks: the buffer does.
+They form one module so that the C compiler can inline across them. Each says on its second line
+which of the earlier ones it needs. Every ``def`` checks what it is given; ``noexcept`` functions trust their
+callers. Nothing here locks: the store does.
 """
 
 cimport cython
@@ -22,20 +23,26 @@ import numpy as np
 
 include "arrays.pxi"
 
-# Which transition?
-include "tree.pxi"
-include "ranking.pxi"
-include "selector.pxi"
-
 # Where are the bytes?
-include "stacking.pxi"
-include "patches.pxi"
-include "frame_log.pxi"
-include "ring.pxi"
+include "storage/stacking.pxi"
+include "storage/patches.pxi"
+include "storage/frame_log.pxi"
+include "storage/ring.pxi"
+include "storage/writer.pxi"
+include "storage/steps.pxi"
 
-# What goes in, what comes out, and what ties the parts together.
-include "steps.pxi"
+# Which transition?
+include "selection/tree.pxi"
+include "selection/ranking.pxi"
+include "selection/rules.pxi"
+include "selection/selector.pxi"
+include "selection/chance.pxi"
+
+# One of each
 include "stream.pxi"
-include "picks.pxi"
-include "drawing.pxi"
-include "memory.pxi"
+
+# What comes out?
+include "batch/transitions.pxi"
+include "batch/drawing.pxi"
+
+include "core.pxi"

@@ -1,41 +1,22 @@
-# One stream: a ring, its selector, and the frame logs of the actors that feed it.
-
-cpdef enum Source:  # an env is its own number
-    ROLLOUTS = -1
-    BULK_LOADS = -2
-    MOST_ENVS = 65_000  # an actor's number must fit in Row.actor
+# One stream: a ring, its selector, and the frame logs of the writers that feed it.
+# Needs: arrays, storage/, selection/.
 
 cdef enum:
     COUNTER_BITS = 48  # an index is stream << 48 | counter
 
 
 @cython.final
-cdef class Actor:
-    """Whatever sends consecutive steps: an env, `add_rollout` or `add_from`."""
-
-    cdef int source
-    cdef uint16_t number
-    cdef readonly list logs  # one per observation key
-    cdef FrameLog first_log  # most have only one: this saves two hops per step
-    cdef int64_t open_step  # counter of its newest step if that did not end the episode, else -1
-    cdef int64_t newest_slot  # while a checkpoint is being read
-
-    cdef inline FrameLog log(self, Py_ssize_t key):
-        return <FrameLog>self.logs[key] if key else self.first_log
-
-
-@cython.final
 cdef class Stream:
     cdef Layout layout
-    cdef Rules rules
+    cdef PriorityRules rules
     cdef tuple stackings, codecs
-    cdef object shelf
-    cdef int64_t number, expected_actors
+    cdef object files
+    cdef int64_t number, expected_writers
     cdef double share
     cdef readonly Ring ring
     cdef Selector selector
-    cdef list actors
-    cdef dict actor_by_source
+    cdef list writers
+    cdef dict writer_by_source
     cdef readonly int64_t n_rewarded
     # Working values of one call to add
     cdef int64_t incoming
@@ -43,37 +24,38 @@ cdef class Stream:
     # Working values of one draw
     cdef double plain_share, rewarded_share
 
-    def __cinit__(self, Layout layout not None, Rules rules not None, tuple stackings not None, tuple codecs not None,
-                  shelf, int64_t number, int64_t capacity, double share, int64_t expected_actors, int64_t oldest):
-        self.layout, self.rules, self.stackings, self.codecs, self.shelf = layout, rules, stackings, codecs, shelf
-        self.number, self.share, self.expected_actors = number, share, max(expected_actors, 1)
+    def __cinit__(self, Layout layout not None, PriorityRules rules not None, tuple stackings not None,
+                  tuple codecs not None, files, int64_t number, int64_t capacity, double share,
+                  int64_t expected_writers, int64_t oldest):
+        self.layout, self.rules, self.stackings, self.codecs, self.files = layout, rules, stackings, codecs, files
+        self.number, self.share, self.expected_writers = number, share, max(expected_writers, 1)
         self.ring = Ring(capacity, layout.row_bytes, oldest)
         self.selector = Selector(rules)
-        self.actors, self.actor_by_source = [], {}
+        self.writers, self.writer_by_source = [], {}
 
-    cdef inline Actor env_actor(self, int env):
+    cdef inline Writer env_writer(self, int env):
         """Envs mostly join in order, which spares the lookup."""
-        if env < len(self.actors) and (<Actor>self.actors[env]).source == env:
-            return <Actor>self.actors[env]
-        return self.actor(env)
+        if env < len(self.writers) and (<Writer>self.writers[env]).source == env:
+            return <Writer>self.writers[env]
+        return self.writer(env)
 
-    cpdef Actor actor(self, int source):
-        cdef Actor actor = self.actor_by_source.get(source)
-        if actor is not None:
-            return actor
+    cpdef Writer writer(self, int source):
+        cdef Writer writer = self.writer_by_source.get(source)
+        if writer is not None:
+            return writer
         if not BULK_LOADS <= source < MOST_ENVS:
             raise ValueError(f"there is no env {source}")
-        actor = Actor()
-        actor.source, actor.number, actor.open_step, actor.newest_slot = source, len(self.actors), -1, -1
-        actor.logs = [FrameLog(stacking, codec, self.shelf, self.ring.capacity // self.expected_actors)
-                      for stacking, codec in zip(self.stackings, self.codecs)]
-        actor.first_log = actor.logs[0]
-        self.actors.append(actor)
-        self.actor_by_source[source] = actor
-        return actor
+        writer = Writer()
+        writer.source, writer.number, writer.open_step, writer.newest_slot = source, len(self.writers), -1, -1
+        writer.logs = [FrameLog(stacking, codec, self.files, self.ring.capacity // self.expected_writers)
+                       for stacking, codec in zip(self.stackings, self.codecs)]
+        writer.first_log = writer.logs[0]
+        self.writers.append(writer)
+        self.writer_by_source[source] = writer
+        return writer
 
     cdef inline FrameLog log_of(self, Row* row, Py_ssize_t key):
-        return (<Actor>self.actors[row.actor]).log(key)
+        return (<Writer>self.writers[row.writer]).log(key)
 
     cdef inline int64_t index_of(self, int64_t slot) noexcept:
         return self.number << COUNTER_BITS | (self.ring.oldest + self.ring.older_than(slot))
@@ -101,29 +83,29 @@ cdef class Stream:
         self.priority_for_new = self.selector.priority_for_new()
         self.incoming = 0
 
-    cdef inline int64_t append(self, Actor actor, bint follows, float reward, uint8_t ending, double priority,
+    cdef inline int64_t append(self, Writer writer, bint follows, float reward, uint8_t ending, double priority,
                                const int64_t* references, list columns, Py_ssize_t step) noexcept:
         cdef Py_ssize_t i, nbytes
         if self.ring.count == self.ring.capacity:
             self.evict()
-        cdef int64_t slot = self.ring.push(actor.open_step if follows else -1)
+        cdef int64_t slot = self.ring.push(writer.open_step if follows else -1)
         cdef Row* row = self.ring.row(slot)
         cdef bint rewarded = self.rules.is_rewarded(reward)
-        row.reward, row.ending, row.actor = reward, ending, actor.number
+        row.reward, row.ending, row.writer = reward, ending, writer.number
         for i in range(self.layout.n_keys):
             references_in(row)[i] = references[i]
         for i in range(len(columns)):
             nbytes = self.layout.offsets[i + 1] - self.layout.offsets[i]
             memcpy(<uint8_t*>row + self.layout.offsets[i], (<View>columns[i]).data + step * nbytes, nbytes)
-        actor.open_step = self.ring.oldest + self.ring.count - 1 if ending == GOES_ON else -1
+        writer.open_step = self.ring.oldest + self.ring.count - 1 if ending == GOES_ON else -1
         self.n_rewarded += rewarded
         self.selector.insert(slot, rewarded, priority)
         return slot
 
-    cdef void end_episode(self, Actor actor) noexcept:
-        if actor.open_step >= self.ring.oldest:
-            self.ring.row(self.ring.slot_of(actor.open_step)).ending = CUT
-        actor.open_step = -1
+    cdef void end_episode(self, Writer writer) noexcept:
+        if writer.open_step >= self.ring.oldest:
+            self.ring.row(self.ring.slot_of(writer.open_step)).ending = CUT
+        writer.open_step = -1
 
     @property
     def first_index(self):
@@ -132,10 +114,10 @@ cdef class Stream:
     @property
     def nbytes(self):
         cdef int64_t total = self.ring.rows.shape[0] * self.ring.rows.shape[1] + self.selector.nbytes()
-        cdef Actor actor
+        cdef Writer writer
         cdef FrameLog log
-        for actor in self.actors:
-            for log in actor.logs:
+        for writer in self.writers:
+            for log in writer.logs:
                 total += log.nbytes()
         return total
 
@@ -143,8 +125,8 @@ cdef class Stream:
 
     @property
     def sources(self):
-        """The actors that have transitions here."""
-        return [(<Actor>actor).source for actor in self.actors if (<Actor>actor).first_log.n_blocks]
+        """The writers that have transitions here."""
+        return [(<Writer>writer).source for writer in self.writers if (<Writer>writer).first_log.n_blocks]
 
     @property
     def rankings(self):
@@ -166,38 +148,38 @@ cdef class Stream:
     def restore_rows(self, const int32_t[::1] sources, const uint8_t[::1] follows, const uint8_t[::1] endings,
                      const float[::1] rewards, const double[::1] priorities, const int64_t[:, ::1] references, columns):
         cdef Py_ssize_t i, key, count = sources.shape[0]
-        cdef Actor actor
+        cdef Writer writer
         cdef list views = [exactly(column, field.dtype, count * field.nbytes)
                            for column, field in zip(columns, self.layout.columns, strict=True)]
         lengths = {follows.shape[0], endings.shape[0], rewards.shape[0], priorities.shape[0], references.shape[0]}
         if lengths != {count} or count > self.incoming or references.shape[1] != self.layout.n_keys:
             raise ValueError("a block of transitions has the wrong size")
         for i in range(count):
-            actor = self.actor_by_source.get(sources[i])
+            writer = self.writer_by_source.get(sources[i])
             if (
-                actor is None or follows[i] > (actor.open_step >= 0) or endings[i] > CUT or not isfinite(rewards[i])
+                writer is None or follows[i] > (writer.open_step >= 0) or endings[i] > CUT or not isfinite(rewards[i])
                 or bits_of(priorities[i]) > bits_of(self.rules.largest_priority)
             ):
-                raise ValueError("a transition has an impossible actor, link, ending, reward or priority")
+                raise ValueError("a transition has an impossible writer, link, ending, reward or priority")
             for key in range(self.layout.n_keys):
-                actor.log(key).check_reference(
+                writer.log(key).check_reference(
                     references[i, key],
-                    -1 if actor.newest_slot < 0 else references_in(self.ring.row(actor.newest_slot))[key],
+                    -1 if writer.newest_slot < 0 else references_in(self.ring.row(writer.newest_slot))[key],
                 )
-            actor.newest_slot = self.append(
-                actor, follows[i], rewards[i], endings[i], priorities[i], &references[i, 0], views, i
+            writer.newest_slot = self.append(
+                writer, follows[i], rewards[i], endings[i], priorities[i], &references[i, 0], views, i
             )
             self.incoming -= 1
 
     def finish_restore(self, list rankings not None):
-        cdef Actor actor
+        cdef Writer writer
         cdef Group group
         cdef Py_ssize_t key
-        for actor in self.actors:
-            if actor.newest_slot < 0:
+        for writer in self.writers:
+            if writer.newest_slot < 0:
                 raise ValueError("there are frames that no transition refers to")
             for key in range(self.layout.n_keys):
-                actor.log(key).restore_tail(references_in(self.ring.row(actor.newest_slot))[key])
+                writer.log(key).restore_tail(references_in(self.ring.row(writer.newest_slot))[key])
         if self.incoming or len(rankings) != len(self.rankings):
             raise ValueError("transitions or rankings are missing")
         for group, (ascending, writes) in zip(self.selector.groups(), rankings):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sb3_per import _checks
-from sb3_per._core.engine import Memory, Stream
+from sb3_per._core.engine import Core, Stream
 from sb3_per._files.container import Reader, Writer
 
 _BLOCK_BYTES = 2**17  # small, so that saving and loading take little memory
@@ -17,32 +17,38 @@ _RANKS_PER_BLOCK = 2**14
 _BYTES_PER_TRANSITION = 18  # besides references and columns
 
 
-def describe_stream(memory: Memory, stream: Stream) -> dict[str, Any]:
+def describe_stream(memory: Core, stream: Stream) -> dict[str, Any]:
     return {
         "oldest": stream.ring.oldest,
         "count": stream.ring.count,
         "evicted": stream.ring.evicted,
         "transitions_per_block": max(_BLOCK_BYTES // memory.layout.row_bytes, 1),
         "actors": [
-            {"source": source, "blocks": [log.n_blocks for log in stream.actor(source).logs]}
+            {"source": source, "blocks": [log.n_blocks for log in stream.writer(source).logs]}
             for source in stream.sources
         ],
         "rankings": [{"count": len(ascending), "writes": writes} for ascending, writes in stream.rankings],
     }
 
 
-def write_stream(writer: Writer, memory: Memory, stream: Stream, described: dict[str, Any]) -> None:
+def write_stream(writer: Writer, memory: Core, stream: Stream, described: dict[str, Any]) -> None:
     for actor in described["actors"]:
-        for log in stream.actor(actor["source"]).logs:
+        for log in stream.writer(actor["source"]).logs:
             for number in range(log.n_blocks):
                 n_frames, packed, data = log.block(number)
                 writer.block(_FRAMES_HEADER.pack(n_frames, packed) + data)
 
     stop, size = stream.first_index + stream.ring.count, described["transitions_per_block"]
     for start in range(stream.first_index, stop, size):
-        picks = memory.locate(np.arange(start, min(start + size, stop), dtype=np.int64))
-        columns = map(picks.column, range(len(memory.layout.columns)))
-        for array in (*picks.episodes(), picks.rewards(), picks.priorities(), picks.saved_references(), *columns):
+        transitions = memory.locate(np.arange(start, min(start + size, stop), dtype=np.int64))
+        columns = map(transitions.column, range(len(memory.layout.columns)))
+        for array in (
+            *transitions.episodes(),
+            transitions.rewards(),
+            transitions.priorities(),
+            transitions.saved_references(),
+            *columns,
+        ):
             writer.array(array)
 
     for ascending, _ in stream.rankings:
@@ -50,9 +56,9 @@ def write_stream(writer: Writer, memory: Memory, stream: Stream, described: dict
             writer.array(ascending[start : start + _RANKS_PER_BLOCK])
 
 
-def read_stream(reader: Reader, memory: Memory, stream: Stream, described: dict[str, Any]) -> None:
+def read_stream(reader: Reader, memory: Core, stream: Stream, described: dict[str, Any]) -> None:
     for actor in described["actors"]:
-        for log, n_blocks in zip(stream.actor(actor["source"]).logs, actor["blocks"], strict=True):
+        for log, n_blocks in zip(stream.writer(actor["source"]).logs, actor["blocks"], strict=True):
             for _ in range(_checks.integer("a count of blocks", n_blocks, 1, 2**62)):
                 block = reader.block()
                 n_frames, packed = _FRAMES_HEADER.unpack_from(block)

@@ -1,4 +1,5 @@
-# The frames of one actor and one observation key, in the order they came.
+# The frames of one writer and one observation key, in the order they came.
+# Needs: arrays, stacking, patches.
 
 cdef enum:
     LARGEST_CHUNK = 256 * 1024
@@ -46,11 +47,11 @@ cdef struct Chunk:
     bint packed
 
 
-cdef int chunk_shift(Py_ssize_t frame_bytes, int64_t frames_per_actor, bint compress) noexcept:
+cdef int chunk_shift(Py_ssize_t frame_bytes, int64_t frames_per_writer, bint compress) noexcept:
     """log2 of the frames in a chunk. A log wastes up to two chunks, so short logs get small ones."""
     cdef int shift = 0
     frame_bytes = max(frame_bytes, 1)  # a Dict may have an empty part
-    cdef int64_t goal = max(min(frames_per_actor * frame_bytes // 32, LARGEST_CHUNK), SMALLEST_CHUNK)
+    cdef int64_t goal = max(min(frames_per_writer * frame_bytes // 32, LARGEST_CHUNK), SMALLEST_CHUNK)
     if compress:
         goal = max(PACKED_FRAMES * <int64_t>frame_bytes, 2 * SMALLEST_PACKED_CHUNK - 1)
     while <int64_t>frame_bytes << (shift + 1) <= min(goal, 1 << 28):
@@ -67,7 +68,7 @@ cdef class FrameLog:
 
     cdef Stacking stacking
     cdef Codec codec  # None unless compressing
-    cdef object shelf  # None unless on disk
+    cdef object files  # None unless on disk
     cdef Py_ssize_t frame_bytes, depth
     cdef int shift
     # Chunk number n is chunks[n - origin]. Those from `first` up to `past` exist.
@@ -82,12 +83,12 @@ cdef class FrameLog:
     cdef Scratch tail_copy  # None if it is a single frame that stays where it is
     cdef int64_t chunk_bytes
 
-    def __cinit__(self, Stacking stacking not None, Codec codec, shelf, int64_t frames_per_actor):
-        self.stacking, self.codec, self.shelf = stacking, codec, shelf
+    def __cinit__(self, Stacking stacking not None, Codec codec, files, int64_t frames_per_writer):
+        self.stacking, self.codec, self.files = stacking, codec, files
         self.frame_bytes, self.depth = stacking.frame_bytes, stacking.depth
-        self.shift = chunk_shift(self.frame_bytes, frames_per_actor, codec is not None)
+        self.shift = chunk_shift(self.frame_bytes, frames_per_writer, codec is not None)
         self.axis = self.committed_axis = stacking.likely_axis
-        if self.depth > 1 or codec is not None or shelf is not None:
+        if self.depth > 1 or codec is not None or files is not None:
             self.tail_copy = scratch(stacking.nbytes)
 
     def __dealloc__(self):
@@ -192,7 +193,7 @@ cdef class FrameLog:
             self.drop(self.chunk(self.past))
 
     cdef inline void release(self, int64_t reference) noexcept:
-        """Free what only this transition, the actor's oldest, still needed."""
+        """Free what only this transition, the writer's oldest, still needed."""
         cdef int64_t needed = self.next_position_of(reference)
         if needed + self.depth == self.end:  # it was the newest too
             needed = self.end = self.past << self.shift
@@ -206,7 +207,7 @@ cdef class FrameLog:
     cdef inline int seal(self) except -1:
         """Compress full chunks and move them to disk. After a failure it can simply be called again."""
         cdef bytes packed
-        while (self.codec is not None or self.shelf is not None) and self.sealed < self.committed_end >> self.shift:
+        while (self.codec is not None or self.files is not None) and self.sealed < self.committed_end >> self.shift:
             packed = None if self.codec is None else self.codec.pack(self.chunk(self.sealed).data, 1 << self.shift)
             self.seal_next(packed)
         return 0
@@ -217,8 +218,8 @@ cdef class FrameLog:
         cdef Segment segment
         if packed is not None:
             final.size, final.packed = <uint32_t>len(packed), True
-        if self.shelf is not None:
-            segment, final.offset = self.shelf.write(packed or final.data[:final.size], 1 << self.shift)
+        if self.files is not None:
+            segment, final.offset = self.files.write(packed or final.data[:final.size], 1 << self.shift)
             if number != self.sealed:  # a signal handler added steps during the write
                 return 0
             final.data, final.segment = NULL, <void*>segment
@@ -238,7 +239,7 @@ cdef class FrameLog:
     cdef bytes stored_bytes(self, Chunk* chunk, Py_ssize_t start, Py_ssize_t size):
         if chunk.data != NULL:
             return chunk.data[start:start + size]
-        cdef bytes data = self.shelf.read(<Segment>chunk.segment, chunk.offset + start, size)
+        cdef bytes data = self.files.read(<Segment>chunk.segment, chunk.offset + start, size)
         if len(data) != size:
             raise OSError("one of the replay buffer's working files was cut short by something else")
         return data
@@ -373,7 +374,7 @@ cdef class FrameLog:
         self.seal()
 
     cdef int check_reference(self, int64_t reference, int64_t previous) except -1:
-        """`previous` is the actor's reference before this one, or -1."""
+        """`previous` is the writer's reference before this one, or -1."""
         if (
             position_of(reference) < (0 if previous < 0 else self.next_position_of(previous))
             or self.next_position_of(reference) + self.depth > self.end

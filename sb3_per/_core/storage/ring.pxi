@@ -1,4 +1,5 @@
 # The transitions of one stream, oldest to newest, linked along their episodes.
+# Needs: arrays.
 
 cpdef enum Ending:
     GOES_ON
@@ -11,7 +12,7 @@ cdef struct Row:  # followed by one frame reference per observation key, then by
     float reward
     uint32_t back  # distance to the episode's previous step; 0 if none
     uint32_t ahead  # distance to its next step; 0 if none
-    uint16_t actor
+    uint16_t writer
     uint8_t ending
 
 

@@ -1,21 +1,22 @@
 # Chosen transitions, the windows around them, and the arrays they are read into.
+# Needs: arrays, storage/, stream.
 
-cdef struct Pick:
+cdef struct Choice:
     void* stream  # NULL for a step that is missing from a sequence
     int64_t slot
     double weight
 
 
-cdef inline Row* row_of(Pick* pick) noexcept:
-    return (<Stream>pick.stream).ring.row(pick.slot)
+cdef inline Row* row_of(Choice* choice) noexcept:
+    return (<Stream>choice.stream).ring.row(choice.slot)
 
 
 @cython.final
 @cython.freelist(4)
-cdef class Picks:
+cdef class Transitions:
     """Valid until the next add. Each method returns new arrays that start with the axes in `shape`."""
 
-    cdef Pick* picks
+    cdef Choice* choices
     cdef Py_ssize_t count
     cdef tuple shape
     cdef Layout layout
@@ -23,10 +24,10 @@ cdef class Picks:
     cdef readonly double mean_age, rewarded_share  # of a drawn batch, when it was drawn
 
     def __dealloc__(self):
-        free(self.picks)
+        free(self.choices)
 
-    cdef Picks sibling(self, Py_ssize_t count, tuple shape):
-        return new_picks(self.owners, self.layout, count, shape)
+    cdef Transitions sibling(self, Py_ssize_t count, tuple shape):
+        return new_transitions(self.owners, self.layout, count, shape)
 
     cdef inline View blank_column(self):
         return blank(self.shape + (1,), FLOAT32)
@@ -34,23 +35,23 @@ cdef class Picks:
     cdef void prefetch_rows(self) noexcept:
         cdef Py_ssize_t i
         for i in range(self.count):
-            prefetch_start(<uint8_t*>row_of(&self.picks[i]), self.layout.row_bytes)
+            prefetch_start(<uint8_t*>row_of(&self.choices[i]), self.layout.row_bytes)
 
     cdef void tally(self) noexcept:
         cdef int64_t ages = 0, rewarded = 0
         cdef Py_ssize_t i
         cdef Stream stream
         for i in range(self.count):
-            stream = <Stream>self.picks[i].stream
-            ages += stream.ring.count - 1 - stream.ring.older_than(self.picks[i].slot)
-            rewarded += stream.rules.is_rewarded(row_of(&self.picks[i]).reward)
+            stream = <Stream>self.choices[i].stream
+            ages += stream.ring.count - 1 - stream.ring.older_than(self.choices[i].slot)
+            rewarded += stream.rules.is_rewarded(row_of(&self.choices[i]).reward)
         self.mean_age, self.rewarded_share = <double>ages / self.count, <double>rewarded / self.count
 
     # Windows
 
     def windows(self, Py_ssize_t n_steps, double gamma, normalize):
         """(last steps, returns, discounts) over up to `n_steps`. `normalize` maps an array of rewards."""
-        cdef Picks ends = self.sibling(self.count, self.shape)
+        cdef Transitions ends = self.sibling(self.count, self.shape)
         self.prefetch_windows(n_steps)
         cdef View returns = self.blank_column(), discounts = self.blank_column()
         cdef const float[::1] normalized = None
@@ -62,9 +63,9 @@ cdef class Picks:
             rewards = self.rewards_ahead(n_steps)
             normalized = np.ascontiguousarray(normalize(rewards), FLOAT32).reshape(len(rewards))
         for i in range(self.count):
-            ring = (<Stream>self.picks[i].stream).ring
-            ends.picks[i] = self.picks[i]
-            slot, total, discount, taken = self.picks[i].slot, 0, 1, 0
+            ring = (<Stream>self.choices[i].stream).ring
+            ends.choices[i] = self.choices[i]
+            slot, total, discount, taken = self.choices[i].slot, 0, 1, 0
             while slot >= 0 and taken < n_steps:
                 if normalize is None:
                     total += discount * ring.row(slot).reward
@@ -73,7 +74,7 @@ cdef class Picks:
                 discount *= gamma
                 seen += 1
                 taken += 1
-                ends.picks[i].slot = slot
+                ends.choices[i].slot = slot
                 slot = ring.next_step(slot)
             (<float*>returns.data)[i], (<float*>discounts.data)[i] = total, discount
         return ends, returns.array, discounts.array
@@ -84,7 +85,7 @@ cdef class Picks:
         cdef int64_t slot, spacing
         cdef Ring ring
         for i in range(self.count):
-            ring, slot = (<Stream>self.picks[i].stream).ring, self.picks[i].slot
+            ring, slot = (<Stream>self.choices[i].stream).ring, self.choices[i].slot
             spacing = ring.row(slot).ahead
             for _ in range(min(n_steps, 8) - 1):
                 slot = min(ring.moved(slot, spacing), ring.count - 1)
@@ -97,7 +98,7 @@ cdef class Picks:
         cdef int64_t slot
         cdef Ring ring
         for i in range(self.count):
-            ring, slot = (<Stream>self.picks[i].stream).ring, self.picks[i].slot
+            ring, slot = (<Stream>self.choices[i].stream).ring, self.choices[i].slot
             for _ in range(n_steps):
                 rewards[seen, 0] = ring.row(slot).reward
                 seen += 1
@@ -107,25 +108,25 @@ cdef class Picks:
         return np.asarray(rewards)[:seen]
 
     def histories(self, Py_ssize_t length):
-        """(steps, mask): for each pick, the `length` steps of its episode that end with it."""
+        """(steps, mask): for each choice, the `length` steps of its episode that end with it."""
         cdef View mask = blank((self.count, length), BOOL)
-        cdef Picks steps = self.sibling(self.count * length, (self.count, length))
+        cdef Transitions steps = self.sibling(self.count * length, (self.count, length))
         cdef Py_ssize_t i, at
-        cdef Pick pick
+        cdef Choice choice
         for i in range(self.count):
-            pick = self.picks[i]
+            choice = self.choices[i]
             for at in range((i + 1) * length - 1, i * length - 1, -1):
-                steps.picks[at] = pick
-                mask.data[at] = pick.stream != NULL
-                if pick.stream != NULL:
-                    pick.slot = (<Stream>pick.stream).ring.previous_step(pick.slot)
-                    if pick.slot < 0:
-                        pick.stream = NULL
+                steps.choices[at] = choice
+                mask.data[at] = choice.stream != NULL
+                if choice.stream != NULL:
+                    choice.slot = (<Stream>choice.stream).ring.previous_step(choice.slot)
+                    if choice.slot < 0:
+                        choice.stream = NULL
         return steps, mask.array
 
     # Fields
 
-    def observations(self, Picks ends not None):
+    def observations(self, Transitions ends not None):
         """(the obs of these steps, the next_obs of `ends`, which lie in the same episodes)."""
         if ends.count != self.count:
             raise ValueError("every step needs an end")
@@ -136,7 +137,7 @@ cdef class Picks:
             obs[name], next_obs[name] = self.read_key(key, ends)
         return obs, next_obs
 
-    cdef tuple read_key(self, Py_ssize_t key, Picks ends):
+    cdef tuple read_key(self, Py_ssize_t key, Transitions ends):
         cdef Field field = self.layout.observations[key]
         cdef tuple shape = self.shape + field.shape
         cdef View obs = blank(shape, field.dtype), next_obs = blank(shape, field.dtype)
@@ -144,20 +145,20 @@ cdef class Picks:
         cdef Py_ssize_t lead = 1 if nbytes > PAGE else LOOKAHEAD  # how many rows earlier to prefetch
         cdef Row* row
         for i in range(-lead, self.count):
-            if i + lead < self.count and self.picks[i + lead].stream != NULL:
-                row = row_of(&self.picks[i + lead])
-                (<Stream>self.picks[i + lead].stream).log_of(row, key).prefetch_pair(
-                    references_in(row)[key], references_in(row_of(&ends.picks[i + lead]))[key]
+            if i + lead < self.count and self.choices[i + lead].stream != NULL:
+                row = row_of(&self.choices[i + lead])
+                (<Stream>self.choices[i + lead].stream).log_of(row, key).prefetch_pair(
+                    references_in(row)[key], references_in(row_of(&ends.choices[i + lead]))[key]
                 )
             if i < 0:
                 continue
-            if self.picks[i].stream == NULL:
+            if self.choices[i].stream == NULL:
                 memset(obs.data + i * nbytes, 0, nbytes)
                 memset(next_obs.data + i * nbytes, 0, nbytes)
             else:
-                row = row_of(&self.picks[i])
-                (<Stream>self.picks[i].stream).log_of(row, key).read_pair(
-                    references_in(row)[key], references_in(row_of(&ends.picks[i]))[key],
+                row = row_of(&self.choices[i])
+                (<Stream>self.choices[i].stream).log_of(row, key).read_pair(
+                    references_in(row)[key], references_in(row_of(&ends.choices[i]))[key],
                     obs.data + i * nbytes, next_obs.data + i * nbytes,
                 )
         return obs.array, next_obs.array
@@ -169,24 +170,24 @@ cdef class Picks:
         cdef View out = blank(self.shape + field.shape, field.dtype)
         cdef Py_ssize_t i, nbytes = field.nbytes, offset = self.layout.offsets[number]
         for i in range(self.count):
-            if self.picks[i].stream == NULL:
+            if self.choices[i].stream == NULL:
                 memset(out.data + i * nbytes, 0, nbytes)
             else:
-                memcpy(out.data + i * nbytes, <uint8_t*>row_of(&self.picks[i]) + offset, nbytes)
+                memcpy(out.data + i * nbytes, <uint8_t*>row_of(&self.choices[i]) + offset, nbytes)
         return out.array
 
     def rewards(self):
         cdef View out = self.blank_column()
         cdef Py_ssize_t i
         for i in range(self.count):
-            (<float*>out.data)[i] = 0 if self.picks[i].stream == NULL else row_of(&self.picks[i]).reward
+            (<float*>out.data)[i] = 0 if self.choices[i].stream == NULL else row_of(&self.choices[i]).reward
         return out.array
 
     def dones(self):
         cdef View out = self.blank_column()
         cdef Py_ssize_t i
         for i in range(self.count):
-            (<float*>out.data)[i] = self.picks[i].stream != NULL and row_of(&self.picks[i]).ending == TERMINATED
+            (<float*>out.data)[i] = self.choices[i].stream != NULL and row_of(&self.choices[i]).ending == TERMINATED
         return out.array
 
     # The rest is for drawn or looked-up transitions, of which none is missing.
@@ -196,16 +197,16 @@ cdef class Picks:
         cdef View weights = self.blank_column(), indices = blank(self.count, INT64), streams = blank(self.count, INT64)
         cdef Py_ssize_t i
         for i in range(self.count):
-            (<float*>weights.data)[i] = self.picks[i].weight
-            (<int64_t*>indices.data)[i] = (<Stream>self.picks[i].stream).index_of(self.picks[i].slot)
-            (<int64_t*>streams.data)[i] = (<Stream>self.picks[i].stream).number
+            (<float*>weights.data)[i] = self.choices[i].weight
+            (<int64_t*>indices.data)[i] = (<Stream>self.choices[i].stream).index_of(self.choices[i].slot)
+            (<int64_t*>streams.data)[i] = (<Stream>self.choices[i].stream).number
         return weights.array, indices.array, streams.array
 
     def priorities(self):
         cdef View out = blank(self.count, FLOAT64)
         cdef Py_ssize_t i
         for i in range(self.count):
-            (<double*>out.data)[i] = (<Stream>self.picks[i].stream).selector.priorities.get(self.picks[i].slot)
+            (<double*>out.data)[i] = (<Stream>self.choices[i].stream).selector.priorities.get(self.choices[i].slot)
         return out.array
 
     def episodes(self):
@@ -215,10 +216,10 @@ cdef class Picks:
         cdef Py_ssize_t i
         cdef Stream stream
         for i in range(self.count):
-            stream = <Stream>self.picks[i].stream
-            (<int32_t*>sources.data)[i] = (<Actor>stream.actors[row_of(&self.picks[i]).actor]).source
-            follows.data[i] = stream.ring.previous_step(self.picks[i].slot) >= 0
-            endings.data[i] = row_of(&self.picks[i]).ending
+            stream = <Stream>self.choices[i].stream
+            (<int32_t*>sources.data)[i] = (<Writer>stream.writers[row_of(&self.choices[i]).writer]).source
+            follows.data[i] = stream.ring.previous_step(self.choices[i].slot) >= 0
+            endings.data[i] = row_of(&self.choices[i]).ending
         return sources.array, follows.array, endings.array
 
     def saved_references(self):
@@ -226,16 +227,16 @@ cdef class Picks:
         cdef Py_ssize_t i, key
         cdef Row* row
         for i in range(self.count):
-            row = row_of(&self.picks[i])
+            row = row_of(&self.choices[i])
             for key in range(self.layout.n_keys):
-                references[i, key] = (<Stream>self.picks[i].stream).log_of(row, key).saved_reference(
+                references[i, key] = (<Stream>self.choices[i].stream).log_of(row, key).saved_reference(
                     references_in(row)[key]
                 )
         return np.asarray(references)
 
 
-cdef Picks new_picks(list owners, Layout layout, Py_ssize_t count, tuple shape):
-    cdef Picks picks = Picks.__new__(Picks)
-    picks.picks = <Pick*>allocate(count * sizeof(Pick))
-    picks.owners, picks.layout, picks.count, picks.shape = owners, layout, count, shape
-    return picks
+cdef Transitions new_transitions(list owners, Layout layout, Py_ssize_t count, tuple shape):
+    cdef Transitions transitions = Transitions.__new__(Transitions)
+    transitions.choices = <Choice*>allocate(count * sizeof(Choice))
+    transitions.owners, transitions.layout, transitions.count, transitions.shape = owners, layout, count, shape
+    return transitions

@@ -1,31 +1,33 @@
-# All streams together: what the buffer calls.
+# All streams together: what the store calls.
+# Needs: arrays, storage/, selection/, stream, batch/.
 
 cdef struct Placement:  # where one step of an add goes
     void* stream  # NULL if the step is skipped
-    void* actor
+    void* writer
     double priority  # negative if it has none of its own
     bint follows
 
 
 @cython.final
-cdef class Memory:
+cdef class Core:
     cdef readonly Layout layout
-    cdef readonly Rules rules
+    cdef readonly PriorityRules rules
     cdef readonly list streams
     cdef readonly tuple stackings
     cdef readonly object bit_generator
     cdef BitGenerator* generator
     cdef readonly bint lacks_overlap  # some stacked key mostly fails to share frames
 
-    def __cinit__(self, Layout layout not None, Rules rules not None, depths, bint compress, streams, bit_generator):
-        """`streams` holds (shelf, capacity, share, expected actors, first counter) for each."""
+    def __cinit__(self, Layout layout not None, PriorityRules rules not None, depths, bint compress, streams,
+                  bit_generator):
+        """`streams` holds (files, capacity, share, expected writers, first counter) for each."""
         self.layout, self.rules, self.bit_generator = layout, rules, bit_generator
         self.generator = <BitGenerator*>PyCapsule_GetPointer(bit_generator.capsule, "BitGenerator")
         self.stackings = tuple([Stacking(field.shape, field.nbytes, depth)
                                 for field, depth in zip(layout.observations, depths, strict=True)])
         codecs = tuple([Codec(stacking.frame_bytes) if compress else None for stacking in self.stackings])
-        self.streams = [Stream(layout, rules, self.stackings, codecs, shelf, number, capacity, share, actors, oldest)
-                        for number, (shelf, capacity, share, actors, oldest) in enumerate(streams)]
+        self.streams = [Stream(layout, rules, self.stackings, codecs, files, number, capacity, share, writers, oldest)
+                        for number, (files, capacity, share, writers, oldest) in enumerate(streams)]
 
     cdef inline Stream stream(self, Py_ssize_t number):
         if not 0 <= number < len(self.streams):
@@ -59,14 +61,14 @@ cdef class Memory:
         self.commit(steps, placements, <int64_t*>references.data)
 
     cdef int place(self, Steps steps, targets, source, Placement* placements) except -1:
-        """Check each step and find its actor. Work left from earlier adds is done here, where it may fail."""
+        """Check each step and find its writer. Work left from earlier adds is done here, where it may fail."""
         cdef list numbers = targets if type(targets) is list else None
         cdef Stream stream = self.stream(targets) if numbers is None else None
-        cdef Actor actor = None
+        cdef Writer writer = None
         cdef FrameLog log
         cdef Py_ssize_t i, key, number
         if steps.layout is not self.layout or (numbers is not None and (len(numbers) != steps.count or source)):
-            raise ValueError("the steps do not match this memory")
+            raise ValueError("the steps do not match this core")
         for i in range(steps.count):
             placements[i].stream = NULL
             if numbers is not None:
@@ -76,13 +78,13 @@ cdef class Memory:
                 stream = self.stream(number)
             if not isfinite(steps.reward(i)):
                 raise ValueError(f"reward must be finite as float32, got {steps.reward(i)} at position {i}")
-            if source is None or actor is None:
-                actor = stream.env_actor(<int>i) if source is None else stream.actor(source)
+            if source is None or writer is None:
+                writer = stream.env_writer(<int>i) if source is None else stream.writer(source)
                 for key in range(self.layout.n_keys):
-                    log = actor.log(key)
+                    log = writer.log(key)
                     log.seal()
                     log.prefetch_end()
-            placements[i].stream, placements[i].actor = <void*>stream, <void*>actor
+            placements[i].stream, placements[i].writer = <void*>stream, <void*>writer
             placements[i].priority = -1 if steps.errors is None else self.rules.priority_of(steps.error(i))
         return 0
 
@@ -101,7 +103,7 @@ cdef class Memory:
             (<Stream>placements[i].stream).reserve((<Stream>placements[i].stream).incoming)
             placements[i].follows = True
             for key in range(n_keys):
-                log = (<Actor>placements[i].actor).log(key)
+                log = (<Writer>placements[i].writer).log(key)
                 offset = i * log.stacking.nbytes
                 obs = (<View>steps.obs[key]).data + offset
                 has_obs = log.ends_with(obs)
@@ -115,7 +117,7 @@ cdef class Memory:
             if placements[i].stream != NULL:
                 (<Stream>placements[i].stream).incoming = 0
                 for key in range(self.layout.n_keys):
-                    (<Actor>placements[i].actor).log(key).roll_back()
+                    (<Writer>placements[i].writer).log(key).roll_back()
 
     cdef void commit(self, Steps steps, Placement* placements, const int64_t* references) noexcept:
         """Allocates nothing and runs no Python code, so neither an error nor Ctrl-C can split it."""
@@ -131,12 +133,12 @@ cdef class Memory:
             if stream.incoming:
                 stream.make_room()
             stream.append(
-                <Actor>placement.actor, placement.follows, steps.reward(i), ending,
+                <Writer>placement.writer, placement.follows, steps.reward(i), ending,
                 stream.priority_for_new if placement.priority < 0 else placement.priority,
                 references + i * n_keys, steps.columns, i,
             )
             for key in range(n_keys):
-                (<Actor>placement.actor).log(key).commit()
+                (<Writer>placement.writer).log(key).commit()
                 if ending == GOES_ON:  # VecNormalize distorts an episode's last stack
                     self.count_overlap(<Stacking>self.stackings[key], references[i * n_keys + key])
 
@@ -150,16 +152,16 @@ cdef class Memory:
     def seal(self, Py_ssize_t stream, int source):
         """Compress and write out now what the next add from this source would."""
         cdef FrameLog log
-        for log in self.stream(stream).actor(source).logs:
+        for log in self.stream(stream).writer(source).logs:
             log.seal()
 
     def end_episodes(self, source=None):
         cdef Stream stream
-        cdef Actor actor
+        cdef Writer writer
         for stream in self.streams:
-            for actor in stream.actors:
-                if source is None or actor.source == source:
-                    stream.end_episode(actor)
+            for writer in stream.writers:
+                if source is None or writer.source == source:
+                    stream.end_episode(writer)
 
     # Choosing
 
@@ -167,36 +169,36 @@ cdef class Memory:
         """`count` transitions from one stream, or from all if it is -1, that end `length` steps each."""
         if not 0 < count < 2**31:
             raise ValueError(f"cannot draw {count} transitions")
-        cdef Picks picks = new_picks(self.streams, self.layout, count, (count,))
+        cdef Transitions transitions = new_transitions(self.streams, self.layout, count, (count,))
         cdef Draw draw = Draw.__new__(Draw)
         draw.streams = self.streams if stream < 0 else [self.stream(stream)]
         draw.rules, draw.generator = self.rules, self.generator
         draw.count, draw.uniform, draw.length = count, uniform, length
         draw.slots, draw.chances = scratch(count * sizeof(int64_t)), scratch(count * sizeof(double))
-        while not draw.fill(picks.picks):
+        while not draw.fill(transitions.choices):
             pass
-        picks.prefetch_rows()
-        draw.weigh(picks.picks, beta, self.streams)
-        draw.shuffle(picks.picks)
-        picks.tally()
-        return picks
+        transitions.prefetch_rows()
+        draw.weigh(transitions.choices, beta, self.streams)
+        draw.shuffle(transitions.choices)
+        transitions.tally()
+        return transitions
 
-    cdef inline bint find(self, int64_t index, Pick* pick) except -1:
+    cdef inline bint find(self, int64_t index, Choice* choice) except -1:
         """False if the transition has been evicted."""
         cdef int64_t number = index >> COUNTER_BITS, counter = index & ((<int64_t>1 << COUNTER_BITS) - 1)
         cdef Ring ring = (<Stream>self.streams[number]).ring if 0 <= number < len(self.streams) else None
         if ring is None or counter >= ring.oldest + ring.count:
             raise UnknownIndexError(f"indices must come from this buffer, which never issued {index}")
-        pick.stream, pick.slot, pick.weight = <void*>self.streams[number], ring.slot_of(counter), 1
+        choice.stream, choice.slot, choice.weight = <void*>self.streams[number], ring.slot_of(counter), 1
         return counter >= ring.oldest
 
     def locate(self, const int64_t[::1] indices):
         cdef Py_ssize_t i, count = indices.shape[0]
-        cdef Picks picks = new_picks(self.streams, self.layout, count, (count,))
+        cdef Transitions transitions = new_transitions(self.streams, self.layout, count, (count,))
         for i in range(count):
-            if not self.find(indices[i], picks.picks + i):
+            if not self.find(indices[i], transitions.choices + i):
                 raise IndexError(f"the transition with index {indices[i]} is no longer in the buffer")
-        return picks
+        return transitions
 
     # Priorities
 
@@ -210,22 +212,22 @@ cdef class Memory:
         cdef Py_ssize_t i, count = index_view.buffer.shape[0]
         if error_view.buffer.shape[0] != count:
             raise ValueError(f"errors must have one value per index: got {len(errors)} errors for {count} indices")
-        cdef Scratch found = scratch(count * sizeof(Pick))
-        cdef Pick* picks = <Pick*>found.data
+        cdef Scratch found = scratch(count * sizeof(Choice))
+        cdef Choice* choices = <Choice*>found.data
         cdef Py_ssize_t held = 0
         cdef double error, priority
         for i in range(count):
             error = (<float*>error_view.data)[i] if is_single else (<double*>error_view.data)[i]
             priority = self.rules.priority_of(error)
-            if self.find((<int64_t*>index_view.data)[i], picks + held):
-                picks[held].weight = priority
-                (<Stream>picks[held].stream).selector.prefetch_update(picks[held].slot, priority)
+            if self.find((<int64_t*>index_view.data)[i], choices + held):
+                choices[held].weight = priority
+                (<Stream>choices[held].stream).selector.prefetch_update(choices[held].slot, priority)
                 held += 1
         if self.rules.prioritization == RANK:
             for i in range(held):
-                (<Stream>picks[i].stream).selector.prefetch_rank(picks[i].slot, picks[i].weight)
+                (<Stream>choices[i].stream).selector.prefetch_rank(choices[i].slot, choices[i].weight)
         for i in range(held):
-            (<Stream>picks[i].stream).selector.update(picks[i].slot, picks[i].weight)
+            (<Stream>choices[i].stream).selector.update(choices[i].slot, choices[i].weight)
         return True
 
     @property

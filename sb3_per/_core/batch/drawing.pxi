@@ -1,4 +1,5 @@
 # One batch: how many rows each group gets, which ones, and with what weights.
+# Needs: arrays, storage/, selection/, stream, transitions.
 
 cdef enum:
     MOST_REDRAWS = 16  # of a window that is too short, before all are scanned
@@ -8,7 +9,7 @@ cdef enum:
 @cython.freelist(2)
 cdef class Draw:
     cdef list streams  # those that take part
-    cdef Rules rules
+    cdef PriorityRules rules
     cdef BitGenerator* generator
     cdef bint uniform
     cdef Py_ssize_t length  # every window must have this many steps
@@ -31,7 +32,7 @@ cdef class Draw:
         stream.plain_share = 1 - stream.rewarded_share if plain else 0
         return plain or rewarded
 
-    cdef bint fill(self, Pick* picks) except -1:
+    cdef bint fill(self, Choice* choices) except -1:
         """Draw the batch, with N * P(i) in place of weights. False if a group turned out barren."""
         cdef double total = 0, reached = 0, start, end, offset
         cdef Py_ssize_t n_giving = 0, at = 0, middle, stop
@@ -58,8 +59,8 @@ cdef class Draw:
             if stream.rewarded_share > 0:
                 middle = min(self.rows_up_to(start + (end - start) * stream.plain_share, offset), stop)
             if not (
-                self.take(stream, stream.selector.plain, stream.plain_share, picks + at, middle - at)
-                and self.take(stream, stream.selector.rewarded, stream.rewarded_share, picks + middle, stop - middle)
+                self.take(stream, stream.selector.plain, stream.plain_share, choices + at, middle - at)
+                and self.take(stream, stream.selector.rewarded, stream.rewarded_share, choices + middle, stop - middle)
             ):
                 return False
             at = stop
@@ -68,7 +69,7 @@ cdef class Draw:
     cdef inline Py_ssize_t rows_up_to(self, double fraction, double offset) noexcept:
         return self.count if fraction >= 1 else min(<Py_ssize_t>(fraction * self.count + offset), self.count)
 
-    cdef bint take(self, Stream stream, Group group, double share, Pick* picks, Py_ssize_t count) except -1:
+    cdef bint take(self, Stream stream, Group group, double share, Choice* choices, Py_ssize_t count) except -1:
         cdef int64_t* slots = <int64_t*>self.slots.data
         cdef double* chances = <double*>self.chances.data
         cdef Py_ssize_t i
@@ -83,7 +84,7 @@ cdef class Draw:
             self.barren.add(group)
             return False
         for i in range(count):
-            picks[i] = Pick(stream=<void*>stream, slot=slots[i], weight=stream.ring.count * share * chances[i])
+            choices[i] = Choice(stream=<void*>stream, slot=slots[i], weight=stream.ring.count * share * chances[i])
         return True
 
     cdef bint replace_short_windows(self, Ring ring, Tree tree, Py_ssize_t count, int64_t* slots,
@@ -136,25 +137,25 @@ cdef class Draw:
                 smallest = min(smallest, count * stream.rewarded_share * selector.rewarded.smallest_chance())
         return smallest
 
-    cdef int weigh(self, Pick* picks, double beta, list all_streams) except -1:
+    cdef int weigh(self, Choice* choices, double beta, list all_streams) except -1:
         cdef double density_at_one = 1
         cdef Py_ssize_t i
         if self.uniform or beta == 0:
             for i in range(self.count):
-                picks[i].weight = 1
+                choices[i].weight = 1
             return 0
         if self.rules.normalize_by_buffer:
             density_at_one = self.smallest_density(all_streams)
         elif self.rules.normalize_by_batch:
             density_at_one = INFINITY
             for i in range(self.count):
-                density_at_one = min(density_at_one, picks[i].weight)
+                density_at_one = min(density_at_one, choices[i].weight)
         for i in range(self.count):
-            picks[i].weight = pow(max(density_at_one, DBL_MIN) / max(picks[i].weight, DBL_MIN), beta)
+            choices[i].weight = pow(max(density_at_one, DBL_MIN) / max(choices[i].weight, DBL_MIN), beta)
         return 0
 
-    cdef void shuffle(self, Pick* picks) noexcept:
+    cdef void shuffle(self, Choice* choices) noexcept:
         cdef Py_ssize_t i, other
         for i in range(self.count - 1, 0, -1):
             other = min(<Py_ssize_t>(random_fraction(self.generator) * (i + 1)), i)
-            picks[i], picks[other] = picks[other], picks[i]
+            choices[i], choices[other] = choices[other], choices[i]

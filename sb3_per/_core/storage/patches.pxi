@@ -1,4 +1,5 @@
 # Compression: each frame becomes a patch on the one before, and the patches go through LZ4.
+# Needs: arrays.
 # These bytes are part of the checkpoint format (docs/file-format.md).
 
 cdef enum:

@@ -1,67 +1,9 @@
 # Priorities, and the draws they steer, for the slots of one stream.
-
-cpdef enum Prioritization:
-    UNIFORM
-    PROPORTIONAL
-    RANK
-    LAP
+# Needs: arrays, tree, ranking, rules.
 
 cdef enum:
     ALWAYS_FRESH_RANKS = 256  # a group this small is ranked anew after any write
     RANK_LAG_DIVISOR = 4  # a larger one after count / 4 writes
-    LOOKAHEAD = 16  # how many slots ahead a pass over all of them prefetches
-
-
-cdef struct BitGenerator:  # NumPy's bitgen_t
-    void* state
-    void* next_uint64
-    void* next_uint32
-    double (*next_double)(void* state) noexcept nogil
-
-
-cdef inline double random_fraction(BitGenerator* generator) noexcept nogil:
-    return generator.next_double(generator.state)
-
-
-@cython.final
-cdef class Rules:
-    """How errors become priorities and priorities become draws, for all streams."""
-
-    cdef Prioritization prioritization
-    cdef double epsilon, rewarded_share
-    cdef float reward_threshold
-    cdef bint balanced, normalize_by_batch, normalize_by_buffer
-    cdef readonly double alpha
-    cdef double largest_priority
-
-    def __cinit__(self, Prioritization prioritization, double alpha, double epsilon, normalize_weights,
-                  rewarded_share, float reward_threshold):
-        self.prioritization, self.epsilon, self.reward_threshold = prioritization, epsilon, reward_threshold
-        self.normalize_by_batch = normalize_weights == "batch"
-        self.normalize_by_buffer = normalize_weights == "buffer"
-        self.balanced = rewarded_share is not None
-        self.rewarded_share = rewarded_share or 0
-        self.set_alpha(alpha, 0)
-
-    cdef int set_alpha(self, double alpha, double largest_stored) except -1:
-        cdef double limit = LARGEST_LEAF
-        if alpha > 1 and self.prioritization in (PROPORTIONAL, LAP):
-            limit = pow(LARGEST_LEAF, 1 / alpha)
-        if largest_stored > limit:
-            raise ValueError(f"alpha={alpha} is too large: the stored priority {largest_stored:g} would overflow")
-        self.alpha, self.largest_priority = alpha, limit
-        return 0
-
-    cdef inline double priority_of(self, double error) except -1:
-        cdef double priority = fabs(error) + self.epsilon
-        if self.prioritization == LAP:
-            priority = max(fabs(error), self.epsilon)
-        if not (isfinite(error) and priority <= self.largest_priority):
-            raise ValueError(f"errors must be finite and at most {self.largest_priority:g} in size, got {error}")
-        return priority
-
-    cdef inline bint is_rewarded(self, float reward) noexcept nogil:
-        return fabsf(reward) > self.reward_threshold
 
 
 @cython.final
@@ -75,7 +17,7 @@ cdef class Group:
     cdef int64_t count, writes_since_ranking
     cdef double last_priority, last_mass  # new steps mostly repeat one priority
 
-    def __cinit__(self, Rules rules):
+    def __cinit__(self, PriorityRules rules):
         if rules.prioritization != UNIFORM:
             self.masses = Tree()
             if rules.normalize_by_buffer:
@@ -120,34 +62,16 @@ cdef class Group:
         return self.writes_since_ranking > (self.count // RANK_LAG_DIVISOR if self.count > ALWAYS_FRESH_RANKS else 0)
 
 
-cdef void draw_from(Tree tree, int64_t size, Py_ssize_t count, BitGenerator* generator,
-                    int64_t* slots, double* chances) noexcept:
-    """Stratified draws from `tree`, or evenly from `size` slots if it is None."""
-    cdef double total = size if tree is None else tree.root()
-    cdef double stratum = total / count
-    cdef Py_ssize_t i
-    for i in range(count):
-        chances[i] = (i + random_fraction(generator)) * stratum
-    if tree is None:
-        for i in range(count):
-            slots[i] = min(<int64_t>chances[i], size - 1)
-            chances[i] = 1 / total
-    else:
-        tree.descend(count, chances, slots)
-        for i in range(count):
-            chances[i] = tree.get(slots[i]) / total
-
-
 @cython.final
 cdef class Selector:
     """Between calls, the slots in use are 0 .. count - 1."""
 
-    cdef Rules rules
+    cdef PriorityRules rules
     cdef Tree priorities
     cdef Group plain, rewarded  # without reward balance, `plain` holds every slot
     cdef uint8_t[::1] is_rewarded  # with reward balance only
 
-    def __cinit__(self, Rules rules):
+    def __cinit__(self, PriorityRules rules):
         self.rules = rules
         self.priorities = Tree(keeps_maximum=True)
         self.plain = Group(rules)

@@ -1,4 +1,5 @@
 # Taking a stacked observation apart into frames, and putting it together again.
+# Needs: arrays.
 
 cdef enum:
     MAX_AXES = 64

@@ -1,4 +1,5 @@
 # Sum and maximum trees over float64 leaves.
+# Needs: arrays.
 
 cdef enum:
     FANOUT = 8  # a node's children fill one cache line

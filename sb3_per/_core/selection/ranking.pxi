@@ -1,4 +1,5 @@
 # Ranks, looked up in a sorted snapshot of the priorities.
+# Needs: arrays, tree.
 
 cdef inline uint64_t bits_of(double value) noexcept nogil:
     """Non-negative doubles sort as their bit patterns do."""

@@ -1,0 +1,22 @@
+# Who sends steps to a stream.
+# Needs: frame_log.
+
+cpdef enum Source:  # an env is its own number
+    ROLLOUTS = -1
+    BULK_LOADS = -2
+    MOST_ENVS = 65_000  # a writer's number must fit in Row.writer
+
+
+@cython.final
+cdef class Writer:
+    """Whatever sends consecutive steps: an env, `add_rollout` or `add_from`."""
+
+    cdef int source
+    cdef uint16_t number
+    cdef readonly list logs  # one per observation key
+    cdef FrameLog first_log  # most have only one: this saves two hops per step
+    cdef int64_t open_step  # counter of its newest step if that did not end the episode, else -1
+    cdef int64_t newest_slot  # while a checkpoint is being read
+
+    cdef inline FrameLog log(self, Py_ssize_t key):
+        return <FrameLog>self.logs[key] if key else self.first_log

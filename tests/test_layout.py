@@ -1,0 +1,50 @@
+"""What import-linter cannot see: the compiled core's includes, and lists that must agree."""
+
+import re
+
+import pytest
+from helpers import ROOT
+
+CORE = ROOT / "sb3_per" / "_core"
+DEFINITION = re.compile(
+    r"^(?:cp?def (?:class|struct|enum) (\w+)|class (\w+)|(?:cp?def|def) [^(=\n]*?(\w+)(?:\(| =)"
+    r'|    ([A-Z_]+)\b(?: =|$|  #)|    \w+ (\w+) "sb3_per)',
+    re.MULTILINE,
+)
+
+
+def includes():
+    return re.findall(r'^include "(.*)\.pxi"', (CORE / "engine.pyx").read_text(), re.MULTILINE)
+
+
+def needs_of(include):
+    """The other includes whose names this one uses."""
+    code = re.sub(r'""".*?"""|"[^"\n]*"|#[^\n]*', "", (CORE / f"{include}.pxi").read_text(), flags=re.DOTALL)
+    used = set(re.findall(r"(?<![.\w])\w+", code))
+    defined = {
+        other: set(map("".join, DEFINITION.findall((CORE / f"{other}.pxi").read_text()))) for other in includes()
+    }
+    return [other for other in includes() if other != include and used & defined[other]]
+
+
+def statement_of(include):
+    """Includes in another folder go by the folder's name."""
+    folder = include.rpartition("/")[0]
+    names = (
+        name if place in ("", folder) else f"{place}/"
+        for place, _, name in (one.rpartition("/") for one in needs_of(include))
+    )
+    return f"# Needs: {', '.join(dict.fromkeys(names)) or 'nothing'}."
+
+
+@pytest.mark.skipif(not CORE.exists(), reason="needs the source")
+def test_each_include_says_what_it_needs_and_needs_only_earlier_ones():
+    order = includes()
+    assert sorted(order) == sorted(path.relative_to(CORE).as_posix()[:-4] for path in CORE.rglob("*.pxi"))
+    assert re.findall(r'"sb3_per/_core/(.*)\.pxi"', (ROOT / "pyproject.toml").read_text()) == order
+    for place, include in enumerate(order):
+        needs, lines = needs_of(include), (CORE / f"{include}.pxi").read_text().splitlines()
+        assert lines[1] == statement_of(include)
+        assert set(needs) <= set(order[:place])
+        if "/" in include and not include.startswith("batch"):  # storage and selection do not know each other
+            assert {name.partition("/")[0] for name in needs} <= {"arrays", include.partition("/")[0]}
