@@ -4,12 +4,11 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from sb3_per._algorithms.callback import PrioritizedReplayCallback
-    from sb3_per._algorithms.checkpoints import AtomicCheckpointCallback, load_checkpoint
     from sb3_per._algorithms.dqfd import DQfD
     from sb3_per._algorithms.dqn import PrioritizedDQN
-    from sb3_per._buffer import SumTreeReplayBuffer
-    from sb3_per._presets import (
+    from sb3_per._buffers.batches import ReplaySamples, SequenceSamples
+    from sb3_per._buffers.buffer import SumTreeReplayBuffer
+    from sb3_per._buffers.presets import (
         FrameStackReplayBuffer,
         MultiStepReplayBuffer,
         MultiStreamReplayBuffer,
@@ -17,8 +16,9 @@ if _typing.TYPE_CHECKING:
         RewardBalancedReplayBuffer,
     )
     from sb3_per._registry import get_algorithm_class, get_buffer_class
-    from sb3_per._samples import ReplaySamples, SequenceSamples
     from sb3_per._sum_tree import SumTree
+    from sb3_per._training.checkpoints import AtomicCheckpointCallback, load_checkpoint
+    from sb3_per._training.stock.callback import PrioritizedReplayCallback
 
 __version__ = "0.1.0"
 
@@ -43,22 +43,22 @@ __all__ = [
 
 # Names are imported on first use, so that the command line can answer without loading torch.
 _MODULES = {
-    "AtomicCheckpointCallback": "_algorithms.checkpoints",
+    "AtomicCheckpointCallback": "_training.checkpoints",
     "DQfD": "_algorithms.dqfd",
-    "FrameStackReplayBuffer": "_presets",
-    "MultiStepReplayBuffer": "_presets",
-    "MultiStreamReplayBuffer": "_presets",
+    "FrameStackReplayBuffer": "_buffers.presets",
+    "MultiStepReplayBuffer": "_buffers.presets",
+    "MultiStreamReplayBuffer": "_buffers.presets",
     "PrioritizedDQN": "_algorithms.dqn",
-    "PrioritizedReplayBuffer": "_presets",
-    "PrioritizedReplayCallback": "_algorithms.callback",
-    "ReplaySamples": "_samples",
-    "RewardBalancedReplayBuffer": "_presets",
-    "SequenceSamples": "_samples",
+    "PrioritizedReplayBuffer": "_buffers.presets",
+    "PrioritizedReplayCallback": "_training.stock.callback",
+    "ReplaySamples": "_buffers.batches",
+    "RewardBalancedReplayBuffer": "_buffers.presets",
+    "SequenceSamples": "_buffers.batches",
     "SumTree": "_sum_tree",
-    "SumTreeReplayBuffer": "_buffer",
+    "SumTreeReplayBuffer": "_buffers.buffer",
     "get_algorithm_class": "_registry",
     "get_buffer_class": "_registry",
-    "load_checkpoint": "_algorithms.checkpoints",
+    "load_checkpoint": "_training.checkpoints",
 }
 
 if not _typing.TYPE_CHECKING:  # a type checker would take any misspelt name for one of these

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
-from sb3_per._public import public
+from sb3_per._util.public import public
 
 if TYPE_CHECKING:
     from stable_baselines3.common.base_class import BaseAlgorithm
@@ -38,7 +38,7 @@ def get_algorithm_class(name: str) -> type[BaseAlgorithm]:
 
 
 def _load(group: str, kind: str, name: str, base: type) -> Any:
-    from sb3_per._checks import suggestion
+    from sb3_per._util.checks import suggestion
 
     points = registered(group)
     if not isinstance(name, str) or name not in points:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_per import _checks
 from sb3_per._core.engine import Tree
-from sb3_per._public import public
+from sb3_per._util import checks
+from sb3_per._util.public import public
 
 
 @public
@@ -22,7 +22,7 @@ class SumTree:
     """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = _checks.integer("capacity", capacity, 1, _checks.MAX_CAPACITY)
+        self._capacity = checks.integer("capacity", capacity, 1, checks.MAX_CAPACITY)
         self._tree = Tree(self._capacity)
 
     def __len__(self) -> int:
@@ -33,7 +33,7 @@ class SumTree:
         return self._tree.read(slots.reshape(-1)).reshape(slots.shape)[()]
 
     def __setitem__(self, indices: ArrayLike | slice, values: ArrayLike) -> None:
-        slots, array = self._slots(indices), _checks.numeric_array("values", values)
+        slots, array = self._slots(indices), checks.numeric_array("values", values)
         if array.ndim and array.shape != slots.shape:
             raise ValueError(
                 f"values must be one number or have the shape of indices, {slots.shape}: got {array.shape}"
@@ -50,14 +50,14 @@ class SumTree:
 
         :param prefix_sums: numbers from 0 to ``total``
         """
-        sums = np.array(_checks.numeric_array("prefix_sums", prefix_sums), np.float64, order="C")
+        sums = np.array(checks.numeric_array("prefix_sums", prefix_sums), np.float64, order="C")
         return self._tree.find(sums.reshape(-1)).reshape(sums.shape)[()]
 
     def _slots(self, indices: ArrayLike | slice) -> np.ndarray:
         if isinstance(indices, slice):
             return np.arange(*indices.indices(self._capacity), dtype=np.int64)
-        array = _checks.numeric_array("indices", indices)
-        return _checks.column("indices", array.reshape(-1), np.int64).reshape(array.shape)
+        array = checks.numeric_array("indices", indices)
+        return checks.column("indices", array.reshape(-1), np.int64).reshape(array.shape)
 
     def __getstate__(self) -> dict[str, np.ndarray]:
         return {"values": self[:]}

@@ -1,1 +1,1 @@
-"""What connects the buffers to SB3's training loops."""
+"""Our algorithms."""

@@ -14,12 +14,12 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import configure_logger, polyak_update
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_per import _checks
-from sb3_per._algorithms import link
 from sb3_per._algorithms.dqn import PrioritizedDQN
-from sb3_per._buffer import SumTreeReplayBuffer
-from sb3_per._public import public
-from sb3_per._samples import ReplaySamples
+from sb3_per._buffers.batches import ReplaySamples
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._training import handover
+from sb3_per._util import checks
+from sb3_per._util.public import public
 
 _Model = TypeVar("_Model", bound="DQfD")
 
@@ -70,10 +70,10 @@ class DQfD(PrioritizedDQN):
         super().__init__(policy, env, *args, **{**defaults, **kwargs})
 
     def _setup_model(self) -> None:
-        self.demo_size = _checks.size("demo_size", self.demo_size)
-        self.demo_share = _checks.number("demo_share", self.demo_share, 0, 1)
+        self.demo_size = checks.size("demo_size", self.demo_size)
+        self.demo_share = checks.number("demo_share", self.demo_share, 0, 1)
         for name in ("margin", "n_step_weight", "margin_weight", "l2_weight"):
-            setattr(self, name, _checks.number(name, getattr(self, name)))
+            setattr(self, name, checks.number(name, getattr(self, name)))
         super()._setup_model()
 
     def _choose_buffer_class(self) -> None:
@@ -112,13 +112,13 @@ class DQfD(PrioritizedDQN):
 
         The target network follows every ``target_update_interval`` gradient steps, and at the end.
         """
-        gradient_steps = _checks.integer("gradient_steps", gradient_steps, 0, 2**62)
+        gradient_steps = checks.integer("gradient_steps", gradient_steps, 0, 2**62)
         if not self._has_demonstrations():
             raise ValueError(
                 "pretrain() needs demonstrations: load them with "
                 f"model.replay_buffer.add_rollout(..., stream={DEMONSTRATIONS!r}) or add_from()"
             )
-        link.hand_over(self, self.replay_buffer, self._buffer_keywords())
+        handover.hand_over(self, self.replay_buffer, self._buffer_keywords())
         if not hasattr(self, "_logger"):
             self._logger = configure_logger(self.verbose)
         for done in range(0, gradient_steps, self.target_update_interval):

@@ -19,17 +19,18 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional
 
-from sb3_per import _checks
-from sb3_per._algorithms import link, speedups
-from sb3_per._algorithms.dueling import with_dueling_option
-from sb3_per._buffer import SumTreeReplayBuffer
-from sb3_per._bulk.buffers import check_same_spaces
-from sb3_per._files.atomic import replacing
-from sb3_per._files.container import SIGNATURE
-from sb3_per._presets import PrioritizedReplayBuffer
-from sb3_per._public import public
+from sb3_per._algorithms import speedups
+from sb3_per._buffers.batches import ReplaySamples
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._buffers.presets import PrioritizedReplayBuffer
+from sb3_per._datasets.buffers import check_same_spaces
+from sb3_per._policies.dueling import with_dueling_option
 from sb3_per._registry import get_buffer_class
-from sb3_per._samples import ReplaySamples
+from sb3_per._store.files.container import SIGNATURE
+from sb3_per._training import handover
+from sb3_per._util import checks
+from sb3_per._util.atomic import replacing
+from sb3_per._util.public import public
 
 _Model = TypeVar("_Model", bound="PrioritizedDQN")
 RowLoss = Callable[[ReplaySamples, th.Tensor, th.Tensor], th.Tensor]
@@ -88,7 +89,7 @@ class PrioritizedDQN(DQN):
         :param q_values: ``(B, n_actions)``
         :param targets: from ``compute_target``
         """
-        delta = link.lap_threshold(self.replay_buffer) or 1.0
+        delta = handover.lap_threshold(self.replay_buffer) or 1.0
         return functional.huber_loss(q_values.gather(1, batch.actions.long()), targets, reduction="none", delta=delta)
 
     def compute_priority(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
@@ -147,8 +148,8 @@ class PrioritizedDQN(DQN):
 
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", total_loss / max(gradient_steps, 1))
-        if is_ours and not link.has_stats(self.logger):
-            link.log_stats(self.logger, buffer)
+        if is_ours and not handover.has_stats(self.logger):
+            handover.log_stats(self.logger, buffer)
 
     def _gradient_step(self, batch: ReplaySamples, parameters: list[th.Tensor], feeds_back: bool) -> float:
         with th.no_grad():
@@ -165,7 +166,7 @@ class PrioritizedDQN(DQN):
                 # One read from the device serves the priorities and the log. It comes before the optimiser's
                 # step so that an error that is not finite stops training with the network intact.
                 errors = self.compute_priority(batch, q_values, targets)
-                values = _checks.numeric_array("errors", th.cat((errors.reshape(-1), loss.reshape(1))))
+                values = checks.numeric_array("errors", th.cat((errors.reshape(-1), loss.reshape(1))))
                 cast(SumTreeReplayBuffer, self.replay_buffer).update_priorities(batch.indices, values[:-1])
         self.policy.optimizer.step()
         return float(values[-1]) if feeds_back else loss.item()
@@ -173,11 +174,11 @@ class PrioritizedDQN(DQN):
     # Setting up
 
     def _setup_model(self) -> None:
-        self.double_q = _checks.flag("double_q", self.double_q)
-        _checks.choice("priority_signal", self.priority_signal, ("td", "reducible"))
+        self.double_q = checks.flag("double_q", self.double_q)
+        checks.choice("priority_signal", self.priority_signal, ("td", "reducible"))
         self._choose_buffer_class()
         if self.env is not None:
-            self._stack_depth = link.stack_depth(self.env)
+            self._stack_depth = handover.stack_depth(self.env)
 
         # SB3 builds the buffer and the policy from these attributes, which are saved as the user gave them.
         temporary: dict[str, Any] = {}
@@ -190,7 +191,7 @@ class PrioritizedDQN(DQN):
                 stacklevel=4,
             )
         if "dueling" in self.policy_kwargs:
-            _checks.flag("policy_kwargs['dueling']", self.policy_kwargs["dueling"])
+            checks.flag("policy_kwargs['dueling']", self.policy_kwargs["dueling"])
             temporary["policy_class"] = with_dueling_option(self.policy_class)
         given = {name: getattr(self, name) for name in temporary}
         vars(self).update(temporary)
@@ -226,7 +227,7 @@ class PrioritizedDQN(DQN):
         return issubclass(cast(type, self.replay_buffer_class), SumTreeReplayBuffer)
 
     def _buffer_keywords(self) -> dict[str, Any]:
-        keywords = {**self.replay_buffer_kwargs, **link.return_settings(self)}
+        keywords = {**self.replay_buffer_kwargs, **handover.return_settings(self)}
         if self._stack_depth > 1:
             keywords.setdefault("frame_stack", self._stack_depth)
         if self.priority_signal == "reducible" and keywords.get("prioritization") != "lap":
@@ -244,11 +245,11 @@ class PrioritizedDQN(DQN):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         buffer = self.replay_buffer
         if isinstance(buffer, SumTreeReplayBuffer):
-            link.hand_over(self, buffer, self._buffer_keywords())
+            handover.hand_over(self, buffer, self._buffer_keywords())
         result = super()._setup_learn(*args, **kwargs)
         if isinstance(buffer, SumTreeReplayBuffer):
-            link.start_learning(self, buffer)
-            link.warn_if_resuming_empty(self, buffer.n_transitions == 0)
+            handover.start_learning(self, buffer)
+            handover.warn_if_resuming_empty(self, buffer.n_transitions == 0)
         return result
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
@@ -258,7 +259,7 @@ class PrioritizedDQN(DQN):
     def dump_logs(self) -> None:
         """Write SB3's log, with the buffer's ``stats()`` under ``replay/``."""
         if isinstance(self.replay_buffer, SumTreeReplayBuffer):
-            link.log_stats(self.logger, self.replay_buffer)
+            handover.log_stats(self.logger, self.replay_buffer)
         super().dump_logs()
 
     # Saving
@@ -334,5 +335,5 @@ class PrioritizedDQN(DQN):
 
     def _adopt_buffer(self, buffer: SumTreeReplayBuffer) -> None:
         check_same_spaces(buffer, self)
-        link.hand_over(self, buffer, self._buffer_keywords())
+        handover.hand_over(self, buffer, self._buffer_keywords())
         self.replay_buffer = buffer

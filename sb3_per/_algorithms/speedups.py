@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch as th
 from stable_baselines3.common.torch_layers import NatureCNN
 
-from sb3_per._samples import ReplaySamples
+from sb3_per._buffers.batches import ReplaySamples
 
 
 def fused(optimizer: th.optim.Optimizer, device: th.device) -> th.optim.Optimizer:

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._algorithms.checkpoints import BUFFER
-from sb3_per._buffer import SumTreeReplayBuffer
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._cli.runs import newest_checkpoint
 from sb3_per._core.engine import Ending
-from sb3_per._files.buffers import SavedBuffer
-from sb3_per._footprint import readable
+from sb3_per._store.files.header import SavedBuffer
+from sb3_per._training.checkpoints import BUFFER
+from sb3_per._util.memory import readable
 
 _PICKLE_MARK = b"\x80"
 

@@ -108,7 +108,7 @@ def _run(args: argparse.Namespace, zoo_flags: list[str]) -> None:
         with _reader_may_leave():
             inspect(args.file, args.json, args.plot)
     else:
-        from sb3_per._optional import require
+        from sb3_per._util.optional import require
 
         require("rl_zoo3", "zoo")
         from sb3_per._cli import zoo

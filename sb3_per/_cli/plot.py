@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._buffer import SumTreeReplayBuffer
-from sb3_per._layout import stack_depths
-from sb3_per._optional import require
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._store.layout import stack_depths
+from sb3_per._util.optional import require
 
 _MOST_POINTS = 20_000
 _MOST_COLOURS = 10

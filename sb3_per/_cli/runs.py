@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from sb3_per._algorithms.checkpoints import list_checkpoints
+from sb3_per._training.checkpoints import list_checkpoints
 
 CHECKPOINTS = "checkpoints"
 

@@ -22,9 +22,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_per
 from sb3_per import _registry
-from sb3_per._algorithms.checkpoints import MODEL, AtomicCheckpointCallback, list_checkpoints, restore_run
-from sb3_per._buffer import SumTreeReplayBuffer
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._cli.runs import CHECKPOINTS, newest_checkpoint
+from sb3_per._training.checkpoints import MODEL, AtomicCheckpointCallback, list_checkpoints, restore_run
 
 _SETTINGS = Path(__file__).parent / "hyperparams"
 _DEFAULT_FLAGS = {"train": ["--algo", "per-dqn"], "enjoy": ["--algo", "per-dqn", "-f", "logs"]}

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 from helpers import LINE, add, assert_same, everything, make
 
-from sb3_per import _footprint
+from sb3_per._util.memory import room_in_cgroups
 
 ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 
@@ -133,4 +133,4 @@ def test_a_containers_limit_is_read(tmp_path, line, folder, files):
     (group / files[0]).write_text("1000\n")
     (group / files[1]).write_text("700\n")
     (group / "memory.stat").write_text(f"anon 600\n{files[2]} 100\n")
-    assert list(_footprint.room_in_cgroups(tmp_path)) == [400]
+    assert list(room_in_cgroups(tmp_path)) == [400]

@@ -289,6 +289,6 @@ def test_long_work_shows_progress_in_a_terminal_only(is_terminal, monkeypatch):
     add(buffer, 0)
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr("sys.stderr", screen)
-    monkeypatch.setattr("sb3_per._progress._DELAY_SECONDS", 0)
+    monkeypatch.setattr("sb3_per._util.progress._DELAY_SECONDS", 0)
     make().add_from(load(io.BytesIO(saved(buffer))))
     assert [verb in screen.getvalue() for verb in ("Saving", "Loading", "Adding")] == [is_terminal] * 3

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per import _checks
 from sb3_per._core.engine import Core, Stream
-from sb3_per._files.container import Reader, Writer
+from sb3_per._store.files.container import Reader, Writer
+from sb3_per._util import checks
 
 _BLOCK_BYTES = 2**17  # small, so that saving and loading take little memory
 _FRAMES_HEADER = struct.Struct("<I?")
@@ -59,7 +59,7 @@ def write_stream(writer: Writer, memory: Core, stream: Stream, described: dict[s
 def read_stream(reader: Reader, memory: Core, stream: Stream, described: dict[str, Any]) -> None:
     for actor in described["actors"]:
         for log, n_blocks in zip(stream.writer(actor["source"]).logs, actor["blocks"], strict=True):
-            for _ in range(_checks.integer("a count of blocks", n_blocks, 1, 2**62)):
+            for _ in range(checks.integer("a count of blocks", n_blocks, 1, 2**62)):
                 block = reader.block()
                 n_frames, packed = _FRAMES_HEADER.unpack_from(block)
                 log.restore_block(n_frames, packed, block[_FRAMES_HEADER.size :])
@@ -67,8 +67,8 @@ def read_stream(reader: Reader, memory: Core, stream: Stream, described: dict[st
     layout = memory.layout
     n_keys = len(layout.observations)
     saved_bytes = _BYTES_PER_TRANSITION + 8 * n_keys + sum(field.nbytes for field in layout.columns)
-    count = _checks.integer("a count of transitions", described["count"], 0, _checks.MAX_CAPACITY)
-    size = _checks.integer("transitions_per_block", described["transitions_per_block"], 1, _checks.MAX_CAPACITY)
+    count = checks.integer("a count of transitions", described["count"], 0, checks.MAX_CAPACITY)
+    size = checks.integer("transitions_per_block", described["transitions_per_block"], 1, checks.MAX_CAPACITY)
     reader.expect(count * saved_bytes)
     stream.begin_restore(count, described["evicted"])
     for start in range(0, count, size):
@@ -84,9 +84,9 @@ def read_stream(reader: Reader, memory: Core, stream: Stream, described: dict[st
 
 
 def _read_ranking(reader: Reader, described: dict[str, Any]) -> tuple[np.ndarray, int]:
-    count = _checks.integer("a count of ranks", described["count"], 0, _checks.MAX_CAPACITY)
+    count = checks.integer("a count of ranks", described["count"], 0, checks.MAX_CAPACITY)
     reader.expect(8 * count)
     ascending = np.empty(count)
     for start in range(0, count, _RANKS_PER_BLOCK):
         ascending[start : start + _RANKS_PER_BLOCK] = reader.array(np.float64, min(_RANKS_PER_BLOCK, count - start))
-    return ascending, _checks.integer("a count of writes", described["writes"], 0, 2**62)
+    return ascending, checks.integer("a count of writes", described["writes"], 0, 2**62)

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch as th
 
-from sb3_per import _checks
-from sb3_per._disk import Workspace
-from sb3_per._files.container import Reader, UnreadableFileError, Writer
-from sb3_per._files.spaces import space_from_json, space_to_json
-from sb3_per._files.streams import describe_stream, read_stream, write_stream
-from sb3_per._options import Options, parse_directory, parse_options
-from sb3_per._progress import progress_bar
-from sb3_per._schedule import Schedule
+from sb3_per._store.disk import Workspace
+from sb3_per._store.files.container import Reader, UnreadableFileError, Writer
+from sb3_per._store.files.spaces import space_from_json, space_to_json
+from sb3_per._store.files.streams import describe_stream, read_stream, write_stream
+from sb3_per._store.options import Options, parse_directory, parse_options
+from sb3_per._store.schedule import Schedule
+from sb3_per._util import checks
+from sb3_per._util.progress import progress_bar
 
 if TYPE_CHECKING:
-    from sb3_per._buffer import SumTreeReplayBuffer
+    from sb3_per._buffers.buffer import SumTreeReplayBuffer
 
 _SCHEDULES = ("alpha", "beta")
 _REPLACEABLE = ("n_envs", "directory", *_SCHEDULES)
@@ -96,7 +96,7 @@ class SavedBuffer:
         with self._reporting_damage():
             self._header = header = json.loads(self._reader.block())
             self.classes = [str(name) for name in header["classes"]]
-            self.n_envs = _checks.integer("n_envs", header["n_envs"], 1, _checks.MAX_ENVS)
+            self.n_envs = checks.integer("n_envs", header["n_envs"], 1, checks.MAX_ENVS)
             self.observation_space = space_from_json(header["observation_space"])
             self.action_space = space_from_json(header["action_space"])
             keywords = dict(header["options"])
@@ -116,7 +116,7 @@ class SavedBuffer:
 
     def blank_buffer(self, base: type[SumTreeReplayBuffer]) -> SumTreeReplayBuffer:
         """An instance of the saved class. A file can choose among classes already imported, and no more."""
-        importlib.import_module("sb3_per._presets")
+        importlib.import_module("sb3_per._buffers.presets")
         known = [base]
         for cls in known:
             known.extend(cls.__subclasses__())
@@ -133,9 +133,9 @@ class SavedBuffer:
         """Set ``buffer`` up as the saved one."""
         for name in replacements:
             if name not in _REPLACEABLE:
-                raise TypeError(f"load() cannot replace {name!r}.{_checks.suggestion(name, _REPLACEABLE)}")
+                raise TypeError(f"load() cannot replace {name!r}.{checks.suggestion(name, _REPLACEABLE)}")
         header, options, reader = self._header, self.options, self._reader
-        n_envs = _checks.integer("n_envs", replacements.get("n_envs", self.n_envs), 1, _checks.MAX_ENVS)
+        n_envs = checks.integer("n_envs", replacements.get("n_envs", self.n_envs), 1, checks.MAX_ENVS)
         if n_envs != self.n_envs and any(settings.get("envs") for settings in options.streams.values()):
             raise ValueError(
                 f"this buffer's streams are routed by env, so it cannot go from n_envs={self.n_envs} to {n_envs}: "
@@ -149,10 +149,10 @@ class SavedBuffer:
 
         with self._reporting_damage(), progress_bar("Loading replay buffer", reader.remaining, "B") as bar:
             reader.on_bytes = bar.update
-            buffer.optimize_memory_usage = _checks.flag("a flag", header["optimize_memory_usage"])
-            buffer.handle_timeout_termination = _checks.flag("a flag", header["handle_timeout_termination"])
+            buffer.optimize_memory_usage = checks.flag("a flag", header["optimize_memory_usage"])
+            buffer.handle_timeout_termination = checks.flag("a flag", header["handle_timeout_termination"])
             buffer._set_up(
-                _checks.size("buffer_size", header["buffer_size"]),
+                checks.size("buffer_size", header["buffer_size"]),
                 self.observation_space,
                 self.action_space,
                 device,
@@ -174,11 +174,11 @@ class SavedBuffer:
 
     def _restore_schedules(self, buffer: SumTreeReplayBuffer) -> None:
         saved = self._header["schedules"]
-        buffer._progress_remaining = _checks.number("progress_remaining", self._header["progress_remaining"], 0, 1)
+        buffer._progress_remaining = checks.number("progress_remaining", self._header["progress_remaining"], 0, 1)
         for name in _SCHEDULES:
-            getattr(self.options, name).calls = _checks.integer("a count of calls", saved[name]["calls"], 0, 2**62)
-        buffer._memory.set_alpha(_checks.number("alpha", saved["alpha"]["value"]))
-        buffer._beta = _checks.number("beta", saved["beta"]["value"], 0, 1)
+            getattr(self.options, name).calls = checks.integer("a count of calls", saved[name]["calls"], 0, 2**62)
+        buffer._memory.set_alpha(checks.number("alpha", saved["alpha"]["value"]))
+        buffer._beta = checks.number("beta", saved["beta"]["value"], 0, 1)
 
 
 def _if_still_usable(directory: str) -> str | None:

@@ -11,8 +11,8 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
-from sb3_per._buffer import SumTreeReplayBuffer
-from sb3_per._layout import can_be_stack, subspaces
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._store.layout import can_be_stack, subspaces
 
 _LOG_PREFIX = "replay/"
 

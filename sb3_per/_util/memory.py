@@ -1,23 +1,14 @@
-"""Whether a buffer, or a batch, will fit."""
+"""How much memory the system has left for this process."""
 
 from __future__ import annotations
 
 import contextlib
-import shutil
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import psutil
 
-from sb3_per._core.engine import Layout
-from sb3_per._options import Options
-
-# Atari frames shrink 15 to 50 times; this leaves room for busier pictures.
-_EXPECTED_PICTURE_COMPRESSION = 10
-_TREE_BYTES = 10
 # The limit, the use, and the part of the use that the kernel can reclaim: cgroup v2, then v1.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -62,32 +53,3 @@ def _room_under_rlimits() -> Iterator[int]:
         for limit, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
             if (soft := process.rlimit(limit)[0]) != psutil.RLIM_INFINITY:
                 yield soft - taken
-
-
-def warn_unless_it_fits(layout: Layout, depths: Sequence[int], options: Options, capacity: int) -> None:
-    frame_bytes = 0.0
-    for field, depth in zip(layout.observations, depths, strict=True):
-        shrinks = options.compress and field.dtype in (np.uint8, np.bool_) and len(field.shape) > 1
-        frame_bytes += field.nbytes / depth / (_EXPECTED_PICTURE_COMPRESSION if shrinks else 1)
-    groups = 1 if options.rewarded_share is None else 2
-    trees = 1 + groups * (1 + (options.normalize_weights == "buffer")) + (options.prioritization == "rank")
-    frames, rest = capacity * frame_bytes, capacity * (layout.row_bytes + trees * _TREE_BYTES)
-
-    needed, available = rest + (frames if options.directory is None else 0), available_memory()
-    remedies = [
-        *(["frame_stack= if observations are stacks"] if max(depths) == 1 else []),
-        *([] if options.compress else ["compress=True"]),
-        "a smaller buffer_size",
-    ]
-    if needed > available:
-        advice = ", ".join([*remedies, *(["directory= to keep observations on disk"] * (options.directory is None))])
-        place = "memory"
-    elif options.directory is not None and frames > (available := shutil.disk_usage(options.directory).free):
-        needed, advice, place = frames, ", ".join(remedies), f"space in {options.directory}"
-    else:
-        return
-    warnings.warn(
-        f"When full, this replay buffer of {capacity:,} transitions will need about {readable(needed)} of {place}, "
-        f"but only {readable(available)} is available. Remedies: {advice}.",
-        stacklevel=4,
-    )

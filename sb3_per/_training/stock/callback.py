@@ -8,11 +8,11 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_per._algorithms import link
 from sb3_per._algorithms.dqn import PrioritizedDQN
-from sb3_per._algorithms.weighting import WeightedTraining
-from sb3_per._buffer import SumTreeReplayBuffer
-from sb3_per._public import public
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._training import handover
+from sb3_per._training.stock.weighting import WeightedTraining
+from sb3_per._util.public import public
 
 
 @public
@@ -45,9 +45,9 @@ class PrioritizedReplayCallback(BaseCallback):
         self._disarm()
         training = WeightedTraining(self.model)
         buffer = training.check_buffer()
-        link.hand_over(self.model, buffer, self.model.replay_buffer_kwargs)
-        link.start_learning(self.model, buffer)
-        link.warn_if_resuming_empty(self.model, buffer.n_transitions == 0)
+        handover.hand_over(self.model, buffer, self.model.replay_buffer_kwargs)
+        handover.start_learning(self.model, buffer)
+        handover.warn_if_resuming_empty(self.model, buffer.n_transitions == 0)
         self._training = training
 
     def _on_training_start(self) -> None:
@@ -73,8 +73,8 @@ class PrioritizedReplayCallback(BaseCallback):
         self._disarm()
         cast(WeightedTraining, self._training)(*args, **kwargs)
         self._n_updates = self.model._n_updates
-        if not link.has_stats(self.logger):
-            link.log_stats(self.logger, self._buffer)
+        if not handover.has_stats(self.logger):
+            handover.log_stats(self.logger, self._buffer)
 
     def _check_all_steps_were_weighted(self) -> None:
         if self.model._n_updates != self._n_updates:
@@ -100,7 +100,7 @@ class PrioritizedReplayCallback(BaseCallback):
         if self._training is not None and interval and (ended := np.count_nonzero(self.locals["dones"])):
             episodes = self.model._episode_num
             if (episodes + ended) // interval > episodes // interval:  # SB3 is about to write its log
-                link.log_stats(self.logger, self._buffer)
+                handover.log_stats(self.logger, self._buffer)
         return True
 
     def _on_training_end(self) -> None:

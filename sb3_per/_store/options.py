@@ -10,9 +10,9 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 from gymnasium import spaces
 
-from sb3_per import _checks
-from sb3_per._schedule import Schedule, ScheduleLike
-from sb3_per._streams import StreamSettings, parse_streams
+from sb3_per._store.routing import StreamSettings, parse_streams
+from sb3_per._store.schedule import Schedule, ScheduleLike
+from sb3_per._util import checks
 
 
 class Keywords(TypedDict, total=False):
@@ -75,19 +75,19 @@ def parse_options(keywords: Mapping[str, Any], n_envs: int) -> Options:
     known = [field.name for field in dataclasses.fields(Options)]
     for name in keywords:
         if name not in known:
-            raise TypeError(f"the replay buffer has no option {name!r}.{_checks.suggestion(name, known)}")
+            raise TypeError(f"the replay buffer has no option {name!r}.{checks.suggestion(name, known)}")
     get = keywords.get
-    prioritization = _checks.choice("prioritization", get("prioritization", "uniform"), (*_DEFAULTS_BY_PRIORITIZATION,))
+    prioritization = checks.choice("prioritization", get("prioritization", "uniform"), (*_DEFAULTS_BY_PRIORITIZATION,))
     alpha, beta, epsilon = (
         default if get(name) is None else keywords[name]
         for name, default in _DEFAULTS_BY_PRIORITIZATION[prioritization].items()
     )
-    epsilon = _checks.number("epsilon", epsilon, 0, _LARGEST_FLOAT32)
+    epsilon = checks.number("epsilon", epsilon, 0, _LARGEST_FLOAT32)
     if prioritization == "lap" and epsilon == 0:
         raise ValueError("epsilon must be positive with prioritization='lap': it is the Huber loss's threshold")
     normalize_weights, share, seed = get("normalize_weights", "batch"), get("rewarded_share"), get("seed")
     if normalize_weights is not None:
-        _checks.choice("normalize_weights, unless None,", normalize_weights, ("batch", "buffer"))
+        checks.choice("normalize_weights, unless None,", normalize_weights, ("batch", "buffer"))
     return Options(
         prioritization=prioritization,
         alpha=Schedule("alpha", alpha),
@@ -96,24 +96,24 @@ def parse_options(keywords: Mapping[str, Any], n_envs: int) -> Options:
         normalize_weights=normalize_weights,
         n_steps=parse_n_steps(get("n_steps", 1)),
         gamma=parse_gamma(get("gamma")),
-        one_step=_checks.flag("one_step", get("one_step", False)),
+        one_step=checks.flag("one_step", get("one_step", False)),
         frame_stack=_parse_frame_stack(get("frame_stack", 1)),
-        compress=_checks.flag("compress", get("compress", False)),
+        compress=checks.flag("compress", get("compress", False)),
         directory=parse_directory(get("directory")),
-        rewarded_share=None if share is None else _checks.number("rewarded_share", share, 0, 1),
-        reward_threshold=_checks.number("reward_threshold", get("reward_threshold", 0.1), 0, _LARGEST_FLOAT32),
+        rewarded_share=None if share is None else checks.number("rewarded_share", share, 0, 1),
+        reward_threshold=checks.number("reward_threshold", get("reward_threshold", 0.1), 0, _LARGEST_FLOAT32),
         streams=parse_streams(get("streams"), n_envs),
         extras=_parse_extras(get("extras")),
-        seed=None if seed is None else _checks.integer("seed", seed, 0, 2**128),
+        seed=None if seed is None else checks.integer("seed", seed, 0, 2**128),
     )
 
 
 def parse_n_steps(value: Any) -> int:
-    return _checks.integer("n_steps", value, 1, _checks.MAX_N_STEPS)
+    return checks.integer("n_steps", value, 1, checks.MAX_N_STEPS)
 
 
 def parse_gamma(value: Any) -> float | None:
-    return None if value is None else _checks.number("gamma", value, 0, 1)
+    return None if value is None else checks.number("gamma", value, 0, 1)
 
 
 def parse_directory(value: Any) -> str | None:
@@ -126,8 +126,8 @@ def parse_directory(value: Any) -> str | None:
 
 def _parse_frame_stack(value: Any) -> int | dict[str, int]:
     if isinstance(value, Mapping):
-        return {key: _checks.integer(f"frame_stack[{key!r}]", value[key], 1, _checks.MAX_FRAME_STACK) for key in value}
-    return _checks.integer("frame_stack", value, 1, _checks.MAX_FRAME_STACK)
+        return {key: checks.integer(f"frame_stack[{key!r}]", value[key], 1, checks.MAX_FRAME_STACK) for key in value}
+    return checks.integer("frame_stack", value, 1, checks.MAX_FRAME_STACK)
 
 
 def _parse_extras(value: Any) -> dict[str, spaces.Space]:

@@ -20,20 +20,25 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_per import _checks, _footprint, _inputs, _stats, _streams, _views
-from sb3_per._advice import FALLBACK_GAMMA, Advice
-from sb3_per._bulk.buffers import own_loads, stock_loads
-from sb3_per._bulk.datasets import is_minari_dataset, minari_loads
-from sb3_per._bulk.loading import store_loads, store_rollout
+from sb3_per._buffers import arrays as _views
+from sb3_per._buffers.batches import ReplaySamples, SequenceSamples, ToTensor, read_sequences, read_transitions
 from sb3_per._core.engine import Core, Field, Layout, Prioritization, PriorityRules, Steps, Transitions, info_values
-from sb3_per._disk import StreamFiles, Workspace
-from sb3_per._files.atomic import replacing
-from sb3_per._files.buffers import SavedBuffer, opened, warn_about_functions, write_buffer
-from sb3_per._layout import build_layout, stack_depths
-from sb3_per._options import Keywords, Options, parse_gamma, parse_n_steps, parse_options
-from sb3_per._public import public
-from sb3_per._samples import ReplaySamples, SequenceSamples, ToTensor, read_sequences, read_transitions
-from sb3_per._schedule import Schedule, ScheduleLike
+from sb3_per._datasets.buffers import own_loads, stock_loads
+from sb3_per._datasets.loading import store_loads, store_rollout
+from sb3_per._datasets.minari import is_minari_dataset, minari_loads
+from sb3_per._store import footprint as _footprint
+from sb3_per._store import inputs as _inputs
+from sb3_per._store import routing as _streams
+from sb3_per._store import stats as _stats
+from sb3_per._store.advice import FALLBACK_GAMMA, Advice
+from sb3_per._store.disk import StreamFiles, Workspace
+from sb3_per._store.files.header import SavedBuffer, opened, warn_about_functions, write_buffer
+from sb3_per._store.layout import build_layout, stack_depths
+from sb3_per._store.options import Keywords, Options, parse_gamma, parse_n_steps, parse_options
+from sb3_per._store.schedule import Schedule, ScheduleLike
+from sb3_per._util import checks
+from sb3_per._util.atomic import replacing
+from sb3_per._util.public import public
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -118,10 +123,10 @@ class SumTreeReplayBuffer(ReplayBuffer):
         handle_timeout_termination: bool = True,
         **options: Unpack[Keywords],
     ) -> None:
-        n_envs = _checks.integer("n_envs", n_envs, 1, _checks.MAX_ENVS)
-        capacity = max(_checks.size("buffer_size", buffer_size) // n_envs, 1) * n_envs
-        self.optimize_memory_usage = _checks.flag("optimize_memory_usage", optimize_memory_usage)
-        self.handle_timeout_termination = _checks.flag("handle_timeout_termination", handle_timeout_termination)
+        n_envs = checks.integer("n_envs", n_envs, 1, checks.MAX_ENVS)
+        capacity = max(checks.size("buffer_size", buffer_size) // n_envs, 1) * n_envs
+        self.optimize_memory_usage = checks.flag("optimize_memory_usage", optimize_memory_usage)
+        self.handle_timeout_termination = checks.flag("handle_timeout_termination", handle_timeout_termination)
         parsed = self._parse(options, n_envs)
         self._set_up(capacity, observation_space, action_space, _checked_device(device), n_envs, parsed)
 
@@ -152,7 +157,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         self._lock = threading.RLock()
         self._progress_remaining = 1.0
         self._beta = options.beta.value(1.0)
-        self._largest_unchecked_batch = min(_UNCHECKED_BATCH_BYTES // self._batch_row_bytes, _checks.MAX_BATCH_SIZE)
+        self._largest_unchecked_batch = min(_UNCHECKED_BATCH_BYTES // self._batch_row_bytes, checks.MAX_BATCH_SIZE)
         self._advice = Advice(options)
         self._is_newly_loaded = False
 
@@ -269,7 +274,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
             them. Needed unless those are the bounds.
         """
         layout, number = self._layout, self._router.for_bulk(stream)
-        rewards = _checks.numeric_array("rewards", rewards)
+        rewards = checks.numeric_array("rewards", rewards)
         if rewards.ndim == 0:
             raise ValueError("rewards must have one entry per step, got a single number")
         count = len(rewards)
@@ -346,9 +351,9 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param exact: draw only transitions that have all their earlier steps. Weights are not corrected
             for this. If there is none, raises ``ValueError``.
         """
-        length = _checks.integer("length", length, 1, _checks.MAX_SEQUENCE_LENGTH)
+        length = checks.integer("length", length, 1, checks.MAX_SEQUENCE_LENGTH)
         batch_size = self._checked_batch_size(batch_size, length)
-        required = length if _checks.flag("exact", exact) else 1
+        required = length if checks.flag("exact", exact) else 1
         with self._lock:
             generator = self._memory.bit_generator
             state = generator.state
@@ -361,7 +366,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
 
     def get(self, indices: ArrayLike, env: VecNormalize | None = None) -> ReplaySamples:
         """The transitions with these indices, with weights of 1. Raises ``IndexError`` for one that is gone."""
-        indices = _checks.column("indices", indices, np.int64)
+        indices = checks.column("indices", indices, np.int64)
         _check_normalizer(env)
         self._check_batch_fits(len(indices))
         with self._lock:
@@ -378,7 +383,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
     def _draw(self, batch_size: int, length: int, env: Any, stream: str | None, uniform: bool) -> Transitions:
         number = _ALL_STREAMS if stream is None else self._router.number(stream)
         if uniform is not False:
-            uniform = _checks.flag("uniform", uniform)
+            uniform = checks.flag("uniform", uniform)
         if env is not None:
             _check_normalizer(env)
         transitions = self._last_draw = self._memory.draw(batch_size, number, uniform, self._beta, length)
@@ -416,7 +421,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         return 2 * sum(field.nbytes for field in self._layout.observations) + self._layout.row_bytes + 64
 
     def _checked_batch_size(self, batch_size: Any, length: int) -> int:
-        batch_size = _checks.integer("batch_size", batch_size, 1, _checks.MAX_BATCH_SIZE)
+        batch_size = checks.integer("batch_size", batch_size, 1, checks.MAX_BATCH_SIZE)
         self._check_batch_fits(batch_size * length)
         return batch_size
 
@@ -439,14 +444,14 @@ class SumTreeReplayBuffer(ReplayBuffer):
         with self._lock:
             if not self._memory.update(indices, errors):
                 self._memory.update(
-                    _checks.column("indices", indices, np.int64), _checks.column("errors", errors, np.float64)
+                    checks.column("indices", indices, np.int64), checks.column("errors", errors, np.float64)
                 )
             self._advice.updated_priorities()
 
     def get_priorities(self, indices: ArrayLike | th.Tensor) -> np.ndarray:
         """The priorities, before ``alpha`` or ranking. Raises ``IndexError`` for a transition that is gone."""
         with self._lock:
-            return self._memory.locate(_checks.column("indices", indices, np.int64)).priorities()
+            return self._memory.locate(checks.column("indices", indices, np.int64)).priorities()
 
     def set_progress(self, progress_remaining: float) -> None:
         """Move the schedules.
@@ -454,7 +459,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param progress_remaining: from 1 at the start of training to 0 at its end; clamped to that
         """
         if type(progress_remaining) is not float or not 0 <= progress_remaining <= 1:
-            progress_remaining = min(max(_checks.number("progress_remaining", progress_remaining, -math.inf), 0.0), 1.0)
+            progress_remaining = min(max(checks.number("progress_remaining", progress_remaining, -math.inf), 0.0), 1.0)
         with self._lock:
             self._follow_schedules(progress_remaining)
             self._advice.moved_progress()

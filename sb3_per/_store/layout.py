@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import DTypeLike
 
-from sb3_per import _checks
 from sb3_per._core.engine import Field, Layout
+from sb3_per._util import checks
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _SMALLEST_PICTURE = 32
@@ -51,7 +51,7 @@ def _array_of(name: str, space: Any) -> tuple[tuple[int, ...], np.dtype]:
     shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
     if dtype.itemsize > 8 or not dtype.isnative:
         raise TypeError(f"{name} has the dtype {dtype}, which torch cannot hold")
-    _checks.integer(f"the size of {name} in bytes", math.prod(shape) * dtype.itemsize, 0, _checks.MAX_FIELD_BYTES)
+    checks.integer(f"the size of {name} in bytes", math.prod(shape) * dtype.itemsize, 0, checks.MAX_FIELD_BYTES)
     return shape, dtype
 
 
@@ -61,7 +61,7 @@ def _field(shape: tuple[int, ...], dtype: DTypeLike, conform: Callable[..., np.n
 
 def _conform(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str, hint: str = "") -> np.ndarray:
     """Unlike NumPy's assignment this never broadcasts, which would hide a wrong shape."""
-    array = _checks.numeric_array(name, value)
+    array = checks.numeric_array(name, value)
     accepted = [(rows, *shape), *([(rows,), (rows, 1)] if math.prod(shape) == 1 else [])]
     if array.shape not in accepted and not (rows == 1 and (1, *array.shape) in accepted):
         raise ValueError(f"{name} must have shape {(rows, *shape)}, got {array.shape}{hint}")
@@ -72,7 +72,7 @@ def _conform(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, nam
 
 
 def _conform_observation(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str) -> np.ndarray:
-    array, hint = _checks.numeric_array(name, value), ""
+    array, hint = checks.numeric_array(name, value), ""
     if array.shape[1:] != shape and array.shape[:1] == (rows,) and array.size:
         stacked = rows * math.prod(shape) % array.size == 0
         hint = (
@@ -83,14 +83,14 @@ def _conform_observation(shape: tuple[int, ...], dtype: np.dtype, value: Any, ro
 
 
 def _conform_action(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str) -> np.ndarray:
-    array = _checks.numeric_array(name, value)
+    array = checks.numeric_array(name, value)
     if array.size == rows * shape[0] and (rows == 1 or array.shape[:1] == (rows,)):
         array = array.reshape(rows, *shape)  # SB3 stores actions flat
     return _conform(shape, dtype, array, rows, name)
 
 
 def _conform_flag(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str) -> np.ndarray:
-    array = _checks.numeric_array(name, value)
+    array = checks.numeric_array(name, value)
     if array.dtype != dtype and not ((array == 0) | (array == 1)).all():
         raise ValueError(f"{name} must hold only booleans, or 0 and 1")
     return _conform(shape, dtype, array, rows, name)
@@ -118,7 +118,7 @@ def stack_depths(observation_space: spaces.Space, frame_stack: int | Mapping[str
         for key in frame_stack:
             if key not in parts:
                 raise ValueError(
-                    f"frame_stack names no observation key: {key!r}.{_checks.suggestion(key, map(str, parts))}"
+                    f"frame_stack names no observation key: {key!r}.{checks.suggestion(key, map(str, parts))}"
                 )
         depths = [frame_stack.get(key, 1) for key in parts]
         misfits = [space for space, depth in zip(parts.values(), depths, strict=True) if not can_be_stack(space, depth)]

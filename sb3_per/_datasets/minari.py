@@ -12,15 +12,15 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecTransposeImage
 
-from sb3_per._bulk.blocks import Block, Load, for_each_key
-from sb3_per._bulk.buffers import check_same_spaces
 from sb3_per._core.engine import Ending
-from sb3_per._inputs import keys_of_extra, stored_actions
-from sb3_per._layout import subspaces
-from sb3_per._progress import progress_bar
+from sb3_per._datasets.blocks import Block, Load, for_each_key
+from sb3_per._datasets.buffers import check_same_spaces
+from sb3_per._store.inputs import keys_of_extra, stored_actions
+from sb3_per._store.layout import subspaces
+from sb3_per._util.progress import progress_bar
 
 if TYPE_CHECKING:
-    from sb3_per._buffer import SumTreeReplayBuffer
+    from sb3_per._buffers.buffer import SumTreeReplayBuffer
 
 
 def is_minari_dataset(source: object) -> bool:

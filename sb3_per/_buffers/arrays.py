@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from sb3_per._core.engine import Ending, Transitions
 
 if TYPE_CHECKING:
-    from sb3_per._buffer import SumTreeReplayBuffer
+    from sb3_per._buffers.buffer import SumTreeReplayBuffer
 
 
 class ArrayView(NDArrayOperatorsMixin):

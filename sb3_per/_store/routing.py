@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per import _checks
+from sb3_per._util import checks
 
 StreamSettings = dict[str, dict[str, Any]]
 
@@ -22,7 +22,7 @@ def parse_streams(streams: Any, n_envs: int) -> StreamSettings:
         return {DEFAULT_STREAM: {}}
     if not isinstance(streams, (Mapping, list, tuple)):
         raise TypeError(f"streams must be a list of names or a dict by name, got {streams!r}")
-    _checks.integer("the number of streams", len(streams), 1, _checks.MAX_STREAMS)
+    checks.integer("the number of streams", len(streams), 1, checks.MAX_STREAMS)
     if not all(isinstance(name, str) and name for name in streams):
         raise TypeError(f"the names of streams must be non-empty strings, got {list(streams)!r:.200}")
     if len(set(streams)) < len(streams):
@@ -46,16 +46,16 @@ def _parse_stream(label: str, settings: Any, n_envs: int) -> dict[str, Any]:
         raise TypeError(f"{label} must be a dict with any of 'share', 'size' and 'envs', got {settings!r}")
     parsed: dict[str, Any] = {}
     for key, value in (settings or {}).items():
-        _checks.choice(f"a key of {label}", key, ("share", "size", "envs"))
+        checks.choice(f"a key of {label}", key, ("share", "size", "envs"))
         if value is None:
             continue
         if key == "share":
-            parsed[key] = _checks.number(f"{label}['share']", value, 0, 1)
+            parsed[key] = checks.number(f"{label}['share']", value, 0, 1)
         elif key == "size":
-            parsed[key] = _checks.size(f"{label}['size']", value)
+            parsed[key] = checks.size(f"{label}['size']", value)
         elif isinstance(value, (list, tuple, range)) or (isinstance(value, np.ndarray) and value.ndim == 1):
             name = f"with n_envs={n_envs}, each of {label}['envs']"
-            parsed[key] = [_checks.integer(name, env, 0, n_envs - 1) for env in value]
+            parsed[key] = [checks.integer(name, env, 0, n_envs - 1) for env in value]
         else:
             raise TypeError(f"{label}['envs'] must be a list of env numbers, got {value!r}")
     return parsed
@@ -91,13 +91,13 @@ class Router:
         if not isinstance(name, str):
             raise TypeError(f"{argument} must be the name of a stream, got {name!r}")
         if name not in self._numbers:
-            raise ValueError(f"{argument} names no stream: {name!r}.{_checks.suggestion(name, self.names)}")
+            raise ValueError(f"{argument} names no stream: {name!r}.{checks.suggestion(name, self.names)}")
         return self._numbers[name]
 
     def for_bulk(self, stream: Any) -> int:
         if stream is None and len(self.names) > 1:
             raise ValueError(
-                f"with several streams, pass stream= to say where to load.{_checks.suggestion('', self.names)}"
+                f"with several streams, pass stream= to say where to load.{checks.suggestion('', self.names)}"
             )
         return 0 if stream is None else self.number(stream)
 

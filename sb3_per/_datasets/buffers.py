@@ -9,12 +9,12 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_per._bulk.blocks import Block, Load, by_episode, for_each_key, steps_per_block
 from sb3_per._core.engine import Ending
-from sb3_per._layout import subspaces
+from sb3_per._datasets.blocks import Block, Load, by_episode, for_each_key, steps_per_block
+from sb3_per._store.layout import subspaces
 
 if TYPE_CHECKING:
-    from sb3_per._buffer import SumTreeReplayBuffer
+    from sb3_per._buffers.buffer import SumTreeReplayBuffer
 
 
 def check_same_spaces(source: Any, target: Any) -> None:

@@ -7,12 +7,12 @@ import warnings
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from sb3_per._bulk.blocks import Load
 from sb3_per._core.engine import Ending, Source, Steps
-from sb3_per._progress import progress_bar
+from sb3_per._datasets.blocks import Load
+from sb3_per._util.progress import progress_bar
 
 if TYPE_CHECKING:
-    from sb3_per._buffer import SumTreeReplayBuffer
+    from sb3_per._buffers.buffer import SumTreeReplayBuffer
 
 
 def store_rollout(buffer: SumTreeReplayBuffer, steps: Steps, stream: int) -> None:

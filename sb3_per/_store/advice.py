@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 
-from sb3_per._options import Options
+from sb3_per._store.options import Options
 
 FALLBACK_GAMMA = 0.99
 _CALLS_BEFORE_WARNING = 100

@@ -17,14 +17,13 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_per import _checks
-from sb3_per._algorithms import link
-from sb3_per._algorithms.signals import SignalGuard, is_learning
-from sb3_per._buffer import SumTreeReplayBuffer
-from sb3_per._files import atomic
-from sb3_per._files.buffers import warn_about_functions, write_buffer
-from sb3_per._files.container import UnreadableFileError
-from sb3_per._public import public
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._store.files.container import UnreadableFileError
+from sb3_per._store.files.header import warn_about_functions, write_buffer
+from sb3_per._training import handover
+from sb3_per._training.stock.signals import SignalGuard, is_learning
+from sb3_per._util import atomic, checks
+from sb3_per._util.public import public
 
 MODEL = "model.zip"
 BUFFER = "replay_buffer.sb3per"
@@ -62,9 +61,9 @@ class AtomicCheckpointCallback(BaseCallback):
 
     def __init__(self, save_freq: int, directory: str | os.PathLike[str], keep: int = 2, verbose: int = 0) -> None:
         super().__init__(verbose)
-        self.save_freq = _checks.integer("save_freq", save_freq, 1, 2**62)
+        self.save_freq = checks.integer("save_freq", save_freq, 1, 2**62)
         self.directory = Path(directory).expanduser()
-        self.keep = _checks.integer("keep", keep, 1, 2**62)
+        self.keep = checks.integer("keep", keep, 1, 2**62)
         self._guard: SignalGuard | None = None
         self._is_due = self._is_mid_rollout = False
 
@@ -134,7 +133,7 @@ class AtomicCheckpointCallback(BaseCallback):
 def _write(model: OffPolicyAlgorithm, folder: Path) -> None:
     buffer = model.replay_buffer
     assert isinstance(buffer, SumTreeReplayBuffer)
-    warn_about_functions(buffer._options, unless=link.function_schedules(model.replay_buffer_kwargs))
+    warn_about_functions(buffer._options, unless=handover.function_schedules(model.replay_buffer_kwargs))
     with atomic.replacing(folder / MODEL) as file:
         model.save(file)  # type: ignore[arg-type]
     with atomic.replacing(folder / BUFFER) as file, buffer._lock:
@@ -188,7 +187,7 @@ def _load(folder: Path, env: GymEnv, device: th.device | str) -> OffPolicyAlgori
 
 def restore_run(model: OffPolicyAlgorithm, folder: Path) -> None:
     """Give a checkpoint's model the rest of it."""
-    schedules = link.function_schedules(model.replay_buffer_kwargs)
+    schedules = handover.function_schedules(model.replay_buffer_kwargs)
     buffer = SumTreeReplayBuffer.load(folder / BUFFER, model.device, n_envs=model.n_envs, **schedules)
     buffer.end_episodes()
     model.replay_buffer = buffer

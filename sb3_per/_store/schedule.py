@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sb3_per import _checks
+from sb3_per._util import checks
 
 ScheduleLike = float | Sequence[float] | Callable[[float], float]
 
@@ -28,12 +28,12 @@ class Schedule:
             self.start, self.end = self._checked(setting[0]), self._checked(setting[1])
             if len(setting) == 3:
                 n_calls = int(setting[2]) if isinstance(setting[2], float) and setting[2].is_integer() else setting[2]
-                self.n_calls = _checks.integer(f"n in {name}=(start, end, n)", n_calls, 1, 2**62)
+                self.n_calls = checks.integer(f"n in {name}=(start, end, n)", n_calls, 1, 2**62)
         elif self.function is None:
             self.start = self.end = self._checked(setting)
 
     def _checked(self, value: Any) -> float:
-        return _checks.number(self.name, value, 0.0, _UPPER_BOUNDS[self.name])
+        return checks.number(self.name, value, 0.0, _UPPER_BOUNDS[self.name])
 
     @property
     def setting(self) -> ScheduleLike:

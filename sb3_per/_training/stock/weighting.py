@@ -17,9 +17,9 @@ import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from torch.nn import functional
 
-from sb3_per._algorithms.link import lap_threshold
-from sb3_per._buffer import SumTreeReplayBuffer
-from sb3_per._samples import ReplaySamples
+from sb3_per._buffers.batches import ReplaySamples
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._training.handover import lap_threshold
 
 _QUANTILE_LOSS = "quantile_huber_loss"
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from sb3_per._buffer import SumTreeReplayBuffer
-from sb3_per._options import Options
-from sb3_per._public import public
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._store.options import Options
+from sb3_per._util.public import public
 
 
 @public

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_per import _checks
 from sb3_per._core.engine import Field, info_values
+from sb3_per._util import checks
 
 INFO_KEYS = ("TimeLimit.truncated", "replay_stream")
 
@@ -43,7 +43,7 @@ def read_extras(
         raise TypeError(f"extras must be a dict of arrays by name, got {type(given).__name__}")
     for name in given:
         if name not in fields:
-            known = _checks.suggestion(name, fields) if fields else ""
+            known = checks.suggestion(name, fields) if fields else ""
             raise ValueError(f"extras has {name!r}, which the buffer's extras option does not declare.{known}")
     return [
         field.conform(given[name], rows, f"extras[{name!r}]")
@@ -84,11 +84,11 @@ def stored_actions(action_space: spaces.Space, field: Field, actions: Any, rows:
             "SB3 stores Box actions in [-1, 1], and this action space has other bounds: pass scale_actions=True "
             "if the actions are in the env's units, or scale_actions=False if they are already scaled"
         )
-    if scale is None or not _checks.flag("scale_actions", scale) or not needs_scaling(action_space):
+    if scale is None or not checks.flag("scale_actions", scale) or not needs_scaling(action_space):
         return stored
     assert isinstance(action_space, spaces.Box)
     low, high = (bound.reshape(-1).astype(np.float64) for bound in (action_space.low, action_space.high))
     if not (np.isfinite(low) & np.isfinite(high) & (low < high)).all() or field.dtype.kind != "f":
         raise ValueError(f"scale_actions=True needs float actions with finite, distinct bounds, got {action_space}")
-    unscaled = _checks.numeric_array("actions", actions).reshape(stored.shape)
+    unscaled = checks.numeric_array("actions", actions).reshape(stored.shape)
     return field.conform((unscaled - low) / (high - low) * 2 - 1, rows, "actions")

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_per import _checks
-from sb3_per._files.container import array_from
+from sb3_per._store.files.container import array_from
+from sb3_per._util import checks
 
 _DTYPES = ("bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
 _DTYPES += ("float16", "float32", "float64")
@@ -32,12 +32,12 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
 
 
 def space_from_json(described: dict[str, Any]) -> spaces.Space:
-    kind = _checks.choice("a space", described["type"], ("Dict", "Box", "Discrete", "MultiDiscrete", "MultiBinary"))
+    kind = checks.choice("a space", described["type"], ("Dict", "Box", "Discrete", "MultiDiscrete", "MultiBinary"))
     if kind == "Dict":
         return spaces.Dict([(key, space_from_json(part)) for key, part in described["items"]])
-    dtype: Any = np.dtype(_checks.choice("a dtype", described["dtype"], _DTYPES))
-    shape = tuple(_checks.integer("an axis", size, 0, _checks.MAX_FIELD_BYTES) for size in described["shape"][:64])
-    nbytes = _checks.integer("a space's size", math.prod(shape) * dtype.itemsize, 0, _checks.MAX_FIELD_BYTES)
+    dtype: Any = np.dtype(checks.choice("a dtype", described["dtype"], _DTYPES))
+    shape = tuple(checks.integer("an axis", size, 0, checks.MAX_FIELD_BYTES) for size in described["shape"][:64])
+    nbytes = checks.integer("a space's size", math.prod(shape) * dtype.itemsize, 0, checks.MAX_FIELD_BYTES)
 
     def decode(name: str) -> np.ndarray:
         return array_from(zlib.decompressobj().decompress(base64.b64decode(described[name]), nbytes + 1), dtype, shape)

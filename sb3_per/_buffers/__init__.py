@@ -1,0 +1,1 @@
+"""SB3's face on a store."""

@@ -1,0 +1,1 @@
+"""Networks and policies, as ordinary classes."""

@@ -1,0 +1,61 @@
+"""Dueling heads (Wang et al. 2016) for any of DQN's policies."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.torch_layers import create_mlp
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from torch import nn
+
+
+class DuelingHead(nn.Module):
+    """Q = V + A - mean(A), with one stream of layers for each."""
+
+    def __init__(self, network: QNetwork) -> None:
+        super().__init__()
+        self.advantage = network.q_net
+        self.value = nn.Sequential(*create_mlp(network.features_dim, 1, network.net_arch, network.activation_fn))
+
+    def forward(self, features: th.Tensor) -> th.Tensor:
+        advantages = self.advantage(features)
+        return self.value(features) + advantages - advantages.mean(dim=1, keepdim=True)
+
+
+class DuelingQNetwork(QNetwork):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.q_net = DuelingHead(self)  # type: ignore[assignment]
+
+
+@functools.cache
+def with_dueling_option(policy_class: type[DQNPolicy]) -> type[DQNPolicy]:
+    """A subclass that takes ``dueling``. A model's file names the plain class, so this one can change."""
+
+    class Policy(policy_class):  # type: ignore[valid-type,misc]
+        def __init__(self, *args: Any, dueling: bool = True, **kwargs: Any) -> None:
+            object.__setattr__(self, "dueling", dueling)  # the base constructor builds the networks
+            super().__init__(*args, **kwargs)
+
+        def make_q_net(self) -> QNetwork:
+            network = super().make_q_net()
+            if not self.dueling:
+                return network
+            if type(network) is not QNetwork:
+                raise TypeError(f"dueling=True cannot add its heads to a custom network, {type(network).__name__}")
+            return DuelingQNetwork(**network._get_constructor_parameters()).to(self.device)
+
+        def _get_constructor_parameters(self) -> dict[str, Any]:
+            return {**super()._get_constructor_parameters(), "dueling": self.dueling}
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return _blank_policy, (policy_class,), super().__reduce_ex__(2)[2]
+
+    Policy.__name__ = Policy.__qualname__ = policy_class.__name__
+    return Policy
+
+
+def _blank_policy(policy_class: type[DQNPolicy]) -> DQNPolicy:
+    return object.__new__(with_dueling_option(policy_class))
