@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_per._util.checks import suggestion
 from sb3_per._util.public import public
-
-if TYPE_CHECKING:
-    from stable_baselines3.common.base_class import BaseAlgorithm
-    from stable_baselines3.common.buffers import ReplayBuffer
 
 BUFFERS = "sb3_per.buffers"
 ALGORITHMS = "sb3_per.algorithms"
@@ -24,22 +24,16 @@ def registered(group: str) -> dict[str, EntryPoint]:
 @public
 def get_buffer_class(name: str) -> type[ReplayBuffer]:
     """The class registered under ``name`` in the entry-point group ``sb3_per.buffers``."""
-    from stable_baselines3.common.buffers import ReplayBuffer
-
     return _load(BUFFERS, "buffer", name, ReplayBuffer)
 
 
 @public
 def get_algorithm_class(name: str) -> type[BaseAlgorithm]:
     """The class registered under ``name`` in the entry-point group ``sb3_per.algorithms``."""
-    from stable_baselines3.common.base_class import BaseAlgorithm
-
     return _load(ALGORITHMS, "algorithm", name, BaseAlgorithm)
 
 
 def _load(group: str, kind: str, name: str, base: type) -> Any:
-    from sb3_per._util.checks import suggestion
-
     points = registered(group)
     if not isinstance(name, str) or name not in points:
         raise ValueError(f"no {kind} is registered as {name!r}.{suggestion(name, points)}")

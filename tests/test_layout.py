@@ -1,9 +1,15 @@
 """What import-linter cannot see: the compiled core's includes, and lists that must agree."""
 
+import inspect
 import re
+import typing
 
 import pytest
 from helpers import ROOT
+from stable_baselines3.common.callbacks import BaseCallback
+
+import sb3_per
+from sb3_per._store.options import OPTION_NAMES, Keywords
 
 CORE = ROOT / "sb3_per" / "_core"
 DEFINITION = re.compile(
@@ -48,3 +54,22 @@ def test_each_include_says_what_it_needs_and_needs_only_earlier_ones():
         assert set(needs) <= set(order[:place])
         if "/" in include and not include.startswith("batch"):  # storage and selection do not know each other
             assert {name.partition("/")[0] for name in needs} <= {"arrays", include.partition("/")[0]}
+
+
+def test_type_checkers_see_the_same_exports():
+    seen = re.findall(r"(\w+) as \1\b", inspect.getsource(sb3_per))
+    assert sorted(seen) == sb3_per.__all__
+
+
+def test_the_options_are_typed_and_documented():
+    documented = re.findall(r"``(\w+)``(?=[:,])", sb3_per.SumTreeReplayBuffer.__doc__.partition(":param options:")[2])
+    assert list(Keywords.__annotations__) == list(OPTION_NAMES) == documented
+
+
+@pytest.mark.parametrize("name", sb3_per.__all__)
+def test_type_hints_resolve(name):
+    thing = getattr(sb3_per, name)
+    members = [one for one in vars(thing).values() if inspect.isfunction(one)]
+    is_ours = not inspect.isclass(thing) or not issubclass(thing, BaseCallback)  # SB3's own hint does not resolve
+    for one in [thing] * is_ours + members:
+        assert not any(isinstance(hint, (str, typing.ForwardRef)) for hint in typing.get_type_hints(one).values())

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
+import gymnasium as gym
 import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import configure_logger, polyak_update
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._algorithms.dqn import PrioritizedDQN
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._training import handover
 from sb3_per._util import checks
 from sb3_per._util.public import public
+from sb3_per._util.warn import warn
 
 _Model = TypeVar("_Model", bound="DQfD")
 
@@ -51,7 +52,7 @@ class DQfD(PrioritizedDQN):
     def __init__(
         self,
         policy: str | type[DQNPolicy],
-        env: GymEnv | str,
+        env: gym.Env | VecEnv | str,
         *args: Any,
         demo_size: int = 1_000_000,
         demo_share: float = 0.25,
@@ -96,10 +97,9 @@ class DQfD(PrioritizedDQN):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if not self._has_demonstrations():
-            warnings.warn(
+            warn(
                 f"DQfD is learning without demonstrations: add some to the stream {DEMONSTRATIONS!r}, or after "
-                "loading a model call load_replay_buffer().",
-                stacklevel=4,
+                "loading a model call load_replay_buffer()."
             )
         return super()._setup_learn(*args, **kwargs)
 
@@ -138,7 +138,7 @@ class DQfD(PrioritizedDQN):
         actions = batch.actions.long()
         margins = th.full_like(q_values, self.margin).scatter(1, actions, 0.0)
         shortfall = (q_values + margins).amax(dim=1, keepdim=True) - q_values.gather(1, actions)
-        is_demonstration = batch.streams == self.replay_buffer._router.number(DEMONSTRATIONS)
+        is_demonstration = batch.streams == store_of(self.replay_buffer).router.number(DEMONSTRATIONS)
         return (
             super().compute_loss(batch, q_values, targets[:, :1])
             + self.n_step_weight * super().compute_loss(batch, q_values, targets[:, 1:])
@@ -156,7 +156,9 @@ class DQfD(PrioritizedDQN):
 
 def _check_serves_dqfd(buffer: Any) -> None:
     if not (
-        isinstance(buffer, SumTreeReplayBuffer) and DEMONSTRATIONS in buffer.stream_names and buffer._options.one_step
+        isinstance(buffer, SumTreeReplayBuffer)
+        and DEMONSTRATIONS in buffer.stream_names
+        and store_of(buffer).options.one_step
     ):
         raise ValueError(
             f"DQfD needs a buffer with one_step=True and a stream {DEMONSTRATIONS!r}. To use another buffer's data, "

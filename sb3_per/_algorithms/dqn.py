@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
+import gymnasium as gym
 import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import open_path
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional
 
 from sb3_per._algorithms import speedups
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of, with_n_envs
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._policies.dueling import with_dueling_option
@@ -31,6 +31,7 @@ from sb3_per._training import handover
 from sb3_per._util import checks
 from sb3_per._util.atomic import replacing
 from sb3_per._util.public import public
+from sb3_per._util.warn import warn
 
 _Model = TypeVar("_Model", bound="PrioritizedDQN")
 RowLoss = Callable[[ReplaySamples, th.Tensor, th.Tensor], th.Tensor]
@@ -58,7 +59,7 @@ class PrioritizedDQN(DQN):
     def __init__(
         self,
         policy: str | type[DQNPolicy],
-        env: GymEnv | str,
+        env: gym.Env | VecEnv | str,
         *args: Any,
         double_q: bool = True,
         priority_signal: str = "td",
@@ -136,7 +137,7 @@ class PrioritizedDQN(DQN):
             self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         parameters = [parameter for group in self.policy.optimizer.param_groups for parameter in group["params"]]
-        feeds_back = is_ours and buffer._options.prioritization != "uniform"
+        feeds_back = is_ours and store_of(buffer).options.prioritization != "uniform"
 
         total_loss = 0.0
         for _ in range(gradient_steps):
@@ -185,10 +186,9 @@ class PrioritizedDQN(DQN):
         if self._uses_our_buffer():
             temporary |= {"replay_buffer_kwargs": self._buffer_keywords(), "n_steps": 1}
         else:
-            warnings.warn(
+            warn(
                 f"{cast(type, self.replay_buffer_class).__name__} is not one of sb3-per's buffers, so "
-                f"{type(self).__name__} trains without priorities or importance weights.",
-                stacklevel=4,
+                f"{type(self).__name__} trains without priorities or importance weights."
             )
         if "dueling" in self.policy_kwargs:
             checks.flag("policy_kwargs['dueling']", self.policy_kwargs["dueling"])
@@ -221,7 +221,7 @@ class PrioritizedDQN(DQN):
             changes.append(f"{' and '.join(sorted(written))} now come from the model, not from replay_buffer_kwargs")
             self.replay_buffer_kwargs = {k: v for k, v in self.replay_buffer_kwargs.items() if k not in written}
         if self._uses_our_buffer():
-            warnings.warn(f"Loading a stock DQN as {type(self).__name__}: {'; '.join(changes)}.", stacklevel=5)
+            warn(f"Loading a stock DQN as {type(self).__name__}: {'; '.join(changes)}.")
 
     def _uses_our_buffer(self) -> bool:
         return issubclass(cast(type, self.replay_buffer_class), SumTreeReplayBuffer)
@@ -268,7 +268,7 @@ class PrioritizedDQN(DQN):
     def load(
         cls: type[_Model],
         path: str | Path | io.BufferedIOBase,
-        env: GymEnv | None = None,
+        env: gym.Env | VecEnv | None = None,
         device: th.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
         *args: Any,
@@ -299,13 +299,11 @@ class PrioritizedDQN(DQN):
             loaded = self._converted(loaded)
         if isinstance(loaded, SumTreeReplayBuffer):
             if loaded.n_envs != self.n_envs:
-                loaded = loaded._with_n_envs(self.n_envs)
+                loaded = with_n_envs(loaded, self.n_envs)
             self._adopt_buffer(loaded)
         else:
             if self._uses_our_buffer():
-                warnings.warn(
-                    f"The loaded {type(loaded).__name__} has no priorities, so training uses none.", stacklevel=2
-                )
+                warn(f"The loaded {type(loaded).__name__} has no priorities, so training uses none.")
             self.replay_buffer = loaded
 
     def _read_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool) -> ReplayBuffer:
@@ -325,7 +323,7 @@ class PrioritizedDQN(DQN):
         cls = cast(type[SumTreeReplayBuffer], self.replay_buffer_class)
         spaces = self.observation_space, self.action_space
         buffer = cls(self.buffer_size, *spaces, device=self.device, n_envs=self.n_envs, **self._buffer_keywords())
-        fallback = buffer._router.fallback
+        fallback = store_of(buffer).router.fallback
         if fallback is None:
             raise ValueError(
                 "a stock buffer has no streams: unpickle it, and call replay_buffer.add_from(it, stream=...)"

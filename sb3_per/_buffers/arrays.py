@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from sb3_per._core.engine import Ending, Transitions
+from sb3_per._store.store import Store
 
-if TYPE_CHECKING:
-    from sb3_per._buffers.buffer import SumTreeReplayBuffer
+
+def n_rows(store: Store) -> int:
+    return max(sum(store.capacities) // store.n_envs, 1)
+
+
+def is_full(store: Store) -> bool:
+    return store.n_transitions == sum(store.capacities)
+
+
+def next_row(store: Store) -> int:
+    with store.lock:
+        if not is_full(store):
+            return store.n_transitions // store.n_envs
+        return sum(fill.evicted for fill in store.fills()) % store.n_transitions // store.n_envs % n_rows(store)
 
 
 class ArrayView(NDArrayOperatorsMixin):
@@ -21,13 +34,13 @@ class ArrayView(NDArrayOperatorsMixin):
 
     def __init__(
         self,
-        buffer: SumTreeReplayBuffer,
+        store: Store,
         shape: tuple[int, ...],
         dtype: DTypeLike,
         read: Callable[[Transitions], np.ndarray],
     ) -> None:
-        self._buffer, self._read = buffer, read
-        self.shape = (buffer.buffer_size, buffer.n_envs, *shape)
+        self._store, self._read = store, read
+        self.shape = (n_rows(store), store.n_envs, *shape)
         self.dtype = np.dtype(dtype)
         self.ndim = len(self.shape)
         self.size = int(np.prod(self.shape, dtype=object))
@@ -56,14 +69,13 @@ class ArrayView(NDArrayOperatorsMixin):
     def _block(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
         slots = rows[:, None] * self.shape[1] + envs
         block = np.zeros((*slots.shape, *self.shape[2:]), self.dtype)
-        with self._buffer._lock:
-            memory = self._buffer._memory
-            if len(memory.streams) > 1:
+        with self._store.lock:
+            fill, *others = self._store.fills()
+            if others:
                 raise ValueError("SB3's arrays can be read only with one stream: use get(stored_indices(stream))")
-            ring = memory.streams[0].ring
-            used = slots < ring.count
-            indices = ring.oldest + (slots[used] - ring.evicted) % ring.capacity
-            block[used] = self._read(memory.locate(indices.astype(np.int64)))
+            used = slots < fill.held
+            with self._store.locating(fill.first_index + (slots[used] - fill.evicted) % fill.capacity) as transitions:
+                block[used] = self._read(transitions)
         block.flags.writeable = False
         return block
 
@@ -89,9 +101,9 @@ class DonesView(ArrayView):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         rows = self.shape[0]
-        newest = (self._buffer.pos - 1) % rows
+        newest = (next_row(self._store) - 1) % rows
         if isinstance(key, numbers.Integral) and key in (newest, newest - rows) and np.all(np.equal(value, 1)):
-            self._buffer.end_episodes()
+            self._store.end_episodes()
         else:
             super().__setitem__(key, value)
 
@@ -109,19 +121,19 @@ def _narrow(key: Any, size: int) -> tuple[np.ndarray, Any]:
     return positions, inverse.reshape(array.shape)[()]
 
 
-def next_observations(buffer: SumTreeReplayBuffer) -> Any:
-    return observations(buffer, following=True)
+def next_observations(store: Store) -> Any:
+    return observations(store, following=True)
 
 
-def observations(buffer: SumTreeReplayBuffer, following: bool = False) -> Any:
-    layout = buffer._layout
+def observations(store: Store, following: bool = False) -> Any:
+    layout = store.layout
 
     def view(key: Any, shape: tuple[int, ...], dtype: np.dtype) -> ArrayView:
         def read(transitions: Transitions) -> np.ndarray:
             obs = transitions.observations(transitions)[following]
             return obs if key is None else obs[key]
 
-        return ArrayView(buffer, shape, dtype, read)
+        return ArrayView(store, shape, dtype, read)
 
     views = {
         key: view(key, field.shape, field.dtype)
@@ -130,20 +142,20 @@ def observations(buffer: SumTreeReplayBuffer, following: bool = False) -> Any:
     return views if layout.keys else views[None]
 
 
-def actions(buffer: SumTreeReplayBuffer) -> ArrayView:
-    field = buffer._layout.columns[0]
-    return ArrayView(buffer, field.shape, field.dtype, lambda transitions: transitions.column(0))
+def actions(store: Store) -> ArrayView:
+    field = store.layout.columns[0]
+    return ArrayView(store, field.shape, field.dtype, lambda transitions: transitions.column(0))
 
 
-def rewards(buffer: SumTreeReplayBuffer) -> ArrayView:
-    return ArrayView(buffer, (), np.float32, lambda transitions: transitions.rewards()[:, 0])
+def rewards(store: Store) -> ArrayView:
+    return ArrayView(store, (), np.float32, lambda transitions: transitions.rewards()[:, 0])
 
 
-def dones(buffer: SumTreeReplayBuffer) -> ArrayView:
-    return DonesView(buffer, (), np.float32, lambda transitions: transitions.episodes()[2] != Ending.GOES_ON)
+def dones(store: Store) -> ArrayView:
+    return DonesView(store, (), np.float32, lambda transitions: transitions.episodes()[2] != Ending.GOES_ON)
 
 
-def timeouts(buffer: SumTreeReplayBuffer) -> ArrayView:
+def timeouts(store: Store) -> ArrayView:
     return ArrayView(
-        buffer, (), np.float32, lambda transitions: np.isin(transitions.episodes()[2], (Ending.TIMED_OUT, Ending.CUT))
+        store, (), np.float32, lambda transitions: np.isin(transitions.episodes()[2], (Ending.TIMED_OUT, Ending.CUT))
     )

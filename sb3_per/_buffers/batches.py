@@ -1,21 +1,20 @@
-"""Batches, and how chosen transitions are read into them."""
+"""Batches, and how a store's arrays become them."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_per._core.engine import Transitions
+from sb3_per._store.reading import Arrays
 from sb3_per._util.public import public
 
 Observations = Any  # a tensor, or a dict of them for a Dict space
 ToTensor = Callable[[np.ndarray], th.Tensor]
 
 
+@public
 class OneStep(NamedTuple):
     """What differs in the 1-step view of a batch."""
 
@@ -77,46 +76,27 @@ class SequenceSamples(NamedTuple):
     streams: np.ndarray
 
 
-def read_transitions(
-    transitions: Transitions,
-    n_steps: int,
-    gamma: float,
-    extras: Collection[str],
-    one_step: bool,
-    env: VecNormalize | None,
-    tensor: ToTensor,
-) -> ReplaySamples:
-    if n_steps == 1:
-        ends, rewards, discounts = transitions, _rewards(transitions, env), None
-    else:
-        ends, rewards, window_discounts = transitions.windows(
-            n_steps, gamma, None if env is None else env.normalize_reward
-        )
-        discounts = tensor(window_discounts)
-    obs, next_obs = transitions.observations(ends)
-    weights, indices, streams = transitions.identities()
+def as_transitions(arrays: Arrays, env: VecNormalize | None, tensor: ToTensor) -> ReplaySamples:
+    obs, actions, next_obs, dones, rewards, discounts, weights, indices, streams, extras, one_step = arrays
     is_plain = env is None and type(obs) is not dict
-    return ReplaySamples(
+    fields = (
         tensor(obs) if is_plain else _observations(obs, env, tensor),
-        tensor(transitions.column(0)),
+        tensor(actions),
         tensor(next_obs) if is_plain else _observations(next_obs, env, tensor),
-        tensor(ends.dones()),
+        tensor(dones),
         tensor(rewards),
-        discounts,
+        None if discounts is None else tensor(discounts),
         tensor(weights),
         indices,
         streams,
-        _extras(transitions, ends, extras, tensor) if extras else {},
-        _one_step(transitions, extras, env, tensor) if one_step else None,
+        _tensors(extras, tensor) if extras else extras,
+        None if one_step is None else _as_one_step(one_step, env, tensor),
     )
+    return tuple.__new__(ReplaySamples, fields)  # what its constructor comes down to
 
 
-def read_sequences(
-    transitions: Transitions, length: int, extras: Collection[str], env: VecNormalize | None, tensor: ToTensor
-) -> SequenceSamples:
-    steps, mask = transitions.histories(length)
-    obs, next_obs = steps.observations(steps)
-    weights, indices, streams = transitions.identities()
+def as_sequences(arrays: Arrays, env: VecNormalize | None, tensor: ToTensor) -> SequenceSamples:
+    obs, actions, next_obs, dones, rewards, extras, mask, weights, indices, streams = arrays
 
     def masked_tensor(array: np.ndarray) -> th.Tensor:
         array[~mask] = 0  # normalising has moved the zeros
@@ -124,11 +104,11 @@ def read_sequences(
 
     return SequenceSamples(
         _observations(obs, env, tensor if env is None else masked_tensor),
-        tensor(steps.column(0)),
+        tensor(actions),
         _observations(next_obs, env, tensor if env is None else masked_tensor),
-        tensor(steps.dones()),
-        tensor(_rewards(steps, env)),
-        _extras(steps, steps, extras, tensor),
+        tensor(dones),
+        tensor(rewards),
+        _tensors(extras, tensor),
         tensor(mask),
         tensor(weights),
         indices,
@@ -136,29 +116,16 @@ def read_sequences(
     )
 
 
-def _one_step(transitions: Transitions, extras: Collection[str], env: VecNormalize | None, tensor: ToTensor) -> OneStep:
-    return OneStep(
-        tensor(_rewards(transitions, env)),
-        _observations(transitions.observations(transitions)[1], env, tensor),
-        tensor(transitions.dones()),
-        _extras(transitions, transitions, extras, tensor),
-    )
+def _as_one_step(arrays: Arrays, env: VecNormalize | None, tensor: ToTensor) -> OneStep:
+    rewards, next_obs, dones, extras = arrays
+    return OneStep(tensor(rewards), _observations(next_obs, env, tensor), tensor(dones), _tensors(extras, tensor))
 
 
 def _observations(obs: Any, env: VecNormalize | None, tensor: ToTensor) -> Observations:
     if env is not None:
         obs = env.normalize_obs(obs)
-    return {key: tensor(array) for key, array in obs.items()} if isinstance(obs, dict) else tensor(obs)
+    return _tensors(obs, tensor) if isinstance(obs, dict) else tensor(obs)
 
 
-def _rewards(transitions: Transitions, env: VecNormalize | None) -> np.ndarray:
-    return transitions.rewards() if env is None else env.normalize_reward(transitions.rewards()).astype(np.float32)
-
-
-def _extras(
-    transitions: Transitions, ends: Transitions, names: Collection[str], tensor: ToTensor
-) -> dict[str, th.Tensor]:
-    return {
-        name: tensor((ends if name.startswith("next_") else transitions).column(number))
-        for number, name in enumerate(names, start=1)
-    }
+def _tensors(arrays: dict[str, np.ndarray], tensor: ToTensor) -> dict[str, th.Tensor]:
+    return {name: tensor(array) for name, array in arrays.items()}

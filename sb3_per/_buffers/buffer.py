@@ -1,16 +1,13 @@
-"""The replay buffer: SB3's interface around the compiled core."""
+"""The replay buffer: SB3's interface to a store."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import io
-import math
 import os
-import threading
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import torch as th
@@ -19,35 +16,26 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
+from typing_extensions import Unpack
 
-from sb3_per._buffers import arrays as _views
-from sb3_per._buffers.batches import ReplaySamples, SequenceSamples, ToTensor, read_sequences, read_transitions
-from sb3_per._core.engine import Core, Field, Layout, Prioritization, PriorityRules, Steps, Transitions, info_values
-from sb3_per._datasets.buffers import own_loads, stock_loads
-from sb3_per._datasets.loading import store_loads, store_rollout
-from sb3_per._datasets.minari import is_minari_dataset, minari_loads
-from sb3_per._store import footprint as _footprint
-from sb3_per._store import inputs as _inputs
-from sb3_per._store import routing as _streams
-from sb3_per._store import stats as _stats
-from sb3_per._store.advice import FALLBACK_GAMMA, Advice
-from sb3_per._store.disk import StreamFiles, Workspace
-from sb3_per._store.files.header import SavedBuffer, opened, warn_about_functions, write_buffer
-from sb3_per._store.layout import build_layout, stack_depths
-from sb3_per._store.options import Keywords, Options, parse_gamma, parse_n_steps, parse_options
-from sb3_per._store.schedule import Schedule, ScheduleLike
+from sb3_per._buffers import arrays, saving
+from sb3_per._buffers.batches import ReplaySamples, SequenceSamples, ToTensor, as_sequences, as_transitions
+from sb3_per._datasets.loading import load_from
+from sb3_per._store.files.saved import SavedStore
+from sb3_per._store.options import Blueprint, Keywords, Options, parse_options
+from sb3_per._store.reading import Normalize
+from sb3_per._store.schedule import ScheduleLike
+from sb3_per._store.store import Store
 from sb3_per._util import checks
-from sb3_per._util.atomic import replacing
+from sb3_per._util.memory import readable
 from sb3_per._util.public import public
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-_ALL_STREAMS = -1
-_ALPHA_STEP = 0.01  # a new alpha rewrites the whole tree
 _CPU = th.device("cpu")
 _STOCK_TO_TORCH = BaseBuffer.to_torch
-_UNCHECKED_BATCH_BYTES = 2**28
+
+
+def _view(make: Callable[[Store], Any]) -> property:
+    return property(lambda buffer: make(store_of(buffer)))
 
 
 @public
@@ -96,21 +84,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
     device: th.device
     n_envs: int
     optimize_memory_usage: bool
-    handle_timeout_termination: bool
-    _options: Options
-    _layout: Layout
-    _extras: dict[str, Field]
-    _router: _streams.Router
-    _shared_capacity: int
-    _memory: Core
-    _shelves: list[StreamFiles]
-    _lock: threading.RLock
-    _beta: float
-    _progress_remaining: float
-    _largest_unchecked_batch: int
-    _last_draw: Transitions | None
-    _advice: Advice
-    _is_newly_loaded: bool
+    _store: Store
 
     def __init__(
         self,
@@ -125,83 +99,29 @@ class SumTreeReplayBuffer(ReplayBuffer):
     ) -> None:
         n_envs = checks.integer("n_envs", n_envs, 1, checks.MAX_ENVS)
         capacity = max(checks.size("buffer_size", buffer_size) // n_envs, 1) * n_envs
-        self.optimize_memory_usage = checks.flag("optimize_memory_usage", optimize_memory_usage)
-        self.handle_timeout_termination = checks.flag("handle_timeout_termination", handle_timeout_termination)
+        optimize_memory_usage = checks.flag("optimize_memory_usage", optimize_memory_usage)
+        keeps_timeouts = checks.flag("handle_timeout_termination", handle_timeout_termination)
         parsed = self._parse(options, n_envs)
-        self._set_up(capacity, observation_space, action_space, _checked_device(device), n_envs, parsed)
+        device = _checked_device(device)
+        store = Store(Blueprint(capacity, observation_space, action_space, n_envs, keeps_timeouts, parsed))
+        self._attach(store, device, optimize_memory_usage)
 
     @classmethod
     def _parse(cls, keywords: Mapping[str, Any], n_envs: int) -> Options:
         return parse_options({**cls._defaults, **keywords}, n_envs)
 
-    def _set_up(
-        self,
-        capacity: int,
-        observation_space: spaces.Space,
-        action_space: spaces.Space,
-        device: th.device | str,
-        n_envs: int,
-        options: Options,
-        first_counters: Sequence[int] | None = None,
-    ) -> None:
-        """What the constructor and loading share. Loading passes the counters, and sets the generator itself."""
-        self._layout = layout = build_layout(observation_space, action_space, options.extras)
-        depths = stack_depths(observation_space, options.frame_stack)
-        total_capacity = sum(_streams.capacities(options.streams, capacity))
-        vars(self).pop("_memory", None)
+    def _attach(self, store: Store, device: th.device | str, optimize_memory_usage: bool) -> None:
+        blueprint = store.blueprint
+        vars(self).pop("_store", None)
         # ReplayBuffer's constructor would allocate SB3's arrays.
-        BaseBuffer.__init__(self, max(total_capacity // n_envs, 1), observation_space, action_space, device, n_envs)
-        self._options, self._shared_capacity = options, capacity
-        self._extras = dict(zip(options.extras, layout.columns[1:], strict=True))
-        self._router = _streams.Router(options.streams, n_envs)
-        self._lock = threading.RLock()
-        self._progress_remaining = 1.0
-        self._beta = options.beta.value(1.0)
-        self._largest_unchecked_batch = min(_UNCHECKED_BATCH_BYTES // self._batch_row_bytes, checks.MAX_BATCH_SIZE)
-        self._advice = Advice(options)
-        self._is_newly_loaded = False
-
-        seed = options.seed
-        if seed is None and first_counters is None:
-            seed = int(np.random.randint(2**62, dtype=np.int64))
-        rules = PriorityRules(
-            Prioritization[options.prioritization.upper()],
-            options.alpha.value(1.0),
-            options.epsilon,
-            options.normalize_weights,
-            options.rewarded_share,
-            options.reward_threshold,
+        BaseBuffer.__init__(
+            self, arrays.n_rows(store), blueprint.observation_space, blueprint.action_space, device, store.n_envs
         )
-        self._start_empty(rules, np.random.PCG64(seed), first_counters or [0] * len(options.streams))
-        _footprint.warn_unless_it_fits(layout, depths, options, total_capacity)
-
-    def _start_empty(
-        self, rules: PriorityRules, generator: np.random.BitGenerator, first_counters: Sequence[int]
-    ) -> None:
-        options = self._options
-        capacities = _streams.capacities(options.streams, self._shared_capacity)
-        shelves: list[Any] = []
-        if options.directory is not None:
-            workspace = Workspace(options.directory)
-            shelves = [StreamFiles(workspace, capacity * len(self._layout.observations)) for capacity in capacities]
-        streams = zip(
-            shelves or [None] * len(capacities),
-            capacities,
-            _streams.shares(options.streams),
-            [len(settings.get("envs", ())) or self.n_envs for settings in options.streams.values()],
-            first_counters,
-            strict=True,
-        )
-        depths = stack_depths(self.observation_space, options.frame_stack)
-        memory = Core(self._layout, rules, depths, options.compress, list(streams), generator)
-        self._memory, self._shelves, self._last_draw = memory, shelves, None
+        self.optimize_memory_usage, self._store = optimize_memory_usage, store
 
     def reset(self) -> None:
         """Drop all transitions. Their indices are not used again."""
-        with self._lock:
-            memory = self._memory
-            counters = [stream.ring.oldest + stream.ring.count for stream in memory.streams]
-            self._start_empty(memory.rules, memory.bit_generator, counters)
+        self._store.reset()
 
     # Adding
 
@@ -234,21 +154,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param stream: a stream's name, or one per env
         :param extras: arrays by name, in place of those in ``infos``
         """
-        layout, n_envs = self._layout, self.n_envs
-        if type(infos) is not list and isinstance(infos, Mapping):
-            infos = _inputs.infos_per_env(infos, n_envs, self._extras)
-        kept = None if mask is None else layout.flag.conform(mask, n_envs, "mask")
-        timeouts, names = (None, None) if infos is None else info_values(infos, n_envs, _inputs.INFO_KEYS)
-        targets = self._router.for_envs(stream, names, kept)
-        endings = layout.endings(n_envs, done, truncated, timeouts, self.handle_timeout_termination)
-        columns = (
-            _inputs.read_extras(self._extras, n_envs, extras, infos, kept) if self._extras or extras is not None else ()
-        )
-        steps = Steps(layout, n_envs, obs, next_obs, action, reward, endings, errors, columns)
-        with self._lock:
-            self._memory.add(steps, targets)
-        if self._memory.lacks_overlap:
-            self._advice.lacks_overlap()
+        self._store.add(obs, next_obs, action, reward, done, infos, truncated, mask, errors, stream, extras)
 
     def add_rollout(
         self,
@@ -273,26 +179,8 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param scale_actions: whether to map Box actions from the env's bounds to [-1, 1], where SB3 stores
             them. Needed unless those are the bounds.
         """
-        layout, number = self._layout, self._router.for_bulk(stream)
-        rewards = checks.numeric_array("rewards", rewards)
-        if rewards.ndim == 0:
-            raise ValueError("rewards must have one entry per step, got a single number")
-        count = len(rewards)
-        rewards = layout.reward.conform(rewards, count, "rewards")
-        terminated = layout.flag.conform(terminated, count, "terminated")
-        truncated = layout.flag.conform(truncated, count, "truncated")
-        steps = Steps(
-            layout,
-            count,
-            obs,
-            next_obs,
-            _inputs.stored_actions(self.action_space, layout.columns[0], actions, count, scale_actions),
-            rewards,
-            layout.endings(count, terminated, truncated, None, self.handle_timeout_termination),
-            errors,
-            _inputs.read_extras(self._extras, count, extras, None, None),
-        )
-        store_rollout(self, steps, number)
+        steps = obs, next_obs, actions, rewards, terminated, truncated
+        self._store.add_rollout(steps, errors, stream, extras, scale_actions)
 
     def add_from(self, source: Any, *, stream: str | None = None) -> None:
         """Copy another store's transitions: oldest first, whole episodes at a time, each ended.
@@ -303,20 +191,11 @@ class SumTreeReplayBuffer(ReplayBuffer):
             whose images are transposed as SB3 would
         :param stream: needed if there are several, unless the source is ours and its streams match by name
         """
-        if isinstance(source, SumTreeReplayBuffer):
-            loads = own_loads(source, self, stream)
-        elif isinstance(source, ReplayBuffer):
-            loads = stock_loads(source, self, stream)
-        elif is_minari_dataset(source):
-            loads = minari_loads(source, self, stream)
-        else:
-            raise TypeError(f"source must be an SB3 ReplayBuffer or a MinariDataset, got {type(source).__name__}")
-        store_loads(self, loads)
+        load_from(store_of(source) if isinstance(source, SumTreeReplayBuffer) else source, self._store, stream)
 
     def end_episodes(self) -> None:
         """Count every open episode as truncated here."""
-        with self._lock:
-            self._memory.end_episodes()
+        self._store.end_episodes()
 
     # Sampling
 
@@ -330,10 +209,8 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param stream: draw from this stream alone
         :param uniform: ignore priorities and reward balance; all weights are then 1
         """
-        if type(batch_size) is not int or not 0 < batch_size <= self._largest_unchecked_batch:
-            batch_size = self._checked_batch_size(batch_size, 1)
-        with self._lock:
-            return self._read(self._draw(batch_size, 1, env, stream, uniform), env)
+        drawn = self._store.sample(batch_size, stream, uniform, None if env is None else _reward_normalizer(env))
+        return as_transitions(drawn, env, self._to_tensor())
 
     def sample_sequences(
         self,
@@ -351,61 +228,16 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param exact: draw only transitions that have all their earlier steps. Weights are not corrected
             for this. If there is none, raises ``ValueError``.
         """
-        length = checks.integer("length", length, 1, checks.MAX_SEQUENCE_LENGTH)
-        batch_size = self._checked_batch_size(batch_size, length)
-        required = length if checks.flag("exact", exact) else 1
-        with self._lock:
-            generator = self._memory.bit_generator
-            state = generator.state
-            try:
-                transitions = self._draw(batch_size, required, env, stream, uniform)
-            except ValueError:
-                generator.state = state
-                raise
-            return read_sequences(transitions, length, self._extras, env, self._to_tensor())
+        drawn = self._store.sample_sequences(batch_size, length, exact, stream, uniform, _reward_normalizer(env))
+        return as_sequences(drawn, env, self._to_tensor())
 
     def get(self, indices: ArrayLike, env: VecNormalize | None = None) -> ReplaySamples:
         """The transitions with these indices, with weights of 1. Raises ``IndexError`` for one that is gone."""
-        indices = checks.column("indices", indices, np.int64)
-        _check_normalizer(env)
-        self._check_batch_fits(len(indices))
-        with self._lock:
-            return self._read(self._memory.locate(indices), env)
+        return as_transitions(self._store.get(indices, _reward_normalizer(env)), env, self._to_tensor())
 
     def stored_indices(self, stream: str | None = None) -> np.ndarray:
         """The indices of all transitions held, or of one stream's: stream by stream, oldest first."""
-        with self._lock:
-            streams = self._memory.streams
-            if stream is not None:
-                streams = [streams[self._router.number(stream)]]
-            return np.concatenate([one.first_index + np.arange(one.ring.count, dtype=np.int64) for one in streams])
-
-    def _draw(self, batch_size: int, length: int, env: Any, stream: str | None, uniform: bool) -> Transitions:
-        number = _ALL_STREAMS if stream is None else self._router.number(stream)
-        if uniform is not False:
-            uniform = checks.flag("uniform", uniform)
-        if env is not None:
-            _check_normalizer(env)
-        transitions = self._last_draw = self._memory.draw(batch_size, number, uniform, self._beta, length)
-        options = self._options
-        if options.alpha.n_calls or options.beta.n_calls:
-            options.alpha.calls += 1
-            options.beta.calls += 1
-            self._follow_schedules(self._progress_remaining)
-        if not uniform:
-            self._advice.drew_by_priority()
-        return transitions
-
-    def _read(self, transitions: Transitions, env: VecNormalize | None) -> ReplaySamples:
-        options = self._options
-        gamma = options.gamma
-        if gamma is None:
-            gamma = FALLBACK_GAMMA
-            if options.n_steps > 1:
-                self._advice.lacks_gamma()
-        return read_transitions(
-            transitions, options.n_steps, gamma, self._extras, options.one_step, env, self._to_tensor()
-        )
+        return self._store.stored_indices(stream)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         raise TypeError("this buffer has no rows to pick from: use get(indices) with indices from stored_indices()")
@@ -415,21 +247,6 @@ class SumTreeReplayBuffer(ReplayBuffer):
         if self.device == _CPU and getattr(self.to_torch, "__func__", None) is _STOCK_TO_TORCH:
             return th.from_numpy
         return functools.partial(self.to_torch, copy=False)
-
-    @property
-    def _batch_row_bytes(self) -> int:
-        return 2 * sum(field.nbytes for field in self._layout.observations) + self._layout.row_bytes + 64
-
-    def _checked_batch_size(self, batch_size: Any, length: int) -> int:
-        batch_size = checks.integer("batch_size", batch_size, 1, checks.MAX_BATCH_SIZE)
-        self._check_batch_fits(batch_size * length)
-        return batch_size
-
-    def _check_batch_fits(self, rows: int) -> None:
-        """The system would kill the process instead of refusing the memory."""
-        if rows > self._largest_unchecked_batch and rows * self._batch_row_bytes > _footprint.available_memory():
-            needed = _footprint.readable(rows * self._batch_row_bytes)
-            raise ValueError(f"{rows:,} rows would take {needed}, more than is available: lower batch_size or length")
 
     # Priorities and schedules
 
@@ -441,162 +258,123 @@ class SumTreeReplayBuffer(ReplayBuffer):
         """
         if type(errors) is th.Tensor and errors.dtype is th.float32:
             errors = errors.numpy(force=True)
-        with self._lock:
-            if not self._memory.update(indices, errors):
-                self._memory.update(
-                    checks.column("indices", indices, np.int64), checks.column("errors", errors, np.float64)
-                )
-            self._advice.updated_priorities()
+        self._store.update_priorities(indices, errors)
 
     def get_priorities(self, indices: ArrayLike | th.Tensor) -> np.ndarray:
         """The priorities, before ``alpha`` or ranking. Raises ``IndexError`` for a transition that is gone."""
-        with self._lock:
-            return self._memory.locate(checks.column("indices", indices, np.int64)).priorities()
+        with self._store.locating(indices) as transitions:
+            return transitions.priorities()
 
     def set_progress(self, progress_remaining: float) -> None:
         """Move the schedules.
 
         :param progress_remaining: from 1 at the start of training to 0 at its end; clamped to that
         """
-        if type(progress_remaining) is not float or not 0 <= progress_remaining <= 1:
-            progress_remaining = min(max(checks.number("progress_remaining", progress_remaining, -math.inf), 0.0), 1.0)
-        with self._lock:
-            self._follow_schedules(progress_remaining)
-            self._advice.moved_progress()
-
-    def _follow_schedules(self, progress_remaining: float) -> None:
-        schedule = self._options.alpha
-        alpha, beta = schedule.value(progress_remaining), self._options.beta.value(progress_remaining)
-        change = abs(alpha - self._memory.rules.alpha)
-        if change > _ALPHA_STEP * 0.999 or (change and schedule.fraction_done(progress_remaining) in (0, 1)):
-            self._memory.set_alpha(alpha)
-        self._beta, self._progress_remaining = beta, progress_remaining
+        self._store.set_progress(progress_remaining)
 
     @property
     def alpha(self) -> float:
         """The exponent on priorities. Assign a number or a schedule at any time; stored priorities follow."""
-        return self._memory.rules.alpha
+        return self._store.alpha
 
     @alpha.setter
     def alpha(self, setting: ScheduleLike) -> None:
-        schedule = Schedule("alpha", setting)
-        with self._lock:
-            self._memory.set_alpha(schedule.value(self._progress_remaining))
-            self._options.alpha = schedule
+        self._store.assign("alpha", setting)
 
     @property
     def beta(self) -> float:
         """The exponent on importance weights. Assign a number or a schedule at any time."""
-        return self._beta
+        return self._store.beta
 
     @beta.setter
     def beta(self, setting: ScheduleLike) -> None:
-        schedule = Schedule("beta", setting)
-        with self._lock:
-            self._beta, self._options.beta = schedule.value(self._progress_remaining), schedule
+        self._store.assign("beta", setting)
 
     @property
     def n_steps(self) -> int:
         """The longest window of a return. Assign at any time."""
-        return self._options.n_steps
+        return self._store.options.n_steps
 
     @n_steps.setter
     def n_steps(self, value: int) -> None:
-        self._options.n_steps = parse_n_steps(value)
+        self._store.assign("n_steps", value)
 
     @property
     def gamma(self) -> float | None:
         """The discount within a window. Assign at any time."""
-        return self._options.gamma
+        return self._store.options.gamma
 
     @gamma.setter
     def gamma(self, value: float | None) -> None:
-        self._options.gamma = parse_gamma(value)
+        self._store.assign("gamma", value)
 
     # Looking at it
 
     @property
     def n_transitions(self) -> int:
         """How many transitions are held."""
-        with self._lock:
-            return self._memory.count
+        return self._store.n_transitions
 
     @property
     def nbytes(self) -> int:
         """The memory held now. Files under ``directory`` are not counted: ``stats()`` has them."""
-        with self._lock:
-            return sum(stream.nbytes for stream in self._memory.streams)
-
-    @property
-    def _disk_bytes(self) -> int:
-        return sum(shelf.nbytes for shelf in self._shelves)
+        return self._store.nbytes
 
     @property
     def stream_names(self) -> list[str]:
         """The streams, in the order that a batch's ``streams`` refers to."""
-        return list(self._router.names)
+        return list(self._store.router.names)
 
     def stats(self) -> dict[str, float]:
         """Figures for a logger, about what is held and about the last batch drawn."""
-        with self._lock:
-            names = self._router.names
-            return {
-                "alpha": self.alpha,
-                "beta": self.beta,
-                "n_transitions": self.n_transitions,
-                "nbytes": self.nbytes,
-                **({"disk_bytes": self._disk_bytes} if self._shelves else {}),
-                **_stats.stored_stats(self._memory, names),
-                **({} if self._last_draw is None else _stats.batch_stats(self._last_draw, names)),
-            }
+        return self._store.stats()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {self.n_transitions:,} transitions in {_footprint.readable(self.nbytes)}>"
+        return f"<{type(self).__name__}: {self.n_transitions:,} transitions in {readable(self.nbytes)}>"
 
     # SB3's attributes
 
     @property
+    def handle_timeout_termination(self) -> bool:
+        """Whether steps added from now on have ``dones`` of 0 at a timeout."""
+        return self._store.blueprint.handle_timeout_termination
+
+    @handle_timeout_termination.setter
+    def handle_timeout_termination(self, value: bool) -> None:
+        self._store.blueprint.handle_timeout_termination = value
+
+    @property
     def full(self) -> bool:
         """Whether every stream is full."""
-        return all(stream.ring.count == stream.ring.capacity for stream in self._memory.streams)
+        return arrays.is_full(self._store)
 
     @full.setter
     def full(self, value: bool) -> None:
-        self._refuse_assignment("full")
+        _refuse_assignment(self, "full")
 
     @property
     def pos(self) -> int:
         """The row, of ``n_envs`` transitions, that SB3's buffer would write next."""
-        with self._lock:
-            evicted = sum(stream.ring.evicted for stream in self._memory.streams)
-            if not self.full:
-                return self._memory.count // self.n_envs
-            return evicted % self._memory.count // self.n_envs % self.buffer_size
+        return arrays.next_row(self._store)
 
     @pos.setter
     def pos(self, value: int) -> None:
-        self._refuse_assignment("pos")
+        _refuse_assignment(self, "pos")
 
-    def _refuse_assignment(self, name: str) -> None:
-        if hasattr(self, "_memory"):  # before that, it is BaseBuffer's constructor
-            raise AttributeError(
-                f"{name} follows from what the buffer holds and cannot be set: use reset() to empty it"
-            )
-
-    observations: Any = property(_views.observations)
-    next_observations: Any = property(_views.next_observations)
-    actions: Any = property(_views.actions)
-    rewards: Any = property(_views.rewards)
-    dones: Any = property(_views.dones)
-    timeouts: Any = property(_views.timeouts)
+    observations: Any = _view(arrays.observations)
+    next_observations: Any = _view(arrays.next_observations)
+    actions: Any = _view(arrays.actions)
+    rewards: Any = _view(arrays.rewards)
+    dones: Any = _view(arrays.dones)
+    timeouts: Any = _view(arrays.timeouts)
 
     # Saving
 
     def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
         """Write everything to one file at exactly ``path``. If that is interrupted, the old file stays whole."""
-        warn_about_functions(self._options)
-        with self._lock, contextlib.nullcontext(path) if hasattr(path, "write") else replacing(path) as file:
-            write_buffer(self, file)  # type: ignore[arg-type]
+        saving.warn_about_functions(self._store.functions())
+        with saving.writing(path) as file:
+            self._store.save(file, saving.label_of(self))
 
     @classmethod
     def load(
@@ -610,43 +388,67 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :return: a buffer of the saved class or, if that has not been imported, of its nearest base
         """
         device = _checked_device(device)
-        with opened(path) as (file, name):
-            saved = SavedBuffer(file, name)
-            buffer = saved.blank_buffer(SumTreeReplayBuffer)
-            saved.restore(buffer, device, options)
+        with saving.reading(path) as saved:
+            buffer = saving.blank_buffer(saved, SumTreeReplayBuffer)
+            refill(buffer, saved, device, options)
         return buffer
 
-    def _state(self) -> dict[str, Any]:
-        file = io.BytesIO()
-        with self._lock:
-            write_buffer(self, file)
-        own = SumTreeReplayBuffer.__annotations__
-        attributes = {name: value for name, value in vars(self).items() if name not in own}
-        return {"file": file.getvalue(), "device": str(self.device), "attributes": attributes}
-
-    def _with_n_envs(self, n_envs: int) -> SumTreeReplayBuffer:
-        twin = object.__new__(type(self))
-        twin._restore(self._state(), n_envs=n_envs)
-        return twin
-
-    def _restore(self, state: dict[str, Any], **replacements: Any) -> None:
-        SavedBuffer(io.BytesIO(state["file"]), "the pickled buffer").restore(self, state["device"], replacements)
-        vars(self).update(state["attributes"])
-
     def __getstate__(self) -> dict[str, Any]:
-        warn_about_functions(self._options)
-        return self._state()
+        saving.warn_about_functions(self._store.functions())
+        return _state_of(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._restore(state)
+        _restore(self, state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SumTreeReplayBuffer:
         twin = memo[id(self)] = object.__new__(type(self))
-        with self._lock:
-            twin._restore(copy.deepcopy(self._state(), memo))
-            twin._options.alpha, twin._options.beta = copy.copy(self._options.alpha), copy.copy(self._options.beta)
-            twin._is_newly_loaded = self._is_newly_loaded
+        with self._store.lock:
+            _restore(twin, copy.deepcopy(_state_of(self), memo))
+            options = self._store.options
+            twin._store.options.alpha, twin._store.options.beta = copy.copy(options.alpha), copy.copy(options.beta)
+            twin._store.is_newly_loaded = self._store.is_newly_loaded
         return twin
+
+
+# What the layers above may do with a buffer, beyond what its users may.
+
+
+def store_of(buffer: SumTreeReplayBuffer) -> Store:
+    return buffer._store
+
+
+def options_of(cls: type[SumTreeReplayBuffer], keywords: Mapping[str, Any], n_envs: int) -> Options:
+    """Those of a buffer of this class, built with these keywords."""
+    return cls._parse(keywords, n_envs)
+
+
+def refill(buffer: SumTreeReplayBuffer, saved: SavedStore, device: th.device | str, changes: Mapping[str, Any]) -> None:
+    """Give ``buffer`` a file's store in place of its own."""
+    buffer._attach(Store.load(saved, changes), device, saved.label.optimize_memory_usage)
+
+
+def with_n_envs(buffer: SumTreeReplayBuffer, n_envs: int) -> SumTreeReplayBuffer:
+    twin = object.__new__(type(buffer))
+    _restore(twin, _state_of(buffer), n_envs=n_envs)
+    return twin
+
+
+def _state_of(buffer: SumTreeReplayBuffer) -> dict[str, Any]:
+    store_of(buffer).save(file := io.BytesIO(), saving.label_of(buffer))
+    attributes = {
+        name: value for name, value in vars(buffer).items() if name not in SumTreeReplayBuffer.__annotations__
+    }
+    return {"file": file.getvalue(), "device": str(buffer.device), "attributes": attributes}
+
+
+def _restore(buffer: SumTreeReplayBuffer, state: dict[str, Any], **changes: Any) -> None:
+    refill(buffer, SavedStore(io.BytesIO(state["file"]), "the pickled buffer"), state["device"], changes)
+    vars(buffer).update(state["attributes"])
+
+
+def _refuse_assignment(buffer: SumTreeReplayBuffer, name: str) -> None:
+    if hasattr(buffer, "_store"):  # before that, it is BaseBuffer's constructor
+        raise AttributeError(f"{name} follows from what the buffer holds and cannot be set: use reset() to empty it")
 
 
 def _checked_device(device: th.device | str) -> th.device:
@@ -656,6 +458,7 @@ def _checked_device(device: th.device | str) -> th.device:
         raise ValueError(f"device must be 'auto' or a torch device such as 'cpu' or 'cuda', got {device!r}") from None
 
 
-def _check_normalizer(env: Any) -> None:
+def _reward_normalizer(env: Any) -> Normalize:
     if env is not None and not (hasattr(env, "normalize_obs") and hasattr(env, "normalize_reward")):
         raise TypeError(f"env must be a VecNormalize or None, got {type(env).__name__}")
+    return None if env is None else env.normalize_reward

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._cli.runs import newest_checkpoint
 from sb3_per._core.engine import Ending
-from sb3_per._store.files.header import SavedBuffer
+from sb3_per._store.files.saved import SavedStore
+from sb3_per._store.store import Fill, Store
 from sb3_per._training.checkpoints import BUFFER
 from sb3_per._util.memory import readable
 
@@ -54,23 +54,25 @@ def _wrapped_file(path: Path, file: Any) -> bytes:
         ) from None
 
 
-def _load(path: Path, resources: contextlib.ExitStack) -> tuple[SumTreeReplayBuffer, SavedBuffer, str | None]:
+def _load(path: Path, resources: contextlib.ExitStack) -> tuple[Store, SavedStore]:
     file: Any = resources.enter_context(path.open("rb"))
     if file.peek(1)[:1] == _PICKLE_MARK:
         file = io.BytesIO(_wrapped_file(path, file))
-    saved = SavedBuffer(file, str(path))
-    directory = saved.options.directory
+    saved = SavedStore(file, str(path))
     # Looking at a file must not create the folders that it names.
-    scratch = None if directory is None else resources.enter_context(tempfile.TemporaryDirectory())
-    buffer = object.__new__(SumTreeReplayBuffer)
-    saved.restore(buffer, "cpu", {"directory": scratch})
-    return buffer, saved, directory
+    scratch = (
+        None if saved.blueprint.options.directory is None else resources.enter_context(tempfile.TemporaryDirectory())
+    )
+    return Store.load(saved, {"directory": scratch}), saved
 
 
-def _describe_stream(buffer: SumTreeReplayBuffer, name: str) -> dict[str, Any]:
-    stream = buffer._memory.streams[buffer._router.number(name)]
-    transitions = buffer._memory.locate(buffer.stored_indices(name))
-    _, follows, endings = transitions.episodes()
+def _describe_stream(store: Store, name: str, fill: Fill) -> dict[str, Any]:
+    with store.locating(fill.first_index + np.arange(fill.held)) as transitions:
+        (_, follows, endings), rewards, priorities = (
+            transitions.episodes(),
+            transitions.rewards(),
+            transitions.priorities(),
+        )
 
     def spread(values: np.ndarray) -> dict[str, float] | None:
         values = values.astype(float)
@@ -78,13 +80,13 @@ def _describe_stream(buffer: SumTreeReplayBuffer, name: str) -> dict[str, Any]:
 
     return {
         "name": name,
-        "transitions": stream.ring.count,
-        "capacity": stream.ring.capacity,
+        "transitions": fill.held,
+        "capacity": fill.capacity,
         "episodes": int((follows == 0).sum()),
         "terminations": int((endings == Ending.TERMINATED).sum()),
-        "rewarded": stream.n_rewarded,
-        "rewards": spread(transitions.rewards()),
-        "priorities": spread(transitions.priorities()),
+        "rewarded": fill.rewarded,
+        "rewards": spread(rewards),
+        "priorities": spread(priorities),
     }
 
 
@@ -116,25 +118,26 @@ def inspect(file: str, as_json: bool, plot: str | None) -> None:
     if path.is_dir():
         path = newest_checkpoint(path) / BUFFER
     with contextlib.ExitStack() as resources:
-        buffer, saved, directory = _load(path, resources)
-        streams = [_describe_stream(buffer, name) for name in buffer.stream_names]
-        options = buffer._options.keywords() | {"alpha": buffer.alpha, "beta": buffer.beta, "directory": directory}
+        store, saved = _load(path, resources)
+        blueprint, classes = saved.blueprint, saved.label.classes
+        streams = [_describe_stream(store, *stream) for stream in zip(store.router.names, store.fills(), strict=True)]
+        options = blueprint.options.keywords() | {"alpha": store.alpha, "beta": store.beta}
         del options["streams"]
-        nbytes, count = buffer.nbytes + buffer._disk_bytes, buffer.n_transitions
+        nbytes, count = store.nbytes + store.disk_bytes, store.n_transitions
         report = {
-            "class": saved.classes[0].rpartition(".")[2] if saved.classes else "unknown",
+            "class": classes[0].rpartition(".")[2] if classes else "unknown",
             "transitions": count,
             "episodes": sum(stream["episodes"] for stream in streams),
             "bytes": nbytes,
             "bytes_per_transition": nbytes / count if count else None,
             "file_bytes": path.stat().st_size,
-            "observation_space": " ".join(str(buffer.observation_space).split()),
-            "action_space": " ".join(str(buffer.action_space).split()),
-            "options": {"n_envs": buffer.n_envs, **options, "extras": list(buffer._extras)},
+            "observation_space": " ".join(str(blueprint.observation_space).split()),
+            "action_space": " ".join(str(blueprint.action_space).split()),
+            "options": {"n_envs": store.n_envs, **options, "extras": list(store.extras)},
             "streams": streams,
         }
         if plot is not None:
             from sb3_per._cli.plot import draw
 
-            draw(buffer, f"{path.name}: {count:,} transitions", Path(plot))
+            draw(store, f"{path.name}: {count:,} transitions", Path(plot))
     print(json.dumps(report, indent=2) if as_json else _as_text(report))

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
-from sb3_per._store.layout import stack_depths
+from sb3_per._store.store import Store
 from sb3_per._util.optional import require
 
 _MOST_POINTS = 20_000
@@ -17,14 +16,14 @@ _N_SURPRISES = 6
 _SMALLEST_SIDE = 5
 
 
-def draw(buffer: SumTreeReplayBuffer, title: str, path: Path) -> None:
-    if buffer.n_transitions == 0:
+def draw(store: Store, title: str, path: Path) -> None:
+    if store.n_transitions == 0:
         raise ValueError("the buffer is empty, so there is nothing to plot")
     figure = require("matplotlib.figure", "plot").Figure(figsize=(12, 8), layout="constrained")
     figure.suptitle(title)
     top, bottom = figure.subfigures(2, 1)
-    indices = buffer.stored_indices()
-    priorities = buffer.get_priorities(indices)
+    indices = store.stored_indices()
+    priorities = _priorities(store, indices)
     positive = priorities[priorities > 0]
     floor = positive.min() / 2 if positive.size else 1e-6  # where a logarithmic axis shows zero
     histogram, scatter = top.subplots(1, 2)
@@ -32,21 +31,26 @@ def draw(buffer: SumTreeReplayBuffer, title: str, path: Path) -> None:
     shown = np.maximum(priorities, floor)
     histogram.hist(shown, np.geomspace(shown.min() / 1.1, shown.max() * 1.1, 60))
     histogram.set(xscale="log", title="Priorities", xlabel="priority", ylabel="transitions")
-    _draw_ages(scatter, buffer, floor)
+    _draw_ages(scatter, store, floor)
     for ax in (histogram, scatter):
         ax.spines[["top", "right"]].set_visible(False)
     # Steps not yet replayed all share the largest priority, without having surprised anyone: show one of them.
     _, oldest_of_each = np.unique(priorities, return_index=True)
-    _draw_surprises(bottom, buffer, indices[oldest_of_each[::-1][:_N_SURPRISES]])
+    _draw_surprises(bottom, store, indices[oldest_of_each[::-1][:_N_SURPRISES]])
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
 
-def _draw_ages(ax: Any, buffer: SumTreeReplayBuffer, floor: float) -> None:
-    names, stride = buffer.stream_names, -(-buffer.n_transitions // _MOST_POINTS)
+def _priorities(store: Store, indices: np.ndarray) -> np.ndarray:
+    with store.locating(indices) as transitions:
+        return transitions.priorities()
+
+
+def _draw_ages(ax: Any, store: Store, floor: float) -> None:
+    names, stride = store.router.names, -(-store.n_transitions // _MOST_POINTS)
     for name in names:
-        newest_first = buffer.stored_indices(name)[::-1]
-        priorities = np.maximum(buffer.get_priorities(newest_first[::stride]), floor)
+        newest_first = store.stored_indices(name)[::-1]
+        priorities = np.maximum(_priorities(store, newest_first[::stride]), floor)
         ax.scatter(np.arange(0, len(newest_first), stride), priorities, s=5, alpha=0.4, linewidths=0, label=name)
     ax.set(yscale="log", title="Age against priority", xlabel="later transitions in the stream", ylabel="priority")
     if 1 < len(names) <= _MOST_COLOURS:
@@ -63,14 +67,15 @@ def _picture(obs: np.ndarray, depth: int) -> np.ndarray | None:
     return obs if obs.ndim > 1 and min(obs.shape[:2]) >= _SMALLEST_SIDE else None
 
 
-def _draw_surprises(figure: Any, buffer: SumTreeReplayBuffer, indices: np.ndarray) -> None:
-    transitions = buffer._memory.locate(indices)
-    pairs = transitions.observations(transitions)
-    fields = buffer._layout.observations
+def _draw_surprises(figure: Any, store: Store, indices: np.ndarray) -> None:
+    with store.locating(indices) as transitions:
+        pairs = transitions.observations(transitions)
+        figures = transitions.priorities(), transitions.rewards(), transitions.dones()
+    fields = store.layout.observations
     largest = max(range(len(fields)), key=lambda number: fields[number].nbytes)
-    if (keys := buffer._layout.keys) is not None:
+    if (keys := store.layout.keys) is not None:
         pairs = pairs[0][keys[largest]], pairs[1][keys[largest]]
-    depth = stack_depths(buffer.observation_space, buffer._options.frame_stack)[largest]
+    depth = store.depths[largest]
 
     figure.suptitle("The most surprising transitions")
     axes = figure.subplots(2, len(indices), squeeze=False, sharey=True)
@@ -83,7 +88,5 @@ def _draw_surprises(figure: Any, buffer: SumTreeReplayBuffer, indices: np.ndarra
             else:
                 ax.stairs(obs.reshape(-1).astype(float), fill=True)
             ax.set_xticks([])
-    for ax, priority, reward, done in zip(
-        axes[0], transitions.priorities(), transitions.rewards(), transitions.dones(), strict=True
-    ):
+    for ax, priority, reward, done in zip(axes[0], *figures, strict=True):
         ax.set_title(f"priority {priority:.3g}\nreward {reward[0]:.3g}{', terminal' if done[0] else ''}", fontsize=10)

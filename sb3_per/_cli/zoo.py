@@ -9,7 +9,6 @@ import itertools
 import re
 import shutil
 import sys
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -25,6 +24,7 @@ from sb3_per import _registry
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._cli.runs import CHECKPOINTS, newest_checkpoint
 from sb3_per._training.checkpoints import MODEL, AtomicCheckpointCallback, list_checkpoints, restore_run
+from sb3_per._util.warn import warn
 
 _SETTINGS = Path(__file__).parent / "hyperparams"
 _DEFAULT_FLAGS = {"train": ["--algo", "per-dqn"], "enjoy": ["--algo", "per-dqn", "-f", "logs"]}
@@ -45,12 +45,12 @@ def run(command: str, flags: list[str], parser_class: type[argparse.ArgumentPars
 def _register() -> None:
     # The Zoo evaluates strings from YAML, and from --hyperparams, in these two namespaces.
     for module in (exp_manager, importlib.import_module("rl_zoo3.utils")):
-        vars(module).update({name: getattr(sb3_per, name) for name in sb3_per.__all__}, sb3_per=sb3_per)
+        vars(module).update({name: getattr(sb3_per, name) for name in vars(sb3_per)["__all__"]}, sb3_per=sb3_per)
     for name in _registry.registered(_registry.ALGORITHMS).keys() - _ZOO_ALGORITHMS.keys():
         try:
             ALGOS[name] = _registry.get_algorithm_class(name)
         except (ImportError, TypeError) as error:
-            warnings.warn(str(error), stacklevel=1)
+            warn(str(error))
             continue
         if (relative := _nearest(name, _ZOO_ALGORITHMS)) in hyperparams_opt.HYPERPARAMS_SAMPLER:
             hyperparams_opt.HYPERPARAMS_SAMPLER[name] = hyperparams_opt.HYPERPARAMS_SAMPLER[relative]

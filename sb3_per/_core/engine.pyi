@@ -139,6 +139,7 @@ class Stream:
 class Transitions:
     mean_age: float
     rewarded_share: float
+    def __len__(self) -> int: ...
     def windows(
         self, n_steps: int, gamma: float, normalize: Callable[[np.ndarray], np.ndarray] | None
     ) -> tuple[Transitions, np.ndarray, np.ndarray]: ...

@@ -1,1 +1,1 @@
-"""``add_from``: the contents of other buffers and of datasets."""
+"""Episodes in and out: other buffers, and Minari."""

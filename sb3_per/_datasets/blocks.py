@@ -39,16 +39,16 @@ def steps_per_block(layout: Layout) -> int:
     return max(_BLOCK_BYTES // (layout.row_bytes + 2 * sum(field.nbytes for field in layout.observations)), 1)
 
 
-def by_episode(actors: np.ndarray, follows: np.ndarray, endings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def by_episode(writers: np.ndarray, follows: np.ndarray, endings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Reorder interleaved steps into whole episodes, by their first step. Returns the order and its endings.
 
-    :param follows: whether a step goes on from the previous one of its actor
+    :param follows: whether a step goes on from the previous one of its writer
     """
-    order = np.arange(len(actors))
-    if (actors != actors[:1]).any():
-        by_actor = np.argsort(actors, kind="stable")
-        starts = np.maximum.accumulate(np.where(follows[by_actor], 0, order))
-        order = by_actor[np.argsort(by_actor[starts], kind="stable")]
+    order = np.arange(len(writers))
+    if (writers != writers[:1]).any():
+        by_writer = np.argsort(writers, kind="stable")
+        starts = np.maximum.accumulate(np.where(follows[by_writer], 0, order))
+        order = by_writer[np.argsort(by_writer[starts], kind="stable")]
     endings = endings[order]
     is_last = np.append(follows[order][1:] == 0, True)[: len(order)]
     endings[is_last & (endings == Ending.GOES_ON)] = Ending.CUT

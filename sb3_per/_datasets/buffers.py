@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -12,9 +12,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_per._core.engine import Ending
 from sb3_per._datasets.blocks import Block, Load, by_episode, for_each_key, steps_per_block
 from sb3_per._store.layout import subspaces
-
-if TYPE_CHECKING:
-    from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._store.store import Store
 
 
 def check_same_spaces(source: Any, target: Any) -> None:
@@ -31,15 +29,15 @@ def check_same_spaces(source: Any, target: Any) -> None:
             raise ValueError(f"the source's {name} is {getattr(source, name)}, but {getattr(target, name)} is needed")
 
 
-def _check_extras(offered: dict[str, spaces.Space], target: SumTreeReplayBuffer) -> None:
-    for name, space in target._options.extras.items():
+def _check_extras(offered: dict[str, spaces.Space], target: Store) -> None:
+    for name, space in target.options.extras.items():
         if name not in offered or offered[name].shape != space.shape:
             raise ValueError(f"the source has no extra {name!r} of shape {space.shape}: use add_rollout with extras=")
 
 
-def stock_loads(source: ReplayBuffer, target: SumTreeReplayBuffer, stream: str | None) -> list[Load]:
-    number = target._router.for_bulk(stream)
-    check_same_spaces(source, target)
+def stock_loads(source: ReplayBuffer, target: Store, stream: str | None) -> list[Load]:
+    number = target.router.for_bulk(stream)
+    check_same_spaces(source, target.blueprint)
     _check_extras({}, target)
     n_envs, n_rows = source.n_envs, source.buffer_size
     rows = np.arange(source.pos)
@@ -69,7 +67,7 @@ def stock_loads(source: ReplayBuffer, target: SumTreeReplayBuffer, stream: str |
         return for_each_key(lambda array: array.take(chosen, axis=0), arrays)
 
     def blocks() -> Iterator[Block]:
-        size = steps_per_block(target._layout)
+        size = steps_per_block(target.layout)
         for start in range(0, len(slots), size):
             here = slots[start : start + size]
             after = (here + n_envs) % len(rewards) if source.optimize_memory_usage else here
@@ -80,32 +78,28 @@ def stock_loads(source: ReplayBuffer, target: SumTreeReplayBuffer, stream: str |
     return [Load(number, len(slots), blocks())]
 
 
-def own_loads(source: SumTreeReplayBuffer, target: SumTreeReplayBuffer, stream: str | None) -> list[Load]:
+def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
     if source is target:
         raise ValueError("source must be another buffer: one cannot load from itself")
-    check_same_spaces(source, target)
-    _check_extras(source._options.extras, target)
-    by_name = stream is None and len(target.stream_names) > 1
-    only = None if by_name else target._router.for_bulk(stream)
+    check_same_spaces(source.blueprint, target.blueprint)
+    _check_extras(source.options.extras, target)
+    by_name = stream is None and len(target.router.names) > 1
+    only = None if by_name else target.router.for_bulk(stream)
     loads = []
-    for name in source.stream_names:
-        with source._lock:
-            indices = source.stored_indices(name)
-            order, endings = by_episode(*source._memory.locate(indices).episodes())
+    for name in source.router.names:
+        with source.lock, source.locating(indices := source.stored_indices(name)) as transitions:
+            order, endings = by_episode(*transitions.episodes())
         if len(indices):
-            number = target._router.number(name, "without stream=, the source's stream") if only is None else only
+            number = target.router.number(name, "without stream=, the source's stream") if only is None else only
             loads.append(Load(number, len(indices), _own_blocks(source, target, indices[order], endings)))
     return loads
 
 
-def _own_blocks(
-    source: SumTreeReplayBuffer, target: SumTreeReplayBuffer, indices: np.ndarray, endings: np.ndarray
-) -> Iterator[Block]:
-    columns = [1 + list(source._options.extras).index(name) for name in target._options.extras]
-    size = steps_per_block(target._layout)
+def _own_blocks(source: Store, target: Store, indices: np.ndarray, endings: np.ndarray) -> Iterator[Block]:
+    columns = [1 + list(source.options.extras).index(name) for name in target.options.extras]
+    size = steps_per_block(target.layout)
     for start in range(0, len(indices), size):
-        with source._lock:
-            transitions = source._memory.locate(indices[start : start + size])
+        with source.locating(indices[start : start + size]) as transitions:
             obs, next_obs = transitions.observations(transitions)
             extras = [transitions.column(number) for number in columns]
             block = Block(

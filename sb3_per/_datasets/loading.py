@@ -1,60 +1,44 @@
-"""Storing many steps at once."""
+"""``add_from``: another store's transitions into ours."""
 
 from __future__ import annotations
 
-import contextlib
-import warnings
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import Any
 
-from sb3_per._core.engine import Ending, Source, Steps
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_per._core.engine import Ending, Source
 from sb3_per._datasets.blocks import Load
+from sb3_per._datasets.buffers import own_loads, stock_loads
+from sb3_per._datasets.minari import is_minari_dataset, minari_loads
+from sb3_per._store.store import Store
 from sb3_per._util.progress import progress_bar
 
-if TYPE_CHECKING:
-    from sb3_per._buffers.buffer import SumTreeReplayBuffer
+
+def _loads(source: Any, target: Store, stream: str | None) -> list[Load]:
+    if isinstance(source, Store):
+        return own_loads(source, target, stream)
+    if isinstance(source, ReplayBuffer):
+        return stock_loads(source, target, stream)
+    if is_minari_dataset(source):
+        return minari_loads(source, target, stream)
+    raise TypeError(f"source must be an SB3 ReplayBuffer or a MinariDataset, got {type(source).__name__}")
 
 
-def store_rollout(buffer: SumTreeReplayBuffer, steps: Steps, stream: int) -> None:
-    _warn_if_too_many(buffer, stream, steps.count)
-    _store(buffer, steps, stream, Source.ROLLOUTS)
-
-
-def store_loads(buffer: SumTreeReplayBuffer, loads: list[Load]) -> None:
+def load_from(source: Any, target: Store, stream: str | None) -> None:
+    loads = _loads(source, target, stream)
     counts: Counter[int] = Counter()
     for load in loads:
         counts[load.stream] += load.n_steps
-    for stream, count in counts.items():
-        _warn_if_too_many(buffer, stream, count)
+    for number, count in counts.items():
+        target.expect_load(number, count)
     try:
         with progress_bar("Adding transitions", counts.total(), " steps") as bar:
             for load in loads:
                 for block in load.blocks:
-                    if not buffer.handle_timeout_termination:
+                    if not target.blueprint.handle_timeout_termination:
                         block.endings[block.endings == Ending.TIMED_OUT] = Ending.TERMINATED
-                    _store(buffer, block.steps(buffer._layout), load.stream, Source.BULK_LOADS)
+                    target.add_consecutive(block.steps(target.layout), load.stream, Source.BULK_LOADS)
                     bar.update(len(block.endings))
     finally:
-        with buffer._lock:
-            buffer._memory.end_episodes(Source.BULK_LOADS)
-
-
-def _store(buffer: SumTreeReplayBuffer, steps: Steps, stream: int, source: Source) -> None:
-    with buffer._lock:
-        memory = buffer._memory
-        memory.add(steps, stream, source)
-        # The steps are stored. If packing them fails, this source's next add tries again and says so.
-        with contextlib.suppress(OSError, MemoryError):
-            memory.seal(stream, source)
-    if memory.lacks_overlap:
-        buffer._advice.lacks_overlap()
-
-
-def _warn_if_too_many(buffer: SumTreeReplayBuffer, stream: int, count: int) -> None:
-    capacity = buffer._memory.streams[stream].ring.capacity
-    if count > capacity:
-        warnings.warn(
-            f"The stream {buffer.stream_names[stream]!r} holds {capacity:,} transitions, so only the newest of "
-            f"the {count:,} being loaded are kept.",
-            stacklevel=4,
-        )
+        target.end_episodes(Source.BULK_LOADS)

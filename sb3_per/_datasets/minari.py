@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -17,10 +17,8 @@ from sb3_per._datasets.blocks import Block, Load, for_each_key
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._store.inputs import keys_of_extra, stored_actions
 from sb3_per._store.layout import subspaces
+from sb3_per._store.store import Store
 from sb3_per._util.progress import progress_bar
-
-if TYPE_CHECKING:
-    from sb3_per._buffers.buffer import SumTreeReplayBuffer
 
 
 def is_minari_dataset(source: object) -> bool:
@@ -28,13 +26,13 @@ def is_minari_dataset(source: object) -> bool:
     return isinstance(source, getattr(sys.modules.get("minari"), "MinariDataset", ()))
 
 
-def minari_loads(dataset: Any, target: SumTreeReplayBuffer, stream: str | None) -> list[Load]:
-    number = target._router.for_bulk(stream)
-    offered, needed = subspaces(dataset.observation_space), subspaces(target.observation_space)
+def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
+    number = target.router.for_bulk(stream)
+    offered, needed = subspaces(dataset.observation_space), subspaces(target.blueprint.observation_space)
     transposed = [key for key in offered if key in needed and _needs_transposing(offered[key], needed[key])]
     offered |= {key: needed[key] for key in transposed}
     space = offered[None] if None in offered else spaces.Dict(offered)
-    check_same_spaces(SimpleNamespace(observation_space=space, action_space=dataset.action_space), target)
+    check_same_spaces(SimpleNamespace(observation_space=space, action_space=dataset.action_space), target.blueprint)
 
     def blocks() -> Iterator[Block]:
         for episode in dataset.iterate_episodes():
@@ -45,7 +43,7 @@ def minari_loads(dataset: Any, target: SumTreeReplayBuffer, stream: str | None) 
     count = 0
     with progress_bar("Checking dataset", dataset.total_steps, " steps") as bar:
         for block in blocks():
-            steps = block.steps(target._layout)
+            steps = block.steps(target.layout)
             count += steps.count
             bar.update(steps.count)
     return [Load(number, count, blocks())]
@@ -56,8 +54,8 @@ def _needs_transposing(offered: spaces.Space, needed: spaces.Space) -> bool:
     return is_image_space(offered) and needed.shape != shape and needed.shape == (shape[2], shape[0], shape[1])
 
 
-def _block(episode: Any, action_space: spaces.Space, transposed: list[Any], target: SumTreeReplayBuffer) -> Block:
-    layout, count, obs = target._layout, len(episode.rewards), episode.observations
+def _block(episode: Any, action_space: spaces.Space, transposed: list[Any], target: Store) -> Block:
+    layout, count, obs = target.layout, len(episode.rewards), episode.observations
     if transposed == [None]:
         obs = VecTransposeImage.transpose_image(np.asarray(obs))
     elif transposed:
@@ -69,7 +67,7 @@ def _block(episode: Any, action_space: spaces.Space, transposed: list[Any], targ
     endings[-1] = endings[-1] or Ending.CUT
 
     extras = []
-    for name, field in target._extras.items():
+    for name, field in target.extras.items():
         key = next((key for key in keys_of_extra(name) if key in (episode.infos or ())), None)
         if key is None:
             raise ValueError(f"the extra {name!r} is missing from the infos of episode {episode.id}")

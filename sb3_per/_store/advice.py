@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import math
-import warnings
-
 from sb3_per._store.options import Options
+from sb3_per._util.warn import warn
 
 FALLBACK_GAMMA = 0.99
 _CALLS_BEFORE_WARNING = 100
 
 
 class Advice:
-    """Is told what the buffer is asked to do. Gives each warning once."""
+    """Is told what the store is asked to do. Gives each warning once."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._given: set[str] = set()
-        # Each count becomes NaN for good once the awaited call has come.
-        self._draws_without_update = math.nan if options.prioritization == "uniform" else 0
-        self._updates_without_progress: float = 0
+        self._draws = self._updates = 0
+        self.awaits_update = options.prioritization != "uniform"
+        self.awaits_progress = True
 
     def _warn(self, message: str) -> None:
         if message not in self._given:
             self._given.add(message)
-            warnings.warn(message, stacklevel=5)
+            warn(message)
 
-    def drew_by_priority(self) -> None:
-        self._draws_without_update += 1
-        if self._draws_without_update == _CALLS_BEFORE_WARNING:
+    def drew_without_update(self) -> None:
+        self._draws += 1
+        if self._draws == _CALLS_BEFORE_WARNING:
             self._warn(
                 "This buffer has priorities, but nothing updates them, so replay is not prioritized by error. "
                 "Train with sb3_per.PrioritizedDQN, or pass callback=sb3_per.PrioritizedReplayCallback() to learn(). "
@@ -36,19 +34,18 @@ class Advice:
             )
 
     def updated_priorities(self) -> None:
-        self._draws_without_update = math.nan
-        self._updates_without_progress += 1
-        if self._updates_without_progress != _CALLS_BEFORE_WARNING:
-            return
+        self.awaits_update = False
+        self._updates += 1
+        if self._updates == _CALLS_BEFORE_WARNING and self.awaits_progress:
+            self._lacks_progress()
+
+    def _lacks_progress(self) -> None:
         names = [schedule.name for schedule in (self._options.alpha, self._options.beta) if schedule.follows_progress]
         if names:
             self._warn(
                 f"The schedule of {' and '.join(names)} follows training progress, but nothing calls set_progress(), "
                 "so it stands still. Call that, or give a constant or (start, end, number of sampling calls)."
             )
-
-    def moved_progress(self) -> None:
-        self._updates_without_progress = math.nan
 
     def lacks_gamma(self) -> None:
         self._warn(f"n-step returns use gamma={FALLBACK_GAMMA}, since the buffer got none: pass the model's gamma.")

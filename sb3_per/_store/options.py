@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -45,94 +46,94 @@ _DEFAULTS_BY_PRIORITIZATION: dict[str, dict[str, Any]] = {
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
+def _parse_directory(name: str, value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise TypeError(f"{name} must be a path or None, got {value!r}")
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def _parse_frame_stack(name: str, value: Any) -> int | dict[str, int]:
+    if isinstance(value, Mapping):
+        return {key: checks.integer(f"{name}[{key!r}]", value[key], 1, checks.MAX_FRAME_STACK) for key in value}
+    return checks.integer(name, value, 1, checks.MAX_FRAME_STACK)
+
+
+def _parse_extras(name: str, value: Any) -> dict[str, spaces.Space]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError(f"{name} must be a dict from names to Gymnasium spaces, got {value!r}")
+    return dict(value)
+
+
+def _option(default: Any, parse: Callable[[str, Any], Any], *, may_be_none: bool = False) -> Any:
+    return dataclasses.field(default=default, metadata={"parse": parse, "may_be_none": may_be_none})
+
+
+def _between(low: float, high: float) -> Callable[[str, Any], float]:
+    return functools.partial(checks.number, low=low, high=high)
+
+
+def _one_of(*choices: str) -> Callable[[str, Any], str]:
+    return functools.partial(checks.choice, choices=choices)
+
+
 @dataclasses.dataclass
 class Options:
-    """The keywords, checked and complete."""
+    """The keywords, checked and complete. Each field has its default and its check."""
 
-    prioritization: str
-    alpha: Schedule
-    beta: Schedule
-    epsilon: float
-    normalize_weights: str | None
-    n_steps: int
-    gamma: float | None
-    one_step: bool
-    frame_stack: int | dict[str, int]
-    compress: bool
-    directory: str | None
-    rewarded_share: float | None
-    reward_threshold: float
-    streams: StreamSettings
-    extras: dict[str, spaces.Space]
-    seed: int | None
+    prioritization: str = _option("uniform", _one_of(*_DEFAULTS_BY_PRIORITIZATION))
+    alpha: Schedule = _option(None, Schedule)
+    beta: Schedule = _option(None, Schedule)
+    epsilon: float = _option(None, _between(0, _LARGEST_FLOAT32))
+    normalize_weights: str | None = _option("batch", _one_of("batch", "buffer"), may_be_none=True)
+    n_steps: int = _option(1, functools.partial(checks.integer, low=1, high=checks.MAX_N_STEPS))
+    gamma: float | None = _option(None, _between(0, 1), may_be_none=True)
+    one_step: bool = _option(False, checks.flag)
+    frame_stack: int | dict[str, int] = _option(1, _parse_frame_stack)
+    compress: bool = _option(False, checks.flag)
+    directory: str | None = _option(None, _parse_directory, may_be_none=True)
+    rewarded_share: float | None = _option(None, _between(0, 1), may_be_none=True)
+    reward_threshold: float = _option(0.1, _between(0, _LARGEST_FLOAT32))
+    streams: StreamSettings = _option(None, lambda _, parsed: parsed)  # parse_options does it, which knows n_envs
+    extras: dict[str, spaces.Space] = _option(None, _parse_extras)
+    seed: int | None = _option(None, functools.partial(checks.integer, low=0, high=2**128), may_be_none=True)
 
     def keywords(self) -> dict[str, Any]:
         """What ``parse_options`` would turn into these options again."""
         return {**vars(self), "alpha": self.alpha.setting, "beta": self.beta.setting}
 
 
+_FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+OPTION_NAMES = tuple(_FIELDS)
+
+
+def parse_option(name: str, value: Any) -> Any:
+    how = _FIELDS[name].metadata
+    return None if value is None and how["may_be_none"] else how["parse"](name, value)
+
+
 def parse_options(keywords: Mapping[str, Any], n_envs: int) -> Options:
-    known = [field.name for field in dataclasses.fields(Options)]
     for name in keywords:
-        if name not in known:
-            raise TypeError(f"the replay buffer has no option {name!r}.{checks.suggestion(name, known)}")
-    get = keywords.get
-    prioritization = checks.choice("prioritization", get("prioritization", "uniform"), (*_DEFAULTS_BY_PRIORITIZATION,))
-    alpha, beta, epsilon = (
-        default if get(name) is None else keywords[name]
-        for name, default in _DEFAULTS_BY_PRIORITIZATION[prioritization].items()
-    )
-    epsilon = checks.number("epsilon", epsilon, 0, _LARGEST_FLOAT32)
-    if prioritization == "lap" and epsilon == 0:
+        if name not in _FIELDS:
+            raise TypeError(f"the replay buffer has no option {name!r}.{checks.suggestion(name, _FIELDS)}")
+    values = {name: keywords.get(name, field.default) for name, field in _FIELDS.items()}
+    defaults = _DEFAULTS_BY_PRIORITIZATION[parse_option("prioritization", values["prioritization"])]
+    values |= {name: default for name, default in defaults.items() if values[name] is None}
+    values["streams"] = parse_streams(values["streams"], n_envs)
+    options = Options(**{name: parse_option(name, value) for name, value in values.items()})
+    if options.prioritization == "lap" and options.epsilon == 0:
         raise ValueError("epsilon must be positive with prioritization='lap': it is the Huber loss's threshold")
-    normalize_weights, share, seed = get("normalize_weights", "batch"), get("rewarded_share"), get("seed")
-    if normalize_weights is not None:
-        checks.choice("normalize_weights, unless None,", normalize_weights, ("batch", "buffer"))
-    return Options(
-        prioritization=prioritization,
-        alpha=Schedule("alpha", alpha),
-        beta=Schedule("beta", beta),
-        epsilon=epsilon,
-        normalize_weights=normalize_weights,
-        n_steps=parse_n_steps(get("n_steps", 1)),
-        gamma=parse_gamma(get("gamma")),
-        one_step=checks.flag("one_step", get("one_step", False)),
-        frame_stack=_parse_frame_stack(get("frame_stack", 1)),
-        compress=checks.flag("compress", get("compress", False)),
-        directory=parse_directory(get("directory")),
-        rewarded_share=None if share is None else checks.number("rewarded_share", share, 0, 1),
-        reward_threshold=checks.number("reward_threshold", get("reward_threshold", 0.1), 0, _LARGEST_FLOAT32),
-        streams=parse_streams(get("streams"), n_envs),
-        extras=_parse_extras(get("extras")),
-        seed=None if seed is None else checks.integer("seed", seed, 0, 2**128),
-    )
+    return options
 
 
-def parse_n_steps(value: Any) -> int:
-    return checks.integer("n_steps", value, 1, checks.MAX_N_STEPS)
+@dataclasses.dataclass
+class Blueprint:
+    """All that it takes to build an empty store."""
 
-
-def parse_gamma(value: Any) -> float | None:
-    return None if value is None else checks.number("gamma", value, 0, 1)
-
-
-def parse_directory(value: Any) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, (str, os.PathLike)):
-        raise TypeError(f"directory must be a path or None, got {value!r}")
-    return os.path.abspath(os.path.expanduser(value))
-
-
-def _parse_frame_stack(value: Any) -> int | dict[str, int]:
-    if isinstance(value, Mapping):
-        return {key: checks.integer(f"frame_stack[{key!r}]", value[key], 1, checks.MAX_FRAME_STACK) for key in value}
-    return checks.integer("frame_stack", value, 1, checks.MAX_FRAME_STACK)
-
-
-def _parse_extras(value: Any) -> dict[str, spaces.Space]:
-    if value is None:
-        return {}
-    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
-        raise TypeError(f"extras must be a dict from names to Gymnasium spaces, got {value!r}")
-    return dict(value)
+    buffer_size: int  # what the streams without a size split
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    n_envs: int
+    handle_timeout_termination: bool
+    options: Options

@@ -85,7 +85,7 @@ class Router:
         self.fallback = self._numbers[candidates[0]] if len(candidates) == 1 else None
         listed = {env: self._numbers[name] for name, settings in streams.items() for env in settings.get("envs", ())}
         self._by_env = [listed.get(env, self.fallback) for env in range(n_envs)]
-        self._every_env_is_routed = None not in self._by_env
+        self.usual: list[Any] | None = None if None in self._by_env else self._by_env  # where unnamed steps go
 
     def number(self, name: Any, argument: str = "stream") -> int:
         if not isinstance(name, str):
@@ -104,8 +104,6 @@ class Router:
     def for_envs(self, stream: Any, names: list[Any] | None, mask: np.ndarray | None) -> list[Any]:
         """One stream number per env, or -1 where the mask is false. ``names`` are those in the infos."""
         n_envs = len(self._by_env)
-        if stream is None and names is None and mask is None and self._every_env_is_routed:
-            return self._by_env
         argument = "infos[i]['replay_stream']"
         if stream is not None:
             argument = "stream"

@@ -21,18 +21,17 @@ class Schedule:
         self.calls = 0
         self.function: Callable[[float], float] | None = setting if callable(setting) else None
         self.n_calls: int | None = None
-        self.start = self.end = math.nan
+        self.start = self.end = 0.0
         if isinstance(setting, (tuple, list)):
             if len(setting) not in (2, 3):
                 raise ValueError(f"{name} as a sequence must be (start, end) or (start, end, n), got {setting!r}")
-            self.start, self.end = self._checked(setting[0]), self._checked(setting[1])
+            self.start, self.end = self.checked(setting[0]), self.checked(setting[1])
             if len(setting) == 3:
-                n_calls = int(setting[2]) if isinstance(setting[2], float) and setting[2].is_integer() else setting[2]
-                self.n_calls = checks.integer(f"n in {name}=(start, end, n)", n_calls, 1, 2**62)
+                self.n_calls = checks.size(f"n in {name}=(start, end, n)", setting[2], 2**62)
         elif self.function is None:
-            self.start = self.end = self._checked(setting)
+            self.start = self.end = self.checked(setting)
 
-    def _checked(self, value: Any) -> float:
+    def checked(self, value: Any) -> float:
         return checks.number(self.name, value, 0.0, _UPPER_BOUNDS[self.name])
 
     @property
@@ -46,11 +45,11 @@ class Schedule:
 
     @property
     def follows_progress(self) -> bool:
-        return self.n_calls is None and self.start != self.end  # a function's NaNs differ
+        return self.function is not None or (self.n_calls is None and self.start != self.end)
 
     def value(self, progress_remaining: float) -> float:
         if self.function is not None:
-            return self._checked(self.function(progress_remaining))
+            return self.checked(self.function(progress_remaining))
         done = self.fraction_done(progress_remaining)
         return self.end if done == 1 else self.start + (self.end - self.start) * done
 

@@ -12,23 +12,23 @@ from sb3_per._core.engine import Core, Transitions
 _SURVEY_SIZE = 512
 
 
-def stored_stats(memory: Core, names: Sequence[str]) -> dict[str, float]:
-    count = memory.count
+def stored_stats(core: Core, names: Sequence[str]) -> dict[str, float]:
+    count = core.count
     if count == 0:
         return {}
-    priorities, chances = memory.survey(_SURVEY_SIZE)
+    priorities, chances = core.survey(_SURVEY_SIZE)
     priorities.sort()
     # Kish's formula: the size of a uniform buffer whose draws would repeat as often.
     evenness = chances.sum() ** 2 / (len(chances) * spread) if (spread := chances @ chances) else 1.0
     stats = {
-        "priority_max": memory.largest_priority,
+        "priority_max": core.largest_priority,
         "priority_mean": float(priorities.sum() / len(priorities)),
         **{f"priority_p{percent}": float(priorities[len(priorities) * percent // 100]) for percent in (10, 50, 90)},
         "effective_sample_size": float(evenness * count),
-        "stored_rewarded_share": sum(stream.n_rewarded for stream in memory.streams) / count,
+        "stored_rewarded_share": sum(stream.n_rewarded for stream in core.streams) / count,
     }
     if len(names) > 1:
-        stats |= {f"stored/{name}": stream.ring.count for name, stream in zip(names, memory.streams, strict=True)}
+        stats |= {f"stored/{name}": stream.ring.count for name, stream in zip(names, core.streams, strict=True)}
     return stats
 
 

@@ -5,25 +5,25 @@ from __future__ import annotations
 import os
 import pickle
 import re
-import warnings
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
+import gymnasium as gym
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._buffers import saving
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._store.files.container import UnreadableFileError
-from sb3_per._store.files.header import warn_about_functions, write_buffer
 from sb3_per._training import handover
 from sb3_per._training.stock.signals import SignalGuard, is_learning
 from sb3_per._util import atomic, checks
 from sb3_per._util.public import public
+from sb3_per._util.warn import warn
 
 MODEL = "model.zip"
 BUFFER = "replay_buffer.sb3per"
@@ -133,11 +133,13 @@ class AtomicCheckpointCallback(BaseCallback):
 def _write(model: OffPolicyAlgorithm, folder: Path) -> None:
     buffer = model.replay_buffer
     assert isinstance(buffer, SumTreeReplayBuffer)
-    warn_about_functions(buffer._options, unless=handover.function_schedules(model.replay_buffer_kwargs))
+    saving.warn_about_functions(
+        store_of(buffer).functions().keys() - handover.function_schedules(model.replay_buffer_kwargs)
+    )
     with atomic.replacing(folder / MODEL) as file:
         model.save(file)  # type: ignore[arg-type]
-    with atomic.replacing(folder / BUFFER) as file, buffer._lock:
-        write_buffer(buffer, file)
+    with atomic.replacing(folder / BUFFER) as file:
+        store_of(buffer).save(file, saving.label_of(buffer))
     with atomic.replacing(folder / _ALGORITHM) as file:
         cloudpickle.dump(type(model), file)
     if (normalizer := model.get_vec_normalize_env()) is not None:
@@ -146,7 +148,7 @@ def _write(model: OffPolicyAlgorithm, folder: Path) -> None:
 
 
 @public
-def load_checkpoint(directory: str | os.PathLike[str], env: GymEnv, device: th.device | str = "auto") -> Any:
+def load_checkpoint(directory: str | os.PathLike[str], env: gym.Env | VecEnv, device: th.device | str = "auto") -> Any:
     """The model of the newest checkpoint, ready for ``learn(total - model.num_timesteps, reset_num_timesteps=False)``.
 
     Like any SB3 model file, a checkpoint holds pickles: load only those you trust.
@@ -164,11 +166,11 @@ def load_checkpoint(directory: str | os.PathLike[str], env: GymEnv, device: th.d
         try:
             return _load(folders.pop(), env, device)
         except (UnreadableFileError, FileNotFoundError, EOFError, pickle.UnpicklingError) as error:
-            warnings.warn(f"Resuming from an older checkpoint, since the newest cannot be read: {error}", stacklevel=2)
+            warn(f"Resuming from an older checkpoint, since the newest cannot be read: {error}")
     return _load(folders[0], env, device)
 
 
-def _load(folder: Path, env: GymEnv, device: th.device | str) -> OffPolicyAlgorithm:
+def _load(folder: Path, env: gym.Env | VecEnv, device: th.device | str) -> OffPolicyAlgorithm:
     algorithm = pickle.loads((folder / _ALGORITHM).read_bytes())
     try:
         with zipfile.ZipFile(folder / MODEL) as archive:

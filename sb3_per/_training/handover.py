@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,9 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, options_of, store_of
 from sb3_per._store.layout import can_be_stack, subspaces
+from sb3_per._util.warn import warn
 
 _LOG_PREFIX = "replay/"
 
@@ -36,9 +36,9 @@ def function_schedules(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def hand_over(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer, keywords: Mapping[str, Any]) -> None:
     """Make ``buffer`` serve ``model``, which would build a buffer of its own with ``keywords``."""
     settings = return_settings(model)
-    if buffer._is_newly_loaded:
+    if store_of(buffer).is_newly_loaded:
         settings |= function_schedules(keywords)
-        buffer._is_newly_loaded = False
+        store_of(buffer).is_newly_loaded = False
         _warn_about_differences(model, buffer, keywords, ignored={*settings, "seed"})
     for name, value in settings.items():
         setattr(buffer, name, value)
@@ -52,20 +52,21 @@ def _warn_about_differences(
         return
     wanted = {"handle_timeout_termination": True, **keywords}
     timeouts = wanted.pop("handle_timeout_termination")
-    wanted = {**cls._parse(wanted, buffer.n_envs).keywords(), "handle_timeout_termination": timeouts}
-    kept = {**buffer._options.keywords(), "handle_timeout_termination": buffer.handle_timeout_termination}
-    if abs(model.buffer_size - buffer._shared_capacity) > max(model.n_envs, model.buffer_size // 100):  # not rounding
-        wanted["buffer_size"], kept["buffer_size"] = model.buffer_size, buffer._shared_capacity
+    wanted = {**options_of(cls, wanted, buffer.n_envs).keywords(), "handle_timeout_termination": timeouts}
+    kept = {**store_of(buffer).options.keywords(), "handle_timeout_termination": buffer.handle_timeout_termination}
+    if abs(model.buffer_size - store_of(buffer).blueprint.buffer_size) > max(
+        model.n_envs, model.buffer_size // 100
+    ):  # not rounding
+        wanted["buffer_size"], kept["buffer_size"] = model.buffer_size, store_of(buffer).blueprint.buffer_size
     differences = [
         f"{name}={kept[name]!r:.80} (the model has {wanted[name]!r:.80})"
         for name in wanted
         if name not in ignored and kept[name] != wanted[name]
     ]
     if differences:
-        warnings.warn(
+        warn(
             f"The loaded replay buffer keeps its own options: {', '.join(differences)}. "
-            "To use the model's instead, copy the data into a new buffer with add_from().",
-            stacklevel=4,
+            "To use the model's instead, copy the data into a new buffer with add_from()."
         )
 
 
@@ -79,17 +80,16 @@ def start_learning(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer) -> No
 
 def warn_if_resuming_empty(model: OffPolicyAlgorithm, is_empty: bool) -> None:
     if is_empty and model.num_timesteps > model.learning_starts:
-        warnings.warn(
+        warn(
             f"Training resumes at step {model.num_timesteps:,}, past learning_starts, with an empty replay buffer, so "
-            "it will overfit the first few steps. Call load_replay_buffer() first, or use load_checkpoint().",
-            stacklevel=4,
+            "it will overfit the first few steps. Call load_replay_buffer() first, or use load_checkpoint()."
         )
 
 
 def lap_threshold(buffer: object) -> float | None:
     """The threshold of the Huber loss that LAP calls for, if the buffer uses LAP."""
-    if isinstance(buffer, SumTreeReplayBuffer) and buffer._options.prioritization == "lap":
-        return buffer._options.epsilon
+    if isinstance(buffer, SumTreeReplayBuffer) and store_of(buffer).options.prioritization == "lap":
+        return store_of(buffer).options.epsilon
     return None
 
 

@@ -29,11 +29,11 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
-def size(name: str, value: Any) -> int:
-    """A capacity, which people also write as ``1e6``."""
+def size(name: str, value: Any, most: int = MAX_CAPACITY) -> int:
+    """A count, which people also write as ``1e6``."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return integer(name, value, 1, MAX_CAPACITY)
+    return integer(name, value, 1, most)
 
 
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:

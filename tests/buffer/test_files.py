@@ -239,7 +239,7 @@ def test_fuzzed_files_with_valid_checksums_are_refused_or_work(tmp_path, monkeyp
             refused += "damaged" in str(error)
             continue
         everything(buffer), buffer.sample(8), buffer.sample_sequences(4, 5), buffer.stats()
-        if buffer.observation_space == RICH_SPACE and buffer.n_envs == 2 and "next_goal" in buffer._extras:
+        if buffer.observation_space == RICH_SPACE and buffer.n_envs == 2 and "next_goal" in everything(buffer).extras:
             try:
                 for t in range(40, 75):
                     add_rich_step(buffer, t)

@@ -10,8 +10,7 @@ import tempfile
 import numpy as np
 import pytest
 from gymnasium import spaces
-from hypothesis import HealthCheck, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from twin import Twin
 

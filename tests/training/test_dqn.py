@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNo
 
 import sb3_per
 from sb3_per import PrioritizedDQN, PrioritizedReplayBuffer
+from sb3_per._buffers.buffer import store_of
 
 SMALL = {"buffer_size": 1000, "learning_starts": 50, "seed": 0, "device": "cpu"}
 PICTURE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -200,7 +201,7 @@ def test_a_diverged_network_stops_training_before_it_spreads():
 def test_it_finds_the_stack_depth(make_env, depth):
     model = model_of(make_env()).learn(200)
     model.env.close()
-    assert model.replay_buffer._options.frame_stack == depth
+    assert store_of(model.replay_buffer).options.frame_stack == depth
 
 
 def test_real_training_stores_what_sb3s_buffer_stores():

@@ -26,6 +26,9 @@ cdef class Transitions:
     def __dealloc__(self):
         free(self.choices)
 
+    def __len__(self):
+        return self.count
+
     cdef Transitions sibling(self, Py_ssize_t count, tuple shape):
         return new_transitions(self.owners, self.layout, count, shape)
 

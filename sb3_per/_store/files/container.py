@@ -23,7 +23,7 @@ class UnreadableFileError(ValueError):
     """Its message is complete: the file is foreign, newer, or known to be damaged."""
 
 
-class Writer:
+class BlockWriter:
     def __init__(self, file: BinaryIO, on_bytes: Callable[[int], object]) -> None:
         self._file, self._on_bytes = file, on_bytes
         start = SIGNATURE + _WORD.pack(VERSION)
@@ -41,7 +41,7 @@ class Writer:
         self.block(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes())
 
 
-class Reader:
+class BlockReader:
     """Never takes more memory for a block than the file has bytes left."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sb3_per._core.engine import Core, Stream
-from sb3_per._store.files.container import Reader, Writer
+from sb3_per._store.files.container import BlockReader, BlockWriter
 from sb3_per._util import checks
 
 _BLOCK_BYTES = 2**17  # small, so that saving and loading take little memory
@@ -17,12 +17,12 @@ _RANKS_PER_BLOCK = 2**14
 _BYTES_PER_TRANSITION = 18  # besides references and columns
 
 
-def describe_stream(memory: Core, stream: Stream) -> dict[str, Any]:
+def describe_stream(core: Core, stream: Stream) -> dict[str, Any]:
     return {
         "oldest": stream.ring.oldest,
         "count": stream.ring.count,
         "evicted": stream.ring.evicted,
-        "transitions_per_block": max(_BLOCK_BYTES // memory.layout.row_bytes, 1),
+        "transitions_per_block": max(_BLOCK_BYTES // core.layout.row_bytes, 1),
         "actors": [
             {"source": source, "blocks": [log.n_blocks for log in stream.writer(source).logs]}
             for source in stream.sources
@@ -31,7 +31,7 @@ def describe_stream(memory: Core, stream: Stream) -> dict[str, Any]:
     }
 
 
-def write_stream(writer: Writer, memory: Core, stream: Stream, described: dict[str, Any]) -> None:
+def write_stream(writer: BlockWriter, core: Core, stream: Stream, described: dict[str, Any]) -> None:
     for actor in described["actors"]:
         for log in stream.writer(actor["source"]).logs:
             for number in range(log.n_blocks):
@@ -40,8 +40,8 @@ def write_stream(writer: Writer, memory: Core, stream: Stream, described: dict[s
 
     stop, size = stream.first_index + stream.ring.count, described["transitions_per_block"]
     for start in range(stream.first_index, stop, size):
-        transitions = memory.locate(np.arange(start, min(start + size, stop), dtype=np.int64))
-        columns = map(transitions.column, range(len(memory.layout.columns)))
+        transitions = core.locate(np.arange(start, min(start + size, stop), dtype=np.int64))
+        columns = map(transitions.column, range(len(core.layout.columns)))
         for array in (
             *transitions.episodes(),
             transitions.rewards(),
@@ -56,7 +56,7 @@ def write_stream(writer: Writer, memory: Core, stream: Stream, described: dict[s
             writer.array(ascending[start : start + _RANKS_PER_BLOCK])
 
 
-def read_stream(reader: Reader, memory: Core, stream: Stream, described: dict[str, Any]) -> None:
+def read_stream(reader: BlockReader, core: Core, stream: Stream, described: dict[str, Any]) -> None:
     for actor in described["actors"]:
         for log, n_blocks in zip(stream.writer(actor["source"]).logs, actor["blocks"], strict=True):
             for _ in range(checks.integer("a count of blocks", n_blocks, 1, 2**62)):
@@ -64,7 +64,7 @@ def read_stream(reader: Reader, memory: Core, stream: Stream, described: dict[st
                 n_frames, packed = _FRAMES_HEADER.unpack_from(block)
                 log.restore_block(n_frames, packed, block[_FRAMES_HEADER.size :])
 
-    layout = memory.layout
+    layout = core.layout
     n_keys = len(layout.observations)
     saved_bytes = _BYTES_PER_TRANSITION + 8 * n_keys + sum(field.nbytes for field in layout.columns)
     count = checks.integer("a count of transitions", described["count"], 0, checks.MAX_CAPACITY)
@@ -83,7 +83,7 @@ def read_stream(reader: Reader, memory: Core, stream: Stream, described: dict[st
     stream.finish_restore([_read_ranking(reader, ranking) for ranking in described["rankings"]])
 
 
-def _read_ranking(reader: Reader, described: dict[str, Any]) -> tuple[np.ndarray, int]:
+def _read_ranking(reader: BlockReader, described: dict[str, Any]) -> tuple[np.ndarray, int]:
     count = checks.integer("a count of ranks", described["count"], 0, checks.MAX_CAPACITY)
     reader.expect(8 * count)
     ascending = np.empty(count)

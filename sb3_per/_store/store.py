@@ -1,0 +1,305 @@
+"""The store: checked calls, one lock, and the compiled core behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from sb3_per._core.engine import Core, Prioritization, PriorityRules, Source, Steps, Transitions, info_values
+from sb3_per._store import footprint, inputs, reading, routing, stats
+from sb3_per._store.advice import FALLBACK_GAMMA, Advice
+from sb3_per._store.disk import StreamFiles, Workspace
+from sb3_per._store.exponents import SCHEDULED, Exponents
+from sb3_per._store.files.saved import Label, SavedStore, write_file
+from sb3_per._store.layout import build_layout, stack_depths
+from sb3_per._store.options import Blueprint, parse_option
+from sb3_per._store.reading import Arrays, Normalize
+from sb3_per._util import checks
+from sb3_per._util.warn import warn
+
+_ALL_STREAMS = -1
+
+
+class Fill(NamedTuple):
+    """How full a stream is."""
+
+    first_index: int
+    held: int
+    capacity: int
+    evicted: int
+    rewarded: int
+
+
+class Store:
+    """Transitions, their priorities and their options. Each method is atomic; hold ``lock`` to join several.
+
+    The buffer's methods of the same names document the arguments. ``Transitions`` are valid while the lock is held.
+    """
+
+    def __init__(self, blueprint: Blueprint, first_counters: Sequence[int] | None = None) -> None:
+        """Loading passes the counters, and sets the generator itself."""
+        self.blueprint, self.options, self.n_envs = blueprint, blueprint.options, blueprint.n_envs
+        options = self.options
+        self.layout = build_layout(blueprint.observation_space, blueprint.action_space, options.extras)
+        self.extras = inputs.extra_fields(self.layout, blueprint)
+        self.depths = stack_depths(blueprint.observation_space, options.frame_stack)
+        self.capacities = routing.capacities(options.streams, blueprint.buffer_size)
+        self.router = routing.Router(options.streams, self.n_envs)
+        self.lock = threading.RLock()
+        self.is_newly_loaded = False  # until a model has taken it over
+        self._exponents, self._advice = Exponents(options), Advice(options)
+        self._batch_limit = footprint.BatchLimit(self.layout)
+
+        seed = options.seed
+        if seed is None and first_counters is None:
+            seed = int(np.random.randint(2**62, dtype=np.int64))
+        rules = PriorityRules(
+            Prioritization[options.prioritization.upper()],
+            options.alpha.value(1.0),
+            options.epsilon,
+            options.normalize_weights,
+            options.rewarded_share,
+            options.reward_threshold,
+        )
+        self._start_empty(rules, np.random.PCG64(seed), first_counters or [0] * len(options.streams))
+        footprint.warn_unless_it_fits(self.layout, self.depths, options, sum(self.capacities))
+
+    def _start_empty(self, rules: PriorityRules, generator: np.random.BitGenerator, counters: Sequence[int]) -> None:
+        options = self.options
+        files: list[Any] = []
+        if options.directory is not None:
+            workspace = Workspace(options.directory)
+            files = [StreamFiles(workspace, capacity * len(self.depths)) for capacity in self.capacities]
+        streams = zip(
+            files or [None] * len(self.capacities),
+            self.capacities,
+            routing.shares(options.streams),
+            [len(settings.get("envs", ())) or self.n_envs for settings in options.streams.values()],
+            counters,
+            strict=True,
+        )
+        self._core = Core(self.layout, rules, self.depths, options.compress, list(streams), generator)
+        self._files = files
+        self._last_draw: Transitions | None = None
+
+    def reset(self) -> None:
+        with self.lock:
+            counters = [stream.ring.oldest + stream.ring.count for stream in self._core.streams]
+            self._start_empty(self._core.rules, self._core.bit_generator, counters)
+
+    # Adding
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: Any,
+        reward: Any,
+        done: Any,
+        infos: Any,
+        truncated: Any,
+        mask: Any,
+        errors: Any,
+        stream: Any,
+        extras: Any,
+    ) -> None:
+        layout, n_envs = self.layout, self.n_envs
+        if type(infos) is not list and isinstance(infos, Mapping):
+            infos = inputs.infos_per_env(infos, n_envs, self.extras)
+        kept = None if mask is None else layout.flag.conform(mask, n_envs, "mask")
+        timeouts, names = (None, None) if infos is None else info_values(infos, n_envs, inputs.INFO_KEYS)
+        targets = self.router.usual if stream is None and names is None and kept is None else None
+        if targets is None:
+            targets = self.router.for_envs(stream, names, kept)
+        endings = layout.endings(n_envs, done, truncated, timeouts, self.blueprint.handle_timeout_termination)
+        has_extras = self.extras or extras is not None
+        columns = inputs.read_extras(self.extras, n_envs, extras, infos, kept) if has_extras else ()
+        steps = Steps(layout, n_envs, obs, next_obs, action, reward, endings, errors, columns)
+        with self.lock:
+            self._core.add(steps, targets)
+        if self._core.lacks_overlap:
+            self._advice.lacks_overlap()
+
+    def add_rollout(self, arrays: Sequence[Any], errors: Any, stream: Any, extras: Any, scale_actions: Any) -> None:
+        number = self.router.for_bulk(stream)
+        steps = inputs.rollout_steps(self.layout, self.blueprint, arrays, errors, extras, scale_actions)
+        self.expect_load(number, steps.count)
+        self.add_consecutive(steps, number, Source.ROLLOUTS)
+
+    def expect_load(self, stream: int, count: int) -> None:
+        """Warn if a load of ``count`` steps will not be kept whole."""
+        if count > (capacity := self.capacities[stream]):
+            warn(
+                f"The stream {self.router.names[stream]!r} holds {capacity:,} transitions, so only the newest of "
+                f"the {count:,} being loaded are kept."
+            )
+
+    def add_consecutive(self, steps: Steps, stream: int, source: Source) -> None:
+        with self.lock:
+            self._core.add(steps, stream, source)
+            # The steps are stored. If packing them fails, this source's next add tries again and says so.
+            with contextlib.suppress(OSError, MemoryError):
+                self._core.seal(stream, source)
+        if self._core.lacks_overlap:
+            self._advice.lacks_overlap()
+
+    def end_episodes(self, source: Source | None = None) -> None:
+        with self.lock:
+            self._core.end_episodes(source)
+
+    # Choosing and reading
+
+    def sample(self, batch_size: Any, stream: Any, uniform: Any, normalize: Normalize) -> Arrays:
+        if type(batch_size) is not int or not 0 < batch_size <= self._batch_limit.surely_fits:
+            batch_size = self._batch_limit.checked_size(batch_size)
+        with self.lock:
+            return self.read(self._draw(batch_size, 1, stream, uniform), normalize)
+
+    def sample_sequences(
+        self, batch_size: Any, length: Any, exact: Any, stream: Any, uniform: Any, normalize: Normalize
+    ) -> Arrays:
+        length = checks.integer("length", length, 1, checks.MAX_SEQUENCE_LENGTH)
+        batch_size = self._batch_limit.checked_size(batch_size, length)
+        required = length if checks.flag("exact", exact) else 1
+        with self.lock:
+            state = self._core.bit_generator.state
+            try:
+                ends = self._draw(batch_size, required, stream, uniform)
+            except ValueError:
+                self._core.bit_generator.state = state
+                raise
+            return reading.read_sequences(ends, length, self.extras, normalize)
+
+    def _draw(self, batch_size: int, length: int, stream: Any, uniform: Any) -> Transitions:
+        number = _ALL_STREAMS if stream is None else self.router.number(stream)
+        if uniform is not False:
+            uniform = checks.flag("uniform", uniform)
+        drawn = self._last_draw = self._core.draw(batch_size, number, uniform, self._exponents.beta, length)
+        if self.options.alpha.n_calls or self.options.beta.n_calls:
+            self._exponents.count_draw(self._core)
+        if self._advice.awaits_update and not uniform:
+            self._advice.drew_without_update()
+        return drawn
+
+    def get(self, indices: Any, normalize: Normalize) -> Arrays:
+        with self.locating(indices) as transitions:
+            self._batch_limit.check(len(transitions))
+            return self.read(transitions, normalize)
+
+    @contextlib.contextmanager
+    def locating(self, indices: Any) -> Iterator[Transitions]:
+        """Holds the lock. Raises ``IndexError`` for a transition that is gone."""
+        indices = checks.column("indices", indices, np.int64)
+        with self.lock:
+            yield self._core.locate(indices)
+
+    def read(self, transitions: Transitions, normalize: Normalize) -> Arrays:
+        gamma = self.options.gamma
+        if gamma is None:
+            gamma = FALLBACK_GAMMA
+            if self.options.n_steps > 1:
+                self._advice.lacks_gamma()
+        return reading.read_batch(transitions, self.options, gamma, normalize)
+
+    def stored_indices(self, stream: Any = None) -> np.ndarray:
+        fills = self.fills() if stream is None else [self.fills()[self.router.number(stream)]]
+        return np.concatenate([fill.first_index + np.arange(fill.held, dtype=np.int64) for fill in fills])
+
+    # Priorities and schedules
+
+    def update_priorities(self, indices: Any, errors: Any) -> None:
+        with self.lock:
+            if not self._core.update(indices, errors):
+                self._core.update(
+                    checks.column("indices", indices, np.int64), checks.column("errors", errors, np.float64)
+                )
+            self._advice.updated_priorities()
+
+    def set_progress(self, progress_remaining: Any) -> None:
+        if type(progress_remaining) is not float or not 0 <= progress_remaining <= 1:
+            progress_remaining = min(max(checks.number("progress_remaining", progress_remaining, -math.inf), 0.0), 1.0)
+        with self.lock:
+            self._exponents.move(self._core, progress_remaining)
+            self._advice.awaits_progress = False
+
+    def assign(self, name: str, value: Any) -> None:
+        """Change ``alpha``, ``beta``, ``n_steps`` or ``gamma``."""
+        parsed = parse_option(name, value)
+        with self.lock:
+            if name in SCHEDULED:
+                self._exponents.follow(self._core, parsed)
+            setattr(self.options, name, parsed)
+
+    @property
+    def alpha(self) -> float:
+        return self._core.rules.alpha
+
+    @property
+    def beta(self) -> float:
+        return self._exponents.beta
+
+    # Looking at it
+
+    def fills(self) -> list[Fill]:
+        with self.lock:
+            return [
+                Fill(
+                    stream.first_index, stream.ring.count, stream.ring.capacity, stream.ring.evicted, stream.n_rewarded
+                )
+                for stream in self._core.streams
+            ]
+
+    @property
+    def n_transitions(self) -> int:
+        with self.lock:
+            return self._core.count
+
+    @property
+    def nbytes(self) -> int:
+        with self.lock:
+            return sum(stream.nbytes for stream in self._core.streams)
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(files.nbytes for files in self._files)
+
+    def stats(self) -> dict[str, float]:
+        with self.lock:
+            return {
+                "alpha": self.alpha,
+                "beta": self.beta,
+                "n_transitions": self.n_transitions,
+                "nbytes": self.nbytes,
+                **({"disk_bytes": self.disk_bytes} if self._files else {}),
+                **stats.stored_stats(self._core, self.router.names),
+                **({} if self._last_draw is None else stats.batch_stats(self._last_draw, self.router.names)),
+            }
+
+    # Files
+
+    def save(self, file: BinaryIO, label: Label) -> None:
+        with self.lock:
+            write_file(file, label, self.blueprint, self._exponents, self._core, self.nbytes + self.disk_bytes)
+
+    @classmethod
+    def load(cls, saved: SavedStore, replacements: Mapping[str, Any]) -> Store:
+        blueprint = saved.adapted_blueprint(replacements)
+        with saved.reporting_damage():
+            store = cls(blueprint, saved.first_counters)
+            saved.fill(store._core, store._exponents)
+        if blueprint.n_envs != saved.blueprint.n_envs:
+            store.end_episodes()
+        for name in SCHEDULED:
+            if name in replacements:
+                store.assign(name, replacements[name])
+        store.is_newly_loaded = True
+        return store
+
+    def functions(self) -> dict[str, Any]:
+        """The schedules that a file cannot hold."""
+        return {name: setting for name in SCHEDULED if callable(setting := getattr(self.options, name).setting)}
