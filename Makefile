@@ -18,6 +18,8 @@ lint: $(VENV)/.built
 	$(BIN)/ruff format --check .
 	PATH="$(BIN):$$PATH" cython-lint $(CORE)
 	$(BIN)/mypy
+	$(BIN)/stubtest --mypy-config-file setup.cfg sb3_per._core.engine
+	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/.built
 	$(BIN)/mkdocs build --strict

@@ -15,7 +15,7 @@ from benchmarks.learning.settings import ZOO_DQN
 from benchmarks.report import hardware, publish, table
 from benchmarks.timing import microseconds
 from sb3_per import PrioritizedDQN
-from sb3_per._training.handover import log_stats
+from sb3_per._training.logs import log_stats
 
 # The exploration rate has reached its end, as in most of a run, so the network chooses the actions.
 STEADY = {"learning_starts": 500, "exploration_fraction": 1e-9, "seed": 0, "device": "cpu"}

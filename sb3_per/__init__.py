@@ -15,13 +15,18 @@ if _typing.TYPE_CHECKING:
         PrioritizedReplayBuffer as PrioritizedReplayBuffer,
         RewardBalancedReplayBuffer as RewardBalancedReplayBuffer,
     )
+    from sb3_per._policies.dueling import (
+        DuelingCnnPolicy as DuelingCnnPolicy,
+        DuelingMlpPolicy as DuelingMlpPolicy,
+        DuelingMultiInputPolicy as DuelingMultiInputPolicy,
+    )
     from sb3_per._registry import get_algorithm_class as get_algorithm_class, get_buffer_class as get_buffer_class
     from sb3_per._sum_tree import SumTree as SumTree
+    from sb3_per._training.callback import PrioritizedReplayCallback as PrioritizedReplayCallback
     from sb3_per._training.checkpoints import (
         AtomicCheckpointCallback as AtomicCheckpointCallback,
         load_checkpoint as load_checkpoint,
     )
-    from sb3_per._training.stock.callback import PrioritizedReplayCallback as PrioritizedReplayCallback
 
 __version__ = "0.1.0"
 
@@ -38,13 +43,14 @@ _EXPORTS = {
         "PrioritizedReplayBuffer",
         "RewardBalancedReplayBuffer",
     ),
+    "_policies.dueling": ("DuelingCnnPolicy", "DuelingMlpPolicy", "DuelingMultiInputPolicy"),
     "_registry": ("get_algorithm_class", "get_buffer_class"),
     "_sum_tree": ("SumTree",),
     "_training.checkpoints": ("AtomicCheckpointCallback", "load_checkpoint"),
-    "_training.stock.callback": ("PrioritizedReplayCallback",),
+    "_training.callback": ("PrioritizedReplayCallback",),
 }
 # Saved files name these as ``sb3_per.X`` too, but they are no part of the interface.
-_SAVED = {"_buffers.batches": ("OneStep",)}
+_SAVED = {"_buffers.batches": ("OneStep",), "_policies.dueling": ("DuelingHead", "DuelingQNetwork", "_blank_policy")}
 
 if not _typing.TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
     __all__ = sorted(name for names in _EXPORTS.values() for name in names)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_per._core.engine import Tree
+from sb3_per._core import Tree
 from sb3_per._util import checks
 from sb3_per._util.public import public
 

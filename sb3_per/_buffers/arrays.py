@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from sb3_per._core.engine import Ending, Transitions
+from sb3_per._core import Ending, Transitions
 from sb3_per._store.store import Store
 
 

@@ -422,6 +422,13 @@ def options_of(cls: type[SumTreeReplayBuffer], keywords: Mapping[str, Any], n_en
     return cls._parse(keywords, n_envs)
 
 
+def lap_threshold(buffer: object) -> float | None:
+    """The threshold of the Huber loss that LAP calls for, if the buffer uses LAP."""
+    if isinstance(buffer, SumTreeReplayBuffer) and store_of(buffer).options.prioritization == "lap":
+        return store_of(buffer).options.epsilon
+    return None
+
+
 def refill(buffer: SumTreeReplayBuffer, saved: SavedStore, device: th.device | str, changes: Mapping[str, Any]) -> None:
     """Give ``buffer`` a file's store in place of its own."""
     buffer._attach(Store.load(saved, changes), device, saved.label.optimize_memory_usage)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sb3_per._cli.runs import newest_checkpoint
-from sb3_per._core.engine import Ending
+from sb3_per._core import Ending
 from sb3_per._store.files.saved import SavedStore
 from sb3_per._store.store import Fill, Store
 from sb3_per._training.checkpoints import BUFFER

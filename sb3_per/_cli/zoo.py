@@ -12,7 +12,6 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
-from unittest import mock
 
 import yaml
 from rl_zoo3 import ALGOS, exp_manager, hyperparams_opt
@@ -24,6 +23,7 @@ from sb3_per import _registry
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._cli.runs import CHECKPOINTS, newest_checkpoint
 from sb3_per._training.checkpoints import MODEL, AtomicCheckpointCallback, list_checkpoints, restore_run
+from sb3_per._training.stock.patching import Overlay, temporarily, with_globals
 from sb3_per._util.warn import warn
 
 _SETTINGS = Path(__file__).parent / "hyperparams"
@@ -34,12 +34,10 @@ _ZOO_ALGORITHMS = dict(ALGOS)
 def run(command: str, flags: list[str], parser_class: type[argparse.ArgumentParser]) -> None:
     _register()
     script = importlib.import_module(f"rl_zoo3.{command}")
-    with (
-        mock.patch.object(sys, "argv", [f"sb3-per {command}", *_DEFAULT_FLAGS[command], *_with_model_path(flags)]),
-        mock.patch.object(script, "ExperimentManager", _Manager),
-        mock.patch.object(script, "argparse", SimpleNamespace(**{**vars(argparse), "ArgumentParser": parser_class})),
-    ):
-        getattr(script, command)()
+    argv = [f"sb3-per {command}", *_DEFAULT_FLAGS[command], *_with_model_path(flags)]
+    parsing = Overlay(argparse, ArgumentParser=parser_class)
+    with temporarily(sys, argv=argv):
+        with_globals(getattr(script, command), ExperimentManager=_Manager, argparse=parsing)()
 
 
 def _register() -> None:
@@ -146,7 +144,7 @@ class _Manager(exp_manager.ExperimentManager):
         except ValueError:  # RL Zoo 2.7 does not look under the key "default" by itself
             with (
                 contextlib.suppress(ValueError),
-                mock.patch.object(self, "env_name", SimpleNamespace(gym_id="default")),
+                temporarily(self, env_name=SimpleNamespace(gym_id="default")),
             ):
                 return super().read_hyperparameters()
             raise

@@ -30,6 +30,7 @@ cdef object FLOAT64 = np.dtype(np.float64)
 @cython.final
 @cython.no_gc
 @cython.freelist(16)
+@cython.internal
 cdef class View:
     """The memory of an array or of bytes. Far cheaper to make than a typed memoryview."""
 
@@ -77,7 +78,7 @@ cdef object aligned_zeros(Py_ssize_t count):
 
 
 cdef void* allocate(size_t nbytes) except NULL:
-    cdef void* data = malloc(max(nbytes, 1))
+    cdef void* data = malloc(nbytes or 1)
     if data == NULL:
         raise MemoryError(f"the replay buffer could not allocate {nbytes} more bytes")
     return data
@@ -85,6 +86,7 @@ cdef void* allocate(size_t nbytes) except NULL:
 
 @cython.final
 @cython.freelist(16)
+@cython.internal
 cdef class Scratch:
     """Uninitialised memory that lives as long as this object."""
 

@@ -13,7 +13,7 @@ cdef class Core:
     cdef readonly Layout layout
     cdef readonly PriorityRules rules
     cdef readonly list streams
-    cdef readonly tuple stackings
+    cdef tuple stackings
     cdef readonly object bit_generator
     cdef BitGenerator* generator
     cdef readonly bint lacks_overlap  # some stacked key mostly fails to share frames

@@ -1,9 +1,12 @@
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import DTypeLike
+from typing_extensions import Self
+
+__test__: dict[str, str]  # Cython adds it
 
 class Prioritization(enum.IntEnum):
     UNIFORM = 0
@@ -23,53 +26,60 @@ class Source(enum.IntEnum):
 
 class UnknownIndexError(ValueError, IndexError): ...
 
+@final
 class Tree:
-    def __init__(self, size: int = 1, keeps_maximum: bool = False) -> None: ...
+    def __new__(cls, size: int = 1, keeps_maximum: bool = False) -> Self: ...
     def total(self) -> float: ...
     def read(self, slots: np.ndarray) -> np.ndarray: ...
     def write(self, slots: np.ndarray, values: np.ndarray) -> None: ...
     def find(self, prefix_sums: np.ndarray) -> np.ndarray: ...
 
+@final
 class PriorityRules:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         prioritization: Prioritization,
         alpha: float,
         epsilon: float,
         normalize_weights: str | None,
         rewarded_share: float | None,
         reward_threshold: float,
-    ) -> None: ...
+    ) -> Self: ...
     @property
     def alpha(self) -> float: ...
 
+@final
 class Segment:
     path: str
     size: int
     n_frames: int
-    def __init__(self, path: str) -> None: ...
+    def __new__(cls, path: str) -> Self: ...
     @property
     def live(self) -> int: ...
 
+@final
 class FrameLog:
     @property
     def n_blocks(self) -> int: ...
     def block(self, index: int) -> tuple[int, bool, bytes]: ...
     def restore_block(self, count: int, packed: bool, data: bytes) -> None: ...
 
+@final
 class Ring:
     capacity: int
     count: int
     oldest: int
     evicted: int
 
+@final
 class Field:
     shape: tuple[int, ...]
     dtype: np.dtype
     nbytes: int
     conform: Callable[[Any, int, str], np.ndarray]
-    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, conform: Callable[..., np.ndarray]) -> None: ...
+    def __new__(cls, shape: tuple[int, ...], dtype: DTypeLike, conform: Callable[..., np.ndarray]) -> Self: ...
 
+@final
 class Layout:
     keys: tuple[Any, ...] | None
     observations: tuple[Field, ...]
@@ -78,25 +88,26 @@ class Layout:
     flag: Field
     error: Field
     row_bytes: int
-    def __init__(
-        self,
+    def __new__(
+        cls,
         keys: tuple[Any, ...] | None,
         observations: tuple[Field, ...],
         columns: tuple[Field, ...],
         reward: Field,
         flag: Field,
         error: Field,
-    ) -> None: ...
+    ) -> Self: ...
     def endings(
         self, rows: int, done: Any, truncated: Any, timeouts: list[Any] | None, keep_timeouts: bool
     ) -> bytearray: ...
 
 def info_values(infos: Any, rows: int, keys: tuple[str, ...]) -> list[list[Any] | None]: ...
 
+@final
 class Steps:
     count: int
-    def __init__(
-        self,
+    def __new__(
+        cls,
         layout: Layout,
         count: int,
         obs: Any,
@@ -106,11 +117,13 @@ class Steps:
         endings: bytearray | np.ndarray,
         errors: Any,
         extras: Sequence[Any],
-    ) -> None: ...
+    ) -> Self: ...
 
+@final
 class Writer:
     logs: list[FrameLog]
 
+@final
 class Stream:
     ring: Ring
     n_rewarded: int
@@ -136,6 +149,7 @@ class Stream:
     ) -> None: ...
     def finish_restore(self, rankings: list[tuple[np.ndarray, int]]) -> None: ...
 
+@final
 class Transitions:
     mean_age: float
     rewarded_share: float
@@ -153,21 +167,22 @@ class Transitions:
     def episodes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
     def saved_references(self) -> np.ndarray: ...
 
+@final
 class Core:
     layout: Layout
     rules: PriorityRules
     streams: list[Stream]
     bit_generator: np.random.BitGenerator
     lacks_overlap: bool
-    def __init__(
-        self,
+    def __new__(
+        cls,
         layout: Layout,
         rules: PriorityRules,
         depths: Sequence[int],
         compress: bool,
         streams: Sequence[tuple[Any, int, float, int, int]],
         bit_generator: np.random.BitGenerator,
-    ) -> None: ...
+    ) -> Self: ...
     @property
     def count(self) -> int: ...
     @property

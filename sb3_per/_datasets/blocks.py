@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_per._core.engine import Ending, Layout, Steps
+from sb3_per._core import Ending, Layout, Steps
 
 _BLOCK_BYTES = 2**21  # stays in the processor's cache between being gathered and being stored
 

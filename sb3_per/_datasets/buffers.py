@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_per._core.engine import Ending
+from sb3_per._core import Ending
 from sb3_per._datasets.blocks import Block, Load, by_episode, for_each_key, steps_per_block
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store

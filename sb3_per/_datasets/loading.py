@@ -7,7 +7,7 @@ from typing import Any
 
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_per._core.engine import Ending, Source
+from sb3_per._core import Ending, Source
 from sb3_per._datasets.blocks import Load
 from sb3_per._datasets.buffers import own_loads, stock_loads
 from sb3_per._datasets.minari import is_minari_dataset, minari_loads

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecTransposeImage
 
-from sb3_per._core.engine import Ending
+from sb3_per._core import Ending
 from sb3_per._datasets.blocks import Block, Load, for_each_key
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._store.inputs import keys_of_extra, stored_actions

@@ -7,10 +7,13 @@ from typing import Any
 
 import torch as th
 from stable_baselines3.common.torch_layers import create_mlp
-from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 from torch import nn
 
+from sb3_per._util.public import public
 
+
+@public
 class DuelingHead(nn.Module):
     """Q = V + A - mean(A), with one stream of layers for each."""
 
@@ -24,38 +27,60 @@ class DuelingHead(nn.Module):
         return self.value(features) + advantages - advantages.mean(dim=1, keepdim=True)
 
 
+@public
 class DuelingQNetwork(QNetwork):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.q_net = DuelingHead(self)  # type: ignore[assignment]
 
 
+class _DuelingOption(DQNPolicy):
+    def __init__(self, *args: Any, dueling: bool = True, **kwargs: Any) -> None:
+        object.__setattr__(self, "dueling", dueling)  # the base constructor builds the networks
+        super().__init__(*args, **kwargs)
+
+    def make_q_net(self) -> QNetwork:
+        network = super().make_q_net()
+        if not self.dueling:
+            return network
+        if type(network) is not QNetwork:
+            raise TypeError(f"dueling=True cannot add its heads to a custom network, {type(network).__name__}")
+        return DuelingQNetwork(**network._get_constructor_parameters()).to(self.device)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**super()._get_constructor_parameters(), "dueling": self.dueling}
+
+
+@public
+class DuelingMlpPolicy(_DuelingOption, DQNPolicy):
+    """DQN's ``MlpPolicy`` with dueling heads. It takes the same arguments, and ``dueling=False`` to go without."""
+
+
+@public
+class DuelingCnnPolicy(_DuelingOption, CnnPolicy):
+    """The same for DQN's ``CnnPolicy``."""
+
+
+@public
+class DuelingMultiInputPolicy(_DuelingOption, MultiInputPolicy):
+    """The same for DQN's ``MultiInputPolicy``."""
+
+
+_DUELING = {DQNPolicy: DuelingMlpPolicy, CnnPolicy: DuelingCnnPolicy, MultiInputPolicy: DuelingMultiInputPolicy}
+
+
 @functools.cache
 def with_dueling_option(policy_class: type[DQNPolicy]) -> type[DQNPolicy]:
-    """A subclass that takes ``dueling``. A model's file names the plain class, so this one can change."""
+    """A class that takes ``dueling``: one of those above, or a subclass made on the spot of a user's own policy."""
+    if policy_class in _DUELING or issubclass(policy_class, _DuelingOption):
+        return _DUELING.get(policy_class, policy_class)
 
-    class Policy(policy_class):  # type: ignore[valid-type,misc]
-        def __init__(self, *args: Any, dueling: bool = True, **kwargs: Any) -> None:
-            object.__setattr__(self, "dueling", dueling)  # the base constructor builds the networks
-            super().__init__(*args, **kwargs)
+    def reduce(self: DQNPolicy, protocol: int) -> Any:
+        return _blank_policy, (policy_class,), object.__reduce_ex__(self, 2)[2]
 
-        def make_q_net(self) -> QNetwork:
-            network = super().make_q_net()
-            if not self.dueling:
-                return network
-            if type(network) is not QNetwork:
-                raise TypeError(f"dueling=True cannot add its heads to a custom network, {type(network).__name__}")
-            return DuelingQNetwork(**network._get_constructor_parameters()).to(self.device)
-
-        def _get_constructor_parameters(self) -> dict[str, Any]:
-            return {**super()._get_constructor_parameters(), "dueling": self.dueling}
-
-        def __reduce_ex__(self, protocol: Any) -> Any:
-            return _blank_policy, (policy_class,), super().__reduce_ex__(2)[2]
-
-    Policy.__name__ = Policy.__qualname__ = policy_class.__name__
-    return Policy
+    return type(policy_class.__name__, (_DuelingOption, policy_class), {"__reduce_ex__": reduce})
 
 
+@public
 def _blank_policy(policy_class: type[DQNPolicy]) -> DQNPolicy:
     return object.__new__(with_dueling_option(policy_class))

@@ -13,7 +13,7 @@ import shutil
 import tempfile
 import weakref
 
-from sb3_per._core.engine import Segment
+from sb3_per._core import Segment
 
 # Space comes back a segment at a time, so this bounds the waste to about one part in 32.
 _SEGMENTS_PER_STREAM = 32

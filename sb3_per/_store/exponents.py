@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sb3_per._core.engine import Core
+from sb3_per._core import Core
 from sb3_per._store.options import Options
 from sb3_per._store.schedule import Schedule
 from sb3_per._util import checks

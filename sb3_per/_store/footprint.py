@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._core.engine import Layout
+from sb3_per._core import Layout
 from sb3_per._store.options import Options
 from sb3_per._util import checks
 from sb3_per._util.memory import available_memory, readable

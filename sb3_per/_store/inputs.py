@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_per._core.engine import Field, Layout, Steps, info_values
+from sb3_per._core import Field, Layout, Steps, info_values
 from sb3_per._store.options import Blueprint
 from sb3_per._util import checks
 

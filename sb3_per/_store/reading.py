@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._core.engine import Transitions
+from sb3_per._core import Transitions
 from sb3_per._store.options import Options
 
 Normalize = Callable[[np.ndarray], np.ndarray] | None  # maps rewards, before they are summed

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sb3_per._core.engine import Core, Transitions
+from sb3_per._core import Core, Transitions
 
 # Figures about all priorities come from this many, so that their cost does not grow with the buffer.
 _SURVEY_SIZE = 512

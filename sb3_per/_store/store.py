@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from sb3_per._core.engine import Core, Prioritization, PriorityRules, Source, Steps, Transitions, info_values
+from sb3_per._core import Core, Prioritization, PriorityRules, Source, Steps, Transitions, info_values
 from sb3_per._store import footprint, inputs, reading, routing, stats
 from sb3_per._store.advice import FALLBACK_GAMMA, Advice
 from sb3_per._store.disk import StreamFiles, Workspace

@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from gymnasium.wrappers import FrameStackObservation
-from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, options_of, store_of
 from sb3_per._store.layout import can_be_stack, subspaces
+from sb3_per._training.stock.resets import has_reset_its_env
 from sb3_per._util.warn import warn
 
-_LOG_PREFIX = "replay/"
+
+class PrioritizesItself:
+    """Marks an algorithm that weights its loss and feeds its errors back without the callback."""
 
 
 def return_settings(model: OffPolicyAlgorithm) -> dict[str, Any]:
@@ -72,25 +74,13 @@ def _warn_about_differences(
 
 def start_learning(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer) -> None:
     """Call once ``learn()`` has set itself up."""
-    # SB3 sets these flags when it resets the env; off-policy algorithms neither read nor clear them.
-    if model._last_episode_starts is not None and model._last_episode_starts.any():
+    if has_reset_its_env(model):
         buffer.end_episodes()
-        model._last_episode_starts = model._last_episode_starts & False
-
-
-def warn_if_resuming_empty(model: OffPolicyAlgorithm, is_empty: bool) -> None:
-    if is_empty and model.num_timesteps > model.learning_starts:
+    if buffer.n_transitions == 0 and model.num_timesteps > model.learning_starts:
         warn(
             f"Training resumes at step {model.num_timesteps:,}, past learning_starts, with an empty replay buffer, so "
             "it will overfit the first few steps. Call load_replay_buffer() first, or use load_checkpoint()."
         )
-
-
-def lap_threshold(buffer: object) -> float | None:
-    """The threshold of the Huber loss that LAP calls for, if the buffer uses LAP."""
-    if isinstance(buffer, SumTreeReplayBuffer) and store_of(buffer).options.prioritization == "lap":
-        return store_of(buffer).options.epsilon
-    return None
 
 
 def stack_depth(env: VecEnv) -> int:
@@ -107,14 +97,3 @@ def stack_depth(env: VecEnv) -> int:
         except (NotImplementedError, AttributeError, TypeError):  # a third-party VecEnv need not answer
             pass
     return depth if any(can_be_stack(space, depth) for space in subspaces(env.observation_space).values()) else 1
-
-
-def log_stats(logger: Logger, buffer: SumTreeReplayBuffer) -> None:
-    for name, value in buffer.stats().items():
-        # There may be hundreds of streams, and SB3's table fails on long names that begin alike.
-        logger.record(_LOG_PREFIX + name, value, exclude=("stdout", "log") if "/" in name else None)
-
-
-def has_stats(logger: Logger) -> bool:
-    """Whether stats have been recorded since the logger last wrote."""
-    return _LOG_PREFIX + "beta" in logger.name_to_value

@@ -18,6 +18,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.dqn.policies import DQNPolicy
 
 import sb3_per
 from sb3_per import PrioritizedDQN, PrioritizedReplayBuffer
@@ -265,7 +266,22 @@ def test_dueling_heads(policy, tmp_path):
     network.save(tmp_path / "network")
     assert_same(type(network).load(tmp_path / "network", "cpu")(obs), network(obs))
     assert_same(pickle.loads(pickle.dumps(model.policy)).q_net(obs), network(obs))
-    assert_same(type(model.policy).load(tmp_path / "policy", "cpu").q_net(obs), network(obs))
+    assert_same(getattr(sb3_per, f"Dueling{policy}").load(tmp_path / "policy", "cpu").q_net(obs), network(obs))
+    assert b"sb3_per._" not in pickle.dumps(model.policy)
+
+
+class OwnPolicy(DQNPolicy):
+    pass
+
+
+@pytest.mark.parametrize("cls", [OwnPolicy, sb3_per.DuelingMlpPolicy])
+@pytest.mark.parametrize("dueling", [True, False])
+def test_the_dueling_option_on_a_policy_class(cls, dueling, tmp_path):
+    policy = model_of(policy=cls, policy_kwargs={"dueling": dueling}).policy
+    policy.save(tmp_path / "policy")
+    for loaded in (pickle.loads(pickle.dumps(policy)), type(policy).load(tmp_path / "policy", "cpu")):
+        assert (isinstance(loaded, cls), hasattr(loaded.q_net.q_net, "value")) == (True, dueling)
+        assert_same(loaded.q_net(th.eye(4)), policy.q_net(th.eye(4)))
 
 
 def test_a_chosen_optimizer_is_left_alone():

@@ -7,6 +7,7 @@ cdef enum:
 
 @cython.final
 @cython.freelist(2)
+@cython.internal
 cdef class Draw:
     cdef list streams  # those that take part
     cdef PriorityRules rules

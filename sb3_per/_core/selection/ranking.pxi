@@ -9,6 +9,7 @@ cdef inline uint64_t bits_of(double value) noexcept nogil:
 
 
 @cython.final
+@cython.internal
 cdef class Ranking:
     """The priorities of one group at one moment. Rank 1 is the largest; ties share their mean rank."""
 

@@ -7,6 +7,7 @@ cdef enum:
 
 
 @cython.final
+@cython.internal
 cdef class Group:
     """Slots that compete for one share of the batch. Each tree is None unless the rules need it."""
 
@@ -63,6 +64,7 @@ cdef class Group:
 
 
 @cython.final
+@cython.internal
 cdef class Selector:
     """Between calls, the slots in use are 0 .. count - 1."""
 

@@ -57,6 +57,7 @@ cdef uint8_t* write_patch(const uint8_t* old, const uint8_t* new, Py_ssize_t siz
 
 
 @cython.final
+@cython.internal
 cdef class Codec:
     """Packs groups of frames, and reads forwards through one group at a time."""
 

@@ -55,6 +55,7 @@ cdef void transpose(const uint8_t* source, uint8_t* target, Py_ssize_t rows, Py_
 
 
 @cython.final
+@cython.internal
 cdef class Stacking:
     """The ways in which observations of one shape can be stacks of `depth` frames.
 

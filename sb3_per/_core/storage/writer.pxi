@@ -4,6 +4,8 @@
 cpdef enum Source:  # an env is its own number
     ROLLOUTS = -1
     BULK_LOADS = -2
+
+cdef enum:
     MOST_ENVS = 65_000  # a writer's number must fit in Row.writer
 
 

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
-from sb3_per._core.engine import Core
+from sb3_per._core import Core
 from sb3_per._store.disk import Workspace
 from sb3_per._store.exponents import SCHEDULED, Exponents
 from sb3_per._store.files.container import BlockReader, BlockWriter, UnreadableFileError

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._core.engine import Core, Stream
+from sb3_per._core import Core, Stream
 from sb3_per._store.files.container import BlockReader, BlockWriter
 from sb3_per._util import checks
 

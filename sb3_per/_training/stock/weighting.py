@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +17,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from torch.nn import functional
 
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
-from sb3_per._training.handover import lap_threshold
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold
+from sb3_per._training.stock.patching import Overlay, names_in, temporarily, with_globals
 
 _QUANTILE_LOSS = "quantile_huber_loss"
 
@@ -41,16 +40,6 @@ _RECIPES = {
 }
 
 
-class _Overlay:
-    """``base``, with some attributes replaced."""
-
-    def __init__(self, base: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _base=base)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._base, name)
-
-
 def _find_stock_class(model: Any) -> tuple[type, _Recipe]:
     name = type(model).__name__
     if "train" in vars(model):
@@ -59,19 +48,13 @@ def _find_stock_class(model: Any) -> tuple[type, _Recipe]:
         recipe = _RECIPES.get((cls.__module__.partition(".")[0], cls.__name__))
         if recipe is not None:
             return cls, recipe
-        if "train" in vars(cls) and not {"super", "train"} <= _names_in(inspect.unwrap(vars(cls)["train"])):
+        if "train" in vars(cls) and not {"super", "train"} <= names_in(inspect.unwrap(vars(cls)["train"])):
             break
     raise TypeError(
         f"PrioritizedReplayCallback cannot weight the loss of {name}. It serves DQN, QR-DQN, SAC, TD3, DDPG, TQC and "
         "CrossQ, and subclasses whose train() calls super().train(). In a train() of your own, multiply each row's "
         "loss by batch.weights and call update_priorities()"
     )
-
-
-def _names_in(function: Any) -> set[str]:
-    """The globals and attributes that a function uses, in its generator expressions too."""
-    code = getattr(function, "__code__", function)
-    return set(code.co_names).union(*map(_names_in, code.co_consts)) if isinstance(code, types.CodeType) else set()
 
 
 class WeightedTraining:
@@ -100,17 +83,14 @@ class WeightedTraining:
         )
 
     def _rebound(self, train: Any) -> Callable[..., None]:
-        loss, names = self._recipe.loss, _names_in(train)
+        loss, names = self._recipe.loss, names_in(train)
         provider = loss if self._is_quantile else "F"
         if not {"replay_buffer", "sample", provider, loss} <= names or provider not in train.__globals__:
             raise self._unexpected(f"no longer samples its replay buffer and calls {loss}")
         original = train.__globals__[provider]
         self._stock_loss = original if self._is_quantile else getattr(original, loss)
-        replacement = self._loss if self._is_quantile else _Overlay(original, **{loss: self._loss})
-        namespace = {**train.__globals__, provider: replacement}
-        rebound = types.FunctionType(train.__code__, namespace, train.__name__, train.__defaults__, train.__closure__)
-        rebound.__kwdefaults__ = train.__kwdefaults__
-        return rebound
+        replacement = self._loss if self._is_quantile else Overlay(original, **{loss: self._loss})
+        return with_globals(train, **{provider: replacement})
 
     def check_buffer(self) -> SumTreeReplayBuffer:
         buffer = self._model.replay_buffer
@@ -143,12 +123,10 @@ class WeightedTraining:
             raise self._unexpected("took gradient steps that did not go through the stock loss")
 
     def _run_stock_train(self, *args: Any, **kwargs: Any) -> None:
-        self._model.replay_buffer = _Overlay(self._buffer, sample=self._sample)  # type: ignore[assignment]
-        try:
+        self._batch = None
+        with temporarily(self._model, replay_buffer=Overlay(self._buffer, sample=self._sample)):
             self._stock_train(self._model, *args, **kwargs)
-            self._check_batch_is_done()
-        finally:
-            self._model.replay_buffer, self._batch = self._buffer, None
+        self._check_batch_is_done()
 
     def _check_batch_is_done(self) -> None:
         if self._batch is not None:

@@ -1,0 +1,37 @@
+"""Taking over a stock DQN's model and buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.presets import PrioritizedReplayBuffer
+from sb3_per._util.warn import warn
+
+STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+
+
+def take_over_stock_settings(model: Any, overridden: Container[str]) -> None:
+    """``model`` has the attributes of a stock DQN's file, but for those that the caller of ``load`` gave."""
+    changes = [f"double_q is {model.double_q}"]
+    if model.replay_buffer_class in STOCK_BUFFERS and "replay_buffer_class" not in overridden:
+        changes.insert(0, f"PrioritizedReplayBuffer replaces {model.replay_buffer_class.__name__}")
+        model.replay_buffer_class = PrioritizedReplayBuffer
+    if not issubclass(model.replay_buffer_class, SumTreeReplayBuffer):
+        return
+    written = {"n_steps", "gamma"} & model.replay_buffer_kwargs.keys()
+    if model.n_steps > 1 and written and "replay_buffer_kwargs" not in overridden:
+        changes.append(f"{' and '.join(sorted(written))} now come from the model, not from replay_buffer_kwargs")
+        model.replay_buffer_kwargs = {k: v for k, v in model.replay_buffer_kwargs.items() if k not in written}
+    warn(f"Loading a stock DQN as {type(model).__name__}: {'; '.join(changes)}.")
+
+
+def copy_stock_buffer(stock: ReplayBuffer, buffer: SumTreeReplayBuffer) -> SumTreeReplayBuffer:
+    fallback = store_of(buffer).router.fallback
+    if fallback is None:
+        raise ValueError("a stock buffer has no streams: unpickle it, and call replay_buffer.add_from(it, stream=...)")
+    buffer.add_from(stock, stream=buffer.stream_names[fallback])
+    return buffer

@@ -1,0 +1,49 @@
+"""Ways to make another library's code see other things, which leave nothing changed behind."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class Overlay:
+    """``base``, with some attributes replaced."""
+
+    def __init__(self, base: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)
+
+
+def with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
+    """The same code, bound to a private copy of its globals in which some names mean something else."""
+    if unknown := replaced.keys() - (names_in(function) & function.__globals__.keys()):
+        raise RuntimeError(
+            f"{function.__module__}.{function.__qualname__} no longer uses {' or '.join(sorted(unknown))}: "
+            "this sb3-per does not know that version of it, so upgrade sb3-per"
+        )
+    namespace = {**function.__globals__, **replaced}
+    twin = types.FunctionType(
+        function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def names_in(function: Any) -> set[str]:
+    """The globals and attributes that a function uses, in its generator expressions too."""
+    code = getattr(function, "__code__", function)
+    return set(code.co_names).union(*map(names_in, code.co_consts)) if isinstance(code, types.CodeType) else set()
+
+
+@contextlib.contextmanager
+def temporarily(owner: object, **attributes: Any) -> Iterator[None]:
+    given = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(given)
