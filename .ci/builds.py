@@ -64,7 +64,7 @@ def bounds(folder: Path) -> None:
         source = source.replace(f"{check}=False", f"{check}=True")
     engine.write_text(source)
     programs = new_environment(folder / "environment", borrow=True)
-    install(programs, "--no-deps", "--ignore-installed", project, CFLAGS="-O1 -g0")
+    install(programs, "--no-deps", "--ignore-installed", project, CFLAGS="-O1 -g0 -DSB3_PER_CHECK_BOUNDS")
     shutil.rmtree(project / "sb3_per")
     # A failed check in a noexcept function is reported as unraisable, which the tests treat as an error.
     run(programs / "python", "-m", "pytest", "-q", "tests/buffer", cwd=project)

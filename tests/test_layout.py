@@ -53,7 +53,7 @@ def test_each_include_says_what_it_needs_and_needs_only_earlier_ones():
         assert lines[1] == statement_of(include)
         assert set(needs) <= set(order[:place])
         if "/" in include and not include.startswith("batch"):  # storage and selection do not know each other
-            assert {name.partition("/")[0] for name in needs} <= {"arrays", include.partition("/")[0]}
+            assert {name.partition("/")[0] for name in needs} <= {"arrays", "pages", include.partition("/")[0]}
 
 
 def test_type_checkers_see_the_same_exports():

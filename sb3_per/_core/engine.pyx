@@ -22,6 +22,7 @@ import lz4.block
 import numpy as np
 
 include "arrays.pxi"
+include "pages.pxi"
 
 # Where are the bytes?
 include "storage/stacking.pxi"

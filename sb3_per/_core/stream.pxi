@@ -30,7 +30,7 @@ cdef class Stream:
         self.layout, self.rules, self.stackings, self.codecs, self.files = layout, rules, stackings, codecs, files
         self.number, self.share, self.expected_writers = number, share, max(expected_writers, 1)
         self.ring = Ring(capacity, layout.row_bytes, oldest)
-        self.selector = Selector(rules)
+        self.selector = Selector(rules, capacity)
         self.writers, self.writer_by_source = [], {}
 
     cdef inline Writer env_writer(self, int env):
@@ -61,10 +61,11 @@ cdef class Stream:
         return self.number << COUNTER_BITS | (self.ring.oldest + self.ring.older_than(slot))
 
     cdef inline int reserve(self, int64_t incoming) except -1:
-        cdef int64_t room = self.ring.room_for(incoming)
-        if room > self.ring.rows.shape[0]:
+        cdef int64_t room = min(self.ring.count + incoming, self.ring.capacity)
+        if room > self.ring.rows.size:
+            room = min(room + room // 32, self.ring.capacity)
             self.selector.reserve(room)
-            self.ring.reserve(room)
+            self.ring.rows.reserve(room)
         return 0
 
     cdef inline void evict(self) noexcept:
@@ -113,7 +114,7 @@ cdef class Stream:
 
     @property
     def nbytes(self):
-        cdef int64_t total = self.ring.rows.shape[0] * self.ring.rows.shape[1] + self.selector.nbytes()
+        cdef int64_t total = self.ring.rows.nbytes() + self.selector.nbytes()
         cdef Writer writer
         cdef FrameLog log
         for writer in self.writers:

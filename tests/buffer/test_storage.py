@@ -240,3 +240,22 @@ def test_running_out_of_disk_or_memory_leaves_the_buffer_usable(tmp_path):
         add_until_it_fails(buffer, resource.RLIMIT_FSIZE, 1_000_000, OSError, "free some space")
     """
     succeeds(python(program, tmp_path))
+
+
+@linux_only
+def test_it_fills_the_memory_that_it_was_promised():
+    """Growing by copying would need room for the rows twice over."""
+    program = """
+        import resource
+        import numpy as np, psutil
+        from gymnasium import spaces
+        from helpers import make, rollout
+
+        room, notes = 250_000_000, np.ones((500, 1024), np.float32)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room, resource.RLIM_INFINITY))
+        buffer = make(50_000, prioritization="proportional", extras={"note": spaces.Box(0, 1, (1024,))})
+        for start in range(0, 51_000, 500):
+            buffer.add_rollout(*rollout(500, start), extras={"note": notes})
+        assert buffer.full and buffer.nbytes > 0.8 * room
+    """
+    succeeds(python(program))

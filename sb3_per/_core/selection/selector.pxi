@@ -1,5 +1,5 @@
 # Priorities, and the draws they steer, for the slots of one stream.
-# Needs: arrays, tree, ranking, rules.
+# Needs: arrays, pages, tree, ranking, rules.
 
 cdef enum:
     ALWAYS_FRESH_RANKS = 256  # a group this small is ranked anew after any write
@@ -18,13 +18,13 @@ cdef class Group:
     cdef int64_t count, writes_since_ranking
     cdef double last_priority, last_mass  # new steps mostly repeat one priority
 
-    def __cinit__(self, PriorityRules rules):
+    def __cinit__(self, PriorityRules rules, Py_ssize_t capacity):
         if rules.prioritization != UNIFORM:
-            self.masses = Tree()
+            self.masses = Tree(limit=capacity)
             if rules.normalize_by_buffer:
-                self.rarities = Tree(keeps_maximum=True)
+                self.rarities = Tree(keeps_maximum=True, limit=capacity)
         if rules.balanced and (rules.prioritization == UNIFORM or rules.epsilon == 0):
-            self.members = Tree()
+            self.members = Tree(limit=capacity)
         if rules.prioritization == RANK:
             self.ranking = Ranking(np.empty(0))
         self.last_priority = -1
@@ -71,14 +71,14 @@ cdef class Selector:
     cdef PriorityRules rules
     cdef Tree priorities
     cdef Group plain, rewarded  # without reward balance, `plain` holds every slot
-    cdef uint8_t[::1] is_rewarded  # with reward balance only
+    cdef Pages is_rewarded  # with reward balance only
 
-    def __cinit__(self, PriorityRules rules):
+    def __cinit__(self, PriorityRules rules, Py_ssize_t capacity):
         self.rules = rules
-        self.priorities = Tree(keeps_maximum=True)
-        self.plain = Group(rules)
-        self.rewarded = Group(rules) if rules.balanced else None
-        self.is_rewarded = np.zeros(0, UINT8)
+        self.priorities = Tree(keeps_maximum=True, limit=capacity)
+        self.plain = Group(rules, capacity)
+        self.rewarded = Group(rules, capacity) if rules.balanced else None
+        self.is_rewarded = Pages(1, capacity)
 
     cdef tuple groups(self):
         return (self.plain,) if self.rewarded is None else (self.plain, self.rewarded)
@@ -87,7 +87,7 @@ cdef class Selector:
         return self.plain.count + (0 if self.rewarded is None else self.rewarded.count)
 
     cdef inline Group group_of(self, Py_ssize_t slot):
-        return self.rewarded if self.rewarded is not None and self.is_rewarded[slot] else self.plain
+        return self.rewarded if self.rewarded is not None and self.is_rewarded.at(slot)[0] else self.plain
 
     cdef int reserve(self, Py_ssize_t size) except -1:
         cdef Group group
@@ -96,15 +96,13 @@ cdef class Selector:
         for group in self.groups():
             for tree in group.trees():
                 tree.reserve(size)
-        if self.rewarded is not None and self.is_rewarded.shape[0] < size:
-            grown = np.zeros(size, UINT8)
-            grown[:self.is_rewarded.shape[0]] = self.is_rewarded
-            self.is_rewarded = grown
+        if self.rewarded is not None:
+            self.is_rewarded.reserve(size)
         return 0
 
     cdef inline void insert(self, Py_ssize_t slot, bint rewarded, double priority) noexcept:
         if self.rewarded is not None:
-            self.is_rewarded[slot] = rewarded
+            self.is_rewarded.at(slot)[0] = rewarded
         cdef Group group = self.group_of(slot)
         group.count += 1
         if group.members is not None:
@@ -129,9 +127,9 @@ cdef class Selector:
             group.members.set(slot, 0)
 
     cdef inline void prefetch_update(self, Py_ssize_t slot, double priority) noexcept:
-        prefetch(&self.priorities.nodes[slot])
+        prefetch(self.priorities.node(0, slot))
         if self.rewarded is not None:
-            prefetch(&self.is_rewarded[slot])
+            prefetch(self.is_rewarded.at(slot))
         if self.plain.ranking is not None:
             self.plain.ranking.prefetch_bucket(priority)
 
@@ -175,7 +173,7 @@ cdef class Selector:
         return 0
 
     cdef Py_ssize_t nbytes(self):
-        cdef Py_ssize_t total = self.priorities.nbytes() + self.is_rewarded.shape[0]
+        cdef Py_ssize_t total = self.priorities.nbytes() + self.is_rewarded.nbytes()
         cdef Group group
         cdef Tree tree
         for group in self.groups():

@@ -1,5 +1,5 @@
 # Sum and maximum trees over float64 leaves.
-# Needs: arrays.
+# Needs: arrays, pages.
 
 cdef enum:
     FANOUT = 8  # a node's children fill one cache line
@@ -11,6 +11,10 @@ cdef enum:
 cdef double LARGEST_LEAF = 1e290
 
 
+cdef inline Py_ssize_t parents_of(Py_ssize_t nodes) noexcept nogil:
+    return (nodes + FANOUT - 1) >> FANOUT_BITS
+
+
 @cython.final
 cdef class Tree:
     """Non-negative leaves whose ancestors hold their sum, or their maximum.
@@ -19,55 +23,53 @@ cdef class Tree:
     only on its leaves: neither on the order of writes nor on how much room it has.
     """
 
-    cdef double[::1] nodes  # level by level, leaves first
-    cdef Py_ssize_t starts[MAX_LEVELS]
+    cdef list owned_levels  # leaves first
+    cdef void* levels[MAX_LEVELS]  # the same, for speed
     cdef int top
-    cdef Py_ssize_t size
+    cdef Py_ssize_t size, limit
     cdef bint keeps_maximum
     # Parents of leaves written since the last read: repairing them together overlaps cache misses.
     cdef uint32_t pending[MAX_PENDING]
     cdef int n_pending
 
-    def __cinit__(self, Py_ssize_t size=1, bint keeps_maximum=False):
-        if not 1 <= size < 2**32:
+    def __cinit__(self, Py_ssize_t size=1, bint keeps_maximum=False, Py_ssize_t limit=1):
+        """It can grow to `limit` leaves."""
+        self.keeps_maximum, self.limit, self.owned_levels = keeps_maximum, max(size, limit), []
+        if not 1 <= size <= self.limit <= 2**31:
             raise ValueError(f"a tree cannot have {size} leaves")
-        self.keeps_maximum = keeps_maximum
         self.reserve(size)
 
     cdef int reserve(self, Py_ssize_t size) except -1:
         """Make room for `size` leaves, or fail with nothing changed."""
-        cdef Py_ssize_t starts[MAX_LEVELS]
-        cdef Py_ssize_t width = size, slot, kept = self.size
+        cdef Py_ssize_t width = size, widest = self.limit
         cdef int top = 0
-        cdef double[::1] nodes
-        if size <= kept:
-            return 0
-        starts[0] = 0
-        while top == 0 or width > 1:
-            width = (width + FANOUT - 1) >> FANOUT_BITS
-            starts[top + 1] = starts[top] + width * FANOUT
-            top += 1
-        nodes = aligned_zeros(starts[top] + 1)
-        if kept:
-            nodes, self.nodes = self.nodes, nodes
-        else:
-            self.nodes = nodes
-        memcpy(self.starts, starts, sizeof(starts))
-        self.top, self.size, self.n_pending = top, size, 0
-        for slot in range(kept):
-            self.set(slot, nodes[slot])
+        while True:
+            if top == len(self.owned_levels):
+                self.owned_levels.append(Pages(sizeof(double), parents_of(widest) * FANOUT))
+                self.levels[top] = <void*>self.owned_levels[top]
+            (<Pages>self.levels[top]).reserve(parents_of(width) * FANOUT)
+            if top and width == 1:
+                break
+            width, widest, top = parents_of(width), parents_of(widest), top + 1
+        while self.top < top:
+            self.node(self.top + 1, 0)[0] = self.root()
+            self.top += 1
+        self.size = max(self.size, size)
         return 0
 
+    cdef inline double* node(self, int level, Py_ssize_t number) noexcept nogil:
+        return <double*>(<Pages>self.levels[level]).at(number)
+
     cdef inline double get(self, Py_ssize_t slot) noexcept nogil:
-        return self.nodes[slot]
+        return self.node(0, slot)[0]
 
     cdef inline void set(self, Py_ssize_t slot, double value) noexcept nogil:
         cdef uint32_t parent = <uint32_t>(slot >> FANOUT_BITS)
-        self.nodes[slot] = value
+        self.node(0, slot)[0] = value
         if self.n_pending == 0 or self.pending[self.n_pending - 1] != parent:
             if self.n_pending == MAX_PENDING:
                 self.settle()
-            prefetch(&self.nodes[self.starts[1] + parent])
+            prefetch(self.node(1, parent))
             self.pending[self.n_pending] = parent
             self.n_pending += 1
 
@@ -78,24 +80,25 @@ cdef class Tree:
 
     cdef void settle(self) noexcept nogil:
         cdef int level, i, changed, count = self.n_pending
-        cdef Py_ssize_t node, below, here
+        cdef Py_ssize_t node
         cdef double value
+        cdef double* parent
         for level in range(1, self.top + 1):
-            below, here, changed = self.starts[level - 1], self.starts[level], 0
+            changed = 0
             for i in range(count):
                 node = self.pending[i]
-                value = self.combine(&self.nodes[below + node * FANOUT])
+                value, parent = self.combine(self.node(level - 1, node * FANOUT)), self.node(level, node)
                 # An unchanged node, which includes one met twice, leaves its parent alone.
                 self.pending[changed] = <uint32_t>(node >> FANOUT_BITS)
-                changed += value != self.nodes[here + node]
-                self.nodes[here + node] = value
+                changed += value != parent[0]
+                parent[0] = value
             count = changed
         self.n_pending = 0
 
     cdef inline double root(self) noexcept nogil:
         if self.n_pending:
             self.settle()
-        return self.nodes[self.starts[self.top]]
+        return self.node(self.top, 0)[0]
 
     cdef void descend(self, Py_ssize_t count, double* targets, int64_t* slots) noexcept nogil:
         """Find the leaf under each prefix sum, using `targets` up. `root()` must be positive."""
@@ -108,7 +111,7 @@ cdef class Tree:
         before[0] = 0
         for level in range(self.top - 1, -1, -1):
             for i in range(count):
-                children = &self.nodes[self.starts[level] + slots[i] * FANOUT]
+                children = self.node(level, slots[i] * FANOUT)
                 target, running, child = targets[i], 0, 0
                 for c in range(1, FANOUT):
                     running += children[c - 1]
@@ -121,10 +124,13 @@ cdef class Tree:
                 node = slots[i] * FANOUT + child
                 slots[i] = node
                 if level:
-                    prefetch(&self.nodes[self.starts[level - 1] + node * FANOUT])
+                    prefetch(self.node(level - 1, node * FANOUT))
 
     cdef Py_ssize_t nbytes(self) noexcept:
-        return self.nodes.shape[0] * sizeof(double) + sizeof(self.pending)
+        cdef Py_ssize_t level, total = sizeof(self.pending)
+        for level in range(self.top + 1):
+            total += (<Pages>self.levels[level]).nbytes()
+        return total
 
     cdef int check(self, const int64_t[::1] slots) except -1:
         cdef Py_ssize_t i
@@ -137,8 +143,12 @@ cdef class Tree:
         return self.root()
 
     def read(self, const int64_t[::1] slots):
+        cdef View values = blank(slots.shape[0], FLOAT64)
+        cdef Py_ssize_t i
         self.check(slots)
-        return np.asarray(self.nodes)[slots]
+        for i in range(slots.shape[0]):
+            (<double*>values.data)[i] = self.get(slots[i])
+        return values.array
 
     def write(self, const int64_t[::1] slots, const double[::1] values):
         cdef Py_ssize_t i

@@ -1,5 +1,5 @@
 # The transitions of one stream, oldest to newest, linked along their episodes.
-# Needs: arrays.
+# Needs: pages.
 
 cpdef enum Ending:
     GOES_ON
@@ -24,7 +24,7 @@ cdef inline int64_t* references_in(Row* row) noexcept nogil:
 cdef class Ring:
     """Each transition has a counter for life and a slot while it is held. Slots fill from 0."""
 
-    cdef uint8_t[:, ::1] rows
+    cdef Pages rows
     cdef readonly int64_t capacity, count
     cdef readonly int64_t oldest  # counter of the oldest transition
     cdef readonly int64_t evicted  # since the ring was last empty
@@ -34,24 +34,10 @@ cdef class Ring:
         if not (0 < capacity < 2**31 and 0 <= oldest < 2**47):
             raise ValueError("a stream's capacity or first index is out of range")
         self.capacity, self.oldest = capacity, oldest
-        self.rows = np.empty((0, row_bytes), UINT8)
-
-    cdef inline int64_t room_for(self, int64_t incoming) noexcept:
-        """How many slots should exist before `incoming` more transitions are added."""
-        cdef int64_t room = self.rows.shape[0]
-        if min(self.count + incoming, self.capacity) <= room:
-            return room
-        return min(max(self.count + incoming, room + room // 2, 16), self.capacity)
-
-    cdef int reserve(self, int64_t room) except -1:
-        cdef uint8_t[:, ::1] rows = np.empty((room, self.rows.shape[1]), UINT8)
-        if self.count:
-            memcpy(&rows[0, 0], &self.rows[0, 0], self.count * self.rows.shape[1])
-        self.rows = rows
-        return 0
+        self.rows = Pages(row_bytes, capacity)
 
     cdef inline Row* row(self, int64_t slot) noexcept nogil:
-        return <Row*>&self.rows[slot, 0]
+        return <Row*>self.rows.at(slot)
 
     cdef inline int64_t moved(self, int64_t slot, int64_t distance) noexcept nogil:
         slot += distance
