@@ -1,4 +1,4 @@
-"""SB3's ``[row, env]`` arrays, read on demand."""
+"""SB3's ``[row, env]`` arrays, and its counters of rows."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from sb3_per._core import Ending, Transitions
-from sb3_per._store.store import Store
+from sb3_per._buffers.lazy import LazyArray
+from sb3_per._core import Ending, Field, Transitions
+from sb3_per._store.store import Fill, Store
+from sb3_per._util import checks
+
+_TRUNCATIONS = (Ending.TIMED_OUT, Ending.CUT)
 
 
 def n_rows(store: Store) -> int:
@@ -29,133 +32,142 @@ def next_row(store: Store) -> int:
         return sum(fill.evicted for fill in store.fills()) % store.n_transitions // store.n_envs % n_rows(store)
 
 
-class ArrayView(NDArrayOperatorsMixin):
-    """Acts like a read-only array, but fetches only the rows and envs asked for. Unused slots are zeros."""
+def _only_fill(store: Store) -> Fill:
+    fill, *others = store.fills()
+    if others:
+        raise ValueError(
+            "SB3's rows exist only with one stream: use get() and edit() with indices from stored_indices(stream)"
+        )
+    return fill
+
+
+def indices_at(store: Store, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which of these slots, ``row * n_envs + env``, are in use, and the indices of their transitions."""
+    fill = _only_fill(store)
+    used = slots < fill.held
+    return used, fill.first_index + (slots[used] - fill.evicted) % fill.capacity
+
+
+def rows_of(store: Store, indices: np.ndarray) -> np.ndarray:
+    fill = _only_fill(store)
+    return (indices - fill.first_index + fill.evicted) % fill.capacity // store.n_envs
+
+
+def drawn_from_rows(store: Store, rows: Any) -> np.ndarray:
+    """The index of one random env's transition in each row."""
+    rows, fill = checks.column("batch_inds", rows, np.int64), _only_fill(store)
+    starts = np.where(rows < 0, rows + n_rows(store), rows) * store.n_envs
+    if ((starts < 0) | (starts >= fill.held)).any():
+        raise IndexError(f"batch_inds must be stored rows, of which there are {-(-fill.held // store.n_envs)}")
+    return indices_at(store, starts + store.random.integers(np.minimum(fill.held - starts, store.n_envs)))[1]
+
+
+class _Array(LazyArray):
+    """Unused slots are zeros."""
+
+    remedy = "To store other values, build a new buffer and load the changed data with add_rollout()"
 
     def __init__(
-        self,
-        store: Store,
-        shape: tuple[int, ...],
-        dtype: DTypeLike,
-        read: Callable[[Transitions], np.ndarray],
+        self, store: Store, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[Transitions], Any]
     ) -> None:
+        super().__init__((n_rows(store), store.n_envs, *shape), dtype)
         self._store, self._read = store, read
-        self.shape = (n_rows(store), store.n_envs, *shape)
-        self.dtype = np.dtype(dtype)
-        self.ndim = len(self.shape)
-        self.size = int(np.prod(self.shape, dtype=object))
-        self.nbytes = self.size * self.dtype.itemsize
 
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __repr__(self) -> str:
-        return f"<lazy read-only array of shape {self.shape} and dtype {self.dtype}>"
-
-    def __getitem__(self, key: Any) -> Any:
-        keys = list(key) if isinstance(key, tuple) else [key]
-        if keys and np.ndim(keys[0]) == 2 and np.asarray(keys[0]).dtype == bool:
-            keys[:1] = np.nonzero(keys[0])
-        # Fetch the rows and envs that the key names, then let NumPy apply it to that block.
-        wanted: list[np.ndarray] = []
-        for axis, part in enumerate(keys[:2]):
-            if part is Ellipsis or part is None:
-                break
-            positions, keys[axis] = _narrow(part, self.shape[axis])
-            wanted.append(positions)
-        wanted += [np.arange(size) for size in self.shape[len(wanted) : 2]]
-        return self._block(*wanted)[tuple(keys)]
-
-    def _block(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
-        slots = rows[:, None] * self.shape[1] + envs
+    def read_slots(self, slots: np.ndarray) -> np.ndarray:
         block = np.zeros((*slots.shape, *self.shape[2:]), self.dtype)
         with self._store.lock:
-            fill, *others = self._store.fills()
-            if others:
-                raise ValueError("SB3's arrays can be read only with one stream: use get(stored_indices(stream))")
-            used = slots < fill.held
-            with self._store.locating(fill.first_index + (slots[used] - fill.evicted) % fill.capacity) as transitions:
+            used, indices = indices_at(self._store, slots)
+            with self._store.locating(indices) as transitions:
                 block[used] = self._read(transitions)
-        block.flags.writeable = False
         return block
 
+    def write_cells(self, cells: Callable[[], np.ndarray], value: Any) -> None:
+        raise ValueError(f"this array of the replay buffer is read-only. {self.remedy}")
+
+
+class _Editable(_Array):
+    name: str
+
+    def write_cells(self, cells: Callable[[], np.ndarray], value: Any) -> None:
+        values = np.empty((chosen := cells()).shape, self.dtype)
+        with np.errstate(over="ignore"):
+            values[...] = checks.numeric_array(self.name, value)
+        slots, within = np.divmod(chosen.reshape(-1), self.cells_per_slot)
+        slots, places = np.unique(slots, return_inverse=True)
+        with self._store.lock:
+            block = self.read_slots(slots)
+            block.reshape(len(slots), self.cells_per_slot)[places, within] = values.reshape(-1)
+            used, indices = indices_at(self._store, slots)
+            self._store.edit(indices, **{self.name: block[used]})
+
+
+class Actions(_Editable):
+    name = "actions"
+
+    def __init__(self, store: Store) -> None:
+        field = store.layout.columns[0]
+        super().__init__(store, field.shape, field.dtype, lambda steps: steps.column(0))
+
+
+class Rewards(_Editable):
+    name = "rewards"
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store, (), np.float32, lambda steps: steps.rewards()[:, 0])
+
+
+class Timeouts(_Array):
+    remedy = (
+        "To truncate an episode, assign dones[row, env] = True, which is a timeout here too, or call end_episodes()"
+    )
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store, (), np.float32, lambda steps: np.isin(steps.episodes()[2], _TRUNCATIONS))
+
+
+class Dones(_Array):
+    def __init__(self, store: Store) -> None:
+        super().__init__(store, (), np.float32, lambda steps: steps.episodes()[2] != Ending.GOES_ON)
+
     def __setitem__(self, key: Any, value: Any) -> None:
-        raise ValueError("this array is a read-only view of the replay buffer: change the buffer through its methods")
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self[:], dtype) if copy else np.asarray(self[:], dtype)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if any(isinstance(out, ArrayView) for out in kwargs.get("out", ())):
-            self[...] = None
-        return getattr(ufunc, method)(*(x[:] if isinstance(x, ArrayView) else x for x in inputs), **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        return getattr(self[:], name)
-
-
-class DonesView(ArrayView):
-    """SB3 ends the open episodes by writing ``dones[newest row] = True``."""
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        rows = self.shape[0]
-        newest = (next_row(self._store) - 1) % rows
-        if isinstance(key, numbers.Integral) and key in (newest, newest - rows) and np.all(np.equal(value, 1)):
+        # This is how SB3 ends the open episodes.
+        newest = (next_row(self._store) - 1) % len(self)
+        if isinstance(key, numbers.Integral) and key in (newest, newest - len(self)) and np.all(np.equal(value, 1)):
             self._store.end_episodes()
         else:
             super().__setitem__(key, value)
 
-
-def _narrow(key: Any, size: int) -> tuple[np.ndarray, Any]:
-    """The positions that ``key`` names on one axis, and the key that has the same effect on just those."""
-    if isinstance(key, slice):
-        return np.arange(*key.indices(size)), slice(None)
-    array = np.asarray(key)
-    if array.dtype == bool and array.shape == (size,):
-        array = np.flatnonzero(array)
-    if array.size and (array.dtype.kind not in "iu" or array.min() < -size or array.max() >= size):
-        raise IndexError(f"{key!r} is no valid index for an axis of size {size}")
-    positions, inverse = np.unique(array.astype(np.int64) % size, return_inverse=True)
-    return positions, inverse.reshape(array.shape)[()]
+    def write_cells(self, cells: Callable[[], np.ndarray], value: Any) -> None:
+        if not np.all(np.equal(value, 1)):
+            raise ValueError(f"dones is read-only but for True, which truncates an episode. {self.remedy}")
+        with self._store.lock, self._store.locating(indices_at(self._store, cells().reshape(-1))[1]) as transitions:
+            transitions.truncate()
 
 
-def next_observations(store: Store) -> Any:
-    return observations(store, following=True)
+class _ReadOnlyDict(dict[Any, _Array]):
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError(f"the replay buffer's observations are read-only. {_Array.remedy}")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self),)
 
 
 def observations(store: Store, following: bool = False) -> Any:
-    layout = store.layout
-
-    def view(key: Any, shape: tuple[int, ...], dtype: np.dtype) -> ArrayView:
-        def read(transitions: Transitions) -> np.ndarray:
-            obs = transitions.observations(transitions)[following]
+    def view(key: Any, field: Field) -> _Array:
+        def read(steps: Transitions) -> np.ndarray:
+            obs = steps.observations(steps)[following]
             return obs if key is None else obs[key]
 
-        return ArrayView(store, shape, dtype, read)
+        return _Array(store, field.shape, field.dtype, read)
 
-    views = {
-        key: view(key, field.shape, field.dtype)
-        for key, field in zip(layout.keys or (None,), layout.observations, strict=True)
-    }
-    return views if layout.keys else views[None]
+    keys, fields = store.layout.keys, store.layout.observations
+    return view(None, fields[0]) if keys is None else _ReadOnlyDict(zip(keys, map(view, keys, fields), strict=True))
 
 
-def actions(store: Store) -> ArrayView:
-    field = store.layout.columns[0]
-    return ArrayView(store, field.shape, field.dtype, lambda transitions: transitions.column(0))
-
-
-def rewards(store: Store) -> ArrayView:
-    return ArrayView(store, (), np.float32, lambda transitions: transitions.rewards()[:, 0])
-
-
-def dones(store: Store) -> ArrayView:
-    return DonesView(store, (), np.float32, lambda transitions: transitions.episodes()[2] != Ending.GOES_ON)
-
-
-def timeouts(store: Store) -> ArrayView:
-    return ArrayView(
-        store, (), np.float32, lambda transitions: np.isin(transitions.episodes()[2], (Ending.TIMED_OUT, Ending.CUT))
-    )
+def assign(array: Any, value: Any) -> None:
+    """``buffer.name = value``, which is also how ``buffer.name += 1`` ends."""
+    if not isinstance(array, (_Editable, Dones)):
+        raise AttributeError(f"this array of the replay buffer is read-only. {getattr(array, 'remedy', _Array.remedy)}")
+    array[...] = value

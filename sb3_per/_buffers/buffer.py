@@ -20,6 +20,7 @@ from typing_extensions import Unpack
 
 from sb3_per._buffers import arrays, saving
 from sb3_per._buffers.batches import ReplaySamples, SequenceSamples, ToTensor, as_sequences, as_transitions
+from sb3_per._core import Transitions
 from sb3_per._datasets.loading import load_from
 from sb3_per._store.files.saved import SavedStore
 from sb3_per._store.options import Blueprint, Keywords, Options, parse_options
@@ -35,7 +36,9 @@ _STOCK_TO_TORCH = BaseBuffer.to_torch
 
 
 def _view(make: Callable[[Store], Any]) -> property:
-    return property(lambda buffer: make(store_of(buffer)))
+    return property(
+        lambda buffer: make(store_of(buffer)), lambda buffer, value: arrays.assign(make(store_of(buffer)), value)
+    )
 
 
 @public
@@ -58,6 +61,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         - ``alpha``: schedule of the exponent on priorities: 0.6; rank 0.7; lap 0.4
         - ``beta``: schedule of the exponent on weights: ``(0.4, 1.0)``; rank ``(0.5, 1.0)``; uniform and lap 0
         - ``epsilon``: a priority is ``abs(error) + epsilon`` (1e-6); for lap ``max(abs(error), epsilon)`` (1.0)
+        - ``priority_cap``: a positive limit on every priority, before ``alpha`` or ranking
         - ``normalize_weights``: divide by the largest weight in the ``"batch"`` (default) or the ``"buffer"``,
           or ``None``
         - ``n_steps``, ``gamma``: the length (1) and the discount of the returns
@@ -85,6 +89,8 @@ class SumTreeReplayBuffer(ReplayBuffer):
     n_envs: int
     optimize_memory_usage: bool
     _store: Store
+    _has_own_reader: bool
+    _drawn: tuple[np.ndarray, Transitions] | None  # while an override of _get_samples runs
 
     def __init__(
         self,
@@ -105,6 +111,11 @@ class SumTreeReplayBuffer(ReplayBuffer):
         device = _checked_device(device)
         store = Store(Blueprint(capacity, observation_space, action_space, n_envs, keeps_timeouts, parsed))
         self._attach(store, device, optimize_memory_usage)
+        if self._has_own_reader and len(parsed.streams) > 1:
+            raise TypeError(
+                f"{type(self).__name__} overrides _get_samples, whose rows exist only with one stream: "
+                "override sample() instead, and return super().sample(...)._replace(...)"
+            )
 
     @classmethod
     def _parse(cls, keywords: Mapping[str, Any], n_envs: int) -> Options:
@@ -118,6 +129,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
             self, arrays.n_rows(store), blueprint.observation_space, blueprint.action_space, device, store.n_envs
         )
         self.optimize_memory_usage, self._store = optimize_memory_usage, store
+        self._has_own_reader, self._drawn = type(self)._get_samples is not SumTreeReplayBuffer._get_samples, None
 
     def reset(self) -> None:
         """Drop all transitions. Their indices are not used again."""
@@ -145,9 +157,9 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param obs: ``(n_envs, *shape)``, or a dict of such arrays
         :param next_obs: the same; at an episode's end, its last observation
         :param action: as SB3 stores it: Box actions in [-1, 1]
-        :param reward: ``(n_envs,)``, finite
+        :param reward: ``(n_envs,)``, or one number for all; finite
         :param done: whether the episode ended; if ``truncated`` is given, whether it terminated
-        :param infos: SB3's list of dicts, or Gymnasium's dict of arrays
+        :param infos: SB3's list of dicts, or Gymnasium's dict of arrays; its ``final_obs`` and ``final_info`` count
         :param truncated: Gymnasium's flag
         :param mask: false for envs to skip, such as those that Gymnasium has just reset
         :param errors: first errors, in place of the largest priority
@@ -193,6 +205,24 @@ class SumTreeReplayBuffer(ReplayBuffer):
         """
         load_from(store_of(source) if isinstance(source, SumTreeReplayBuffer) else source, self._store, stream)
 
+    def edit(
+        self,
+        indices: ArrayLike,
+        *,
+        rewards: ArrayLike | None = None,
+        actions: ArrayLike | None = None,
+        extras: Mapping[str, ArrayLike] | None = None,
+    ) -> None:
+        """Replace stored values, all or none. Priorities stay; returns and reward groups follow.
+
+        :param indices: among duplicates the last wins
+        :param rewards: one for each index, or one for all
+        :param actions: as stored: Box actions in [-1, 1]
+        :param extras: arrays by name, for some or all of the extras
+        :raises IndexError: for a transition that is gone
+        """
+        self._store.edit(indices, rewards, actions, extras)
+
     def end_episodes(self) -> None:
         """Count every open episode as truncated here."""
         self._store.end_episodes()
@@ -209,6 +239,8 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param stream: draw from this stream alone
         :param uniform: ignore priorities and reward balance; all weights are then 1
         """
+        if self._has_own_reader:
+            return self._sample_through_reader(batch_size, env, stream, uniform)
         drawn = self._store.sample(batch_size, stream, uniform, None if env is None else _reward_normalizer(env))
         return as_transitions(drawn, env, self._to_tensor())
 
@@ -239,8 +271,22 @@ class SumTreeReplayBuffer(ReplayBuffer):
         """The indices of all transitions held, or of one stream's: stream by stream, oldest first."""
         return self._store.stored_indices(stream)
 
+    def _sample_through_reader(self, batch_size: int, env: VecNormalize | None, stream: Any, uniform: Any) -> Any:
+        with self._store.drawing(batch_size, stream, uniform) as drawn:
+            rows, outer = arrays.rows_of(self._store, drawn.identities()[1]), self._drawn
+            self._drawn = rows, drawn
+            try:
+                return self._get_samples(rows.copy(), env)
+            finally:
+                self._drawn = outer
+
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        raise TypeError("this buffer has no rows to pick from: use get(indices) with indices from stored_indices()")
+        """SB3's hook. For the rows that ``sample`` drew, the drawn batch; else a random env's step in each row."""
+        store = self._store
+        with store.lock:
+            if self._drawn is None or not np.array_equal(batch_inds, self._drawn[0]):
+                return self.get(arrays.drawn_from_rows(store, batch_inds), env)
+            return as_transitions(store.read(self._drawn[1], _reward_normalizer(env)), env, self._to_tensor())
 
     def _to_tensor(self) -> ToTensor:
         # On the CPU, SB3's method comes down to from_numpy, which takes a third of the time.
@@ -362,11 +408,11 @@ class SumTreeReplayBuffer(ReplayBuffer):
         _refuse_assignment(self, "pos")
 
     observations: Any = _view(arrays.observations)
-    next_observations: Any = _view(arrays.next_observations)
-    actions: Any = _view(arrays.actions)
-    rewards: Any = _view(arrays.rewards)
-    dones: Any = _view(arrays.dones)
-    timeouts: Any = _view(arrays.timeouts)
+    next_observations: Any = _view(functools.partial(arrays.observations, following=True))
+    actions: Any = _view(arrays.Actions)
+    rewards: Any = _view(arrays.Rewards)
+    dones: Any = _view(arrays.Dones)
+    timeouts: Any = _view(arrays.Timeouts)
 
     # Saving
 
@@ -384,13 +430,14 @@ class SumTreeReplayBuffer(ReplayBuffer):
 
         :param path: the file
         :param device: where batches go
-        :param options: a new ``n_envs``, which ends open episodes, or a new ``directory``, ``alpha`` or ``beta``
+        :param options: a new ``n_envs``, which ends open episodes, or a new ``directory``, ``alpha`` or ``beta``.
+            Keywords that are no options of ours go to the constructor of a subclass.
         :return: a buffer of the saved class or, if that has not been imported, of its nearest base
         """
         device = _checked_device(device)
         with saving.reading(path) as saved:
-            buffer = saving.blank_buffer(saved, SumTreeReplayBuffer)
-            refill(buffer, saved, device, options)
+            buffer, changes = saving.blank_buffer(saved, SumTreeReplayBuffer, options)
+            refill(buffer, saved, device, changes)
         return buffer
 
     def __getstate__(self) -> dict[str, Any]:
@@ -434,6 +481,11 @@ def refill(buffer: SumTreeReplayBuffer, saved: SavedStore, device: th.device | s
     buffer._attach(Store.load(saved, changes), device, saved.label.optimize_memory_usage)
 
 
+def added_attributes(buffer: SumTreeReplayBuffer) -> dict[str, Any]:
+    """Those that a subclass or a user has set."""
+    return {name: value for name, value in vars(buffer).items() if name not in SumTreeReplayBuffer.__annotations__}
+
+
 def with_n_envs(buffer: SumTreeReplayBuffer, n_envs: int) -> SumTreeReplayBuffer:
     twin = object.__new__(type(buffer))
     _restore(twin, _state_of(buffer), n_envs=n_envs)
@@ -442,10 +494,7 @@ def with_n_envs(buffer: SumTreeReplayBuffer, n_envs: int) -> SumTreeReplayBuffer
 
 def _state_of(buffer: SumTreeReplayBuffer) -> dict[str, Any]:
     store_of(buffer).save(file := io.BytesIO(), saving.label_of(buffer))
-    attributes = {
-        name: value for name, value in vars(buffer).items() if name not in SumTreeReplayBuffer.__annotations__
-    }
-    return {"file": file.getvalue(), "device": str(buffer.device), "attributes": attributes}
+    return {"file": file.getvalue(), "device": str(buffer.device), "attributes": added_attributes(buffer)}
 
 
 def _restore(buffer: SumTreeReplayBuffer, state: dict[str, Any], **changes: Any) -> None:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, TypeVar
 
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_per._store.files.saved import Label, SavedStore
+from sb3_per._store.options import OPTION_NAMES
+from sb3_per._util import checks
 from sb3_per._util.atomic import replacing
 from sb3_per._util.warn import warn
 
@@ -38,26 +42,37 @@ def writing(path: Any) -> contextlib.AbstractContextManager[BinaryIO]:
 
 @contextlib.contextmanager
 def reading(path: Any) -> Iterator[SavedStore]:
-    if isinstance(path, (str, os.PathLike)):
-        with open(path, "rb") as file:
-            yield SavedStore(file, repr(os.fspath(path)))
-    elif hasattr(path, "read"):
+    if hasattr(path, "read"):
         yield SavedStore(path, "the file")
     else:
-        raise TypeError(f"path must be a path or a binary file, got {path!r}")
+        with open(checks.path("path", path), "rb") as file:
+            yield SavedStore(file, repr(os.fspath(path)))
 
 
-def blank_buffer(saved: SavedStore, base: type[_Buffer]) -> _Buffer:
-    """An instance of the saved class. A file can choose among classes already imported, and no more."""
+def blank_buffer(saved: SavedStore, base: type[_Buffer], options: Mapping[str, Any]) -> tuple[_Buffer, dict[str, Any]]:
+    """An instance of the saved class, and those of ``load``'s options that its constructor has not taken.
+
+    A file can choose among classes already imported, and no more.
+    """
     known = [base]
     for cls in known:
         known.extend(cls.__subclasses__())
     by_name = {_class_name(cls): cls for cls in known}
     cls = next((by_name[name] for name in saved.label.classes if name in by_name), base)
     buffer, blueprint = object.__new__(cls), saved.blueprint
-    if cls.__init__ is not base.__init__:
-        # Let a subclass set its own attributes, if it can be built the way SB3 builds buffers.
-        with contextlib.suppress(TypeError, ValueError):
+    if cls.__init__ is base.__init__:
+        return buffer, dict(options)
+    ours = {*OPTION_NAMES, *inspect.signature(base).parameters}
+    theirs = {name: value for name, value in options.items() if name not in ours}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "When full")  # the store that this builds is thrown away
             spaces = blueprint.observation_space, blueprint.action_space
-            cls.__init__(buffer, 1, *spaces, device="cpu", n_envs=blueprint.n_envs)
-    return buffer
+            n_envs = options.get("n_envs", blueprint.n_envs)
+            cls.__init__(buffer, blueprint.buffer_size, *spaces, device="cpu", n_envs=n_envs, **theirs)
+    except (TypeError, ValueError) as error:
+        warn(
+            f"The constructor of {cls.__name__} could not run ({error}), so the loaded buffer lacks the attributes "
+            "that it sets. Pass its own arguments to load()."
+        )
+    return buffer, {name: value for name, value in options.items() if name in ours}

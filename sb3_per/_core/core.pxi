@@ -16,7 +16,10 @@ cdef class Core:
     cdef tuple stackings
     cdef readonly object bit_generator
     cdef BitGenerator* generator
+    cdef list writers_by_env  # one for each stream that the env has written to
     cdef readonly bint lacks_overlap  # some stacked key mostly fails to share frames
+    cdef public int64_t steps_until_review
+    cdef readonly Outliers outliers
 
     def __cinit__(self, Layout layout not None, PriorityRules rules not None, depths, bint compress, streams,
                   bit_generator):
@@ -26,8 +29,9 @@ cdef class Core:
         self.stackings = tuple([Stacking(field.shape, field.nbytes, depth)
                                 for field, depth in zip(layout.observations, depths, strict=True)])
         codecs = tuple([Codec(stacking.frame_bytes) if compress else None for stacking in self.stackings])
-        self.streams = [Stream(layout, rules, self.stackings, codecs, files, number, capacity, share, writers, oldest)
-                        for number, (files, capacity, share, writers, oldest) in enumerate(streams)]
+        self.writers_by_env, self.outliers = [], Outliers()
+        self.streams = [Stream(layout, rules, self.stackings, codecs, files, number, *settings, self.writers_by_env)
+                        for number, (files, *settings) in enumerate(streams)]
 
     cdef inline Stream stream(self, Py_ssize_t number):
         if not 0 <= number < len(self.streams):
@@ -44,7 +48,7 @@ cdef class Core:
     # Adding
 
     def add(self, Steps steps not None, targets, source=None):
-        """Store all steps or none.
+        """Store all steps or none. Returns whether it is time to look at what they take.
 
         `targets` is one stream's number, or a list of one per step with -1 to skip it.
         The steps come from one `Source`, or else step i from env i.
@@ -59,6 +63,8 @@ cdef class Core:
             self.roll_back(steps.count, placements)
             raise
         self.commit(steps, placements, <int64_t*>references.data)
+        self.steps_until_review -= steps.count
+        return self.steps_until_review <= 0 or self.lacks_overlap
 
     cdef int place(self, Steps steps, targets, source, Placement* placements) except -1:
         """Check each step and find its writer. Work left from earlier adds is done here, where it may fail."""
@@ -80,10 +86,17 @@ cdef class Core:
                 raise ValueError(f"reward must be finite as float32, got {steps.reward(i)} at position {i}")
             if source is None or writer is None:
                 writer = stream.env_writer(<int>i) if source is None else stream.writer(source)
+                if source is None and writer.open_step < 0:
+                    for other in <list>self.writers_by_env[i]:
+                        if other is not writer:
+                            (<Writer>other).park_if_idle()
                 for key in range(self.layout.n_keys):
                     log = writer.log(key)
+                    if log.is_parked:
+                        log.wake()
                     log.seal()
                     log.prefetch_end()
+            stream.incoming = 0  # a failed add, or a fork in the middle of one, leaves its count
             placements[i].stream, placements[i].writer = <void*>stream, <void*>writer
             placements[i].priority = -1 if steps.errors is None else self.rules.priority_of(steps.error(i))
         return 0
@@ -97,10 +110,11 @@ cdef class Core:
         for i in range(steps.count):
             if placements[i].stream != NULL:
                 (<Stream>placements[i].stream).incoming += 1
+                (<Stream>placements[i].stream).reserve((<Stream>placements[i].stream).incoming)
+        # From here on no other thread runs, so a forked child never inherits staged frames.
         for i in range(steps.count):
             if placements[i].stream == NULL:
                 continue
-            (<Stream>placements[i].stream).reserve((<Stream>placements[i].stream).incoming)
             placements[i].follows = True
             for key in range(n_keys):
                 log = (<Writer>placements[i].writer).log(key)
@@ -115,7 +129,6 @@ cdef class Core:
         cdef Py_ssize_t i, key
         for i in range(count):
             if placements[i].stream != NULL:
-                (<Stream>placements[i].stream).incoming = 0
                 for key in range(self.layout.n_keys):
                     (<Writer>placements[i].writer).log(key).roll_back()
 
@@ -141,6 +154,9 @@ cdef class Core:
                 (<Writer>placement.writer).log(key).commit()
                 if ending == GOES_ON:  # VecNormalize distorts an episode's last stack
                     self.count_overlap(<Stacking>self.stackings[key], references[i * n_keys + key])
+            if ending != GOES_ON and (<Writer>placement.writer).source >= 0:
+                for writer in <list>self.writers_by_env[i]:  # an env has one episode, wherever its steps went
+                    (<Writer>writer).end_episode()
 
     cdef inline void count_overlap(self, Stacking stacking, int64_t reference) noexcept:
         if is_apart(reference):
@@ -161,7 +177,7 @@ cdef class Core:
         for stream in self.streams:
             for writer in stream.writers:
                 if source is None or writer.source == source:
-                    stream.end_episode(writer)
+                    writer.end_episode()
 
     # Choosing
 
@@ -181,6 +197,8 @@ cdef class Core:
         draw.weigh(transitions.choices, beta, self.streams)
         draw.shuffle(transitions.choices)
         transitions.tally()
+        if not uniform:
+            self.outliers.watch(transitions, self.rules)
         return transitions
 
     cdef inline bint find(self, int64_t index, Choice* choice) except -1:

@@ -41,6 +41,7 @@ class PriorityRules:
         prioritization: Prioritization,
         alpha: float,
         epsilon: float,
+        cap: float | None,
         normalize_weights: str | None,
         rewarded_share: float | None,
         reward_threshold: float,
@@ -85,7 +86,7 @@ class Layout:
     observations: tuple[Field, ...]
     columns: tuple[Field, ...]
     reward: Field
-    flag: Field
+    done: Field
     error: Field
     row_bytes: int
     def __new__(
@@ -94,7 +95,7 @@ class Layout:
         observations: tuple[Field, ...],
         columns: tuple[Field, ...],
         reward: Field,
-        flag: Field,
+        done: Field,
         error: Field,
     ) -> Self: ...
     def endings(
@@ -127,6 +128,7 @@ class Writer:
 class Stream:
     ring: Ring
     n_rewarded: int
+    def frame_bytes_per_step(self) -> float: ...
     def writer(self, source: int) -> Writer: ...
     @property
     def first_index(self) -> int: ...
@@ -165,7 +167,13 @@ class Transitions:
     def identities(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
     def priorities(self) -> np.ndarray: ...
     def episodes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+    def edit(self, rewards: np.ndarray | None, columns: dict[int, np.ndarray]) -> None: ...
+    def truncate(self) -> None: ...
     def saved_references(self) -> np.ndarray: ...
+
+@final
+class Outliers:
+    dominate: bool
 
 @final
 class Core:
@@ -174,6 +182,8 @@ class Core:
     streams: list[Stream]
     bit_generator: np.random.BitGenerator
     lacks_overlap: bool
+    steps_until_review: int
+    outliers: Outliers
     def __new__(
         cls,
         layout: Layout,
@@ -187,7 +197,7 @@ class Core:
     def count(self) -> int: ...
     @property
     def largest_priority(self) -> float: ...
-    def add(self, steps: Steps, targets: int | list[int], source: Source | None = None) -> None: ...
+    def add(self, steps: Steps, targets: int | list[int], source: Source | None = None) -> bool: ...
     def seal(self, stream: int, source: Source) -> None: ...
     def end_episodes(self, source: Source | None = None) -> None: ...
     def draw(self, count: int, stream: int, uniform: bool, beta: float, length: int = 1) -> Transitions: ...

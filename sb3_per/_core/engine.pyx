@@ -45,5 +45,6 @@ include "stream.pxi"
 # What comes out?
 include "batch/transitions.pxi"
 include "batch/drawing.pxi"
+include "batch/outliers.pxi"
 
 include "core.pxi"

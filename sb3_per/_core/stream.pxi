@@ -17,7 +17,9 @@ cdef class Stream:
     cdef Selector selector
     cdef list writers
     cdef dict writer_by_source
+    cdef list writers_by_env  # of all streams
     cdef readonly int64_t n_rewarded
+    cdef float largest_reward  # in size, of all time
     # Working values of one call to add
     cdef int64_t incoming
     cdef double priority_for_new
@@ -26,11 +28,12 @@ cdef class Stream:
 
     def __cinit__(self, Layout layout not None, PriorityRules rules not None, tuple stackings not None,
                   tuple codecs not None, files, int64_t number, int64_t capacity, double share,
-                  int64_t expected_writers, int64_t oldest):
+                  int64_t expected_writers, int64_t oldest, list writers_by_env not None):
         self.layout, self.rules, self.stackings, self.codecs, self.files = layout, rules, stackings, codecs, files
         self.number, self.share, self.expected_writers = number, share, max(expected_writers, 1)
         self.ring = Ring(capacity, layout.row_bytes, oldest)
         self.selector = Selector(rules, capacity)
+        self.writers_by_env = writers_by_env
         self.writers, self.writer_by_source = [], {}
 
     cdef inline Writer env_writer(self, int env):
@@ -49,7 +52,10 @@ cdef class Stream:
         writer.source, writer.number, writer.open_step, writer.newest_slot = source, len(self.writers), -1, -1
         writer.logs = [FrameLog(stacking, codec, self.files, self.ring.capacity // self.expected_writers)
                        for stacking, codec in zip(self.stackings, self.codecs)]
-        writer.first_log = writer.logs[0]
+        writer.first_log, writer.ring = writer.logs[0], self.ring
+        if source >= 0:
+            self.writers_by_env.extend([[] for _ in range(len(self.writers_by_env), source + 1)])
+            self.writers_by_env[source].append(writer)
         self.writers.append(writer)
         self.writer_by_source[source] = writer
         return writer
@@ -100,13 +106,44 @@ cdef class Stream:
             memcpy(<uint8_t*>row + self.layout.offsets[i], (<View>columns[i]).data + step * nbytes, nbytes)
         writer.open_step = self.ring.oldest + self.ring.count - 1 if ending == GOES_ON else -1
         self.n_rewarded += rewarded
+        self.largest_reward = max(self.largest_reward, fabsf(reward))
         self.selector.insert(slot, rewarded, priority)
         return slot
 
-    cdef void end_episode(self, Writer writer) noexcept:
-        if writer.open_step >= self.ring.oldest:
-            self.ring.row(self.ring.slot_of(writer.open_step)).ending = CUT
-        writer.open_step = -1
+    cdef void set_reward(self, int64_t slot, float reward) noexcept:
+        cdef Row* row = self.ring.row(slot)
+        cdef int change = self.rules.is_rewarded(reward) - self.rules.is_rewarded(row.reward)
+        cdef double priority = self.selector.priorities.get(slot)
+        row.reward = reward
+        self.largest_reward = max(self.largest_reward, fabsf(reward))
+        self.n_rewarded += change
+        if change and self.rules.balanced:
+            self.selector.remove(slot)
+            self.selector.insert(slot, change > 0, priority)
+
+    cdef void truncate(self, int64_t slot) noexcept:
+        cdef Row* row = self.ring.row(slot)
+        if row.ahead:
+            self.ring.cut_after(slot)
+        elif (<Writer>self.writers[row.writer]).open_step == self.ring.oldest + self.ring.older_than(slot):
+            (<Writer>self.writers[row.writer]).open_step = -1
+        row.ending = row.ending or CUT
+
+    def frame_bytes_per_step(self):
+        """As seen so far, by a stream that has evicted nothing. What has not been compressed yet counts as nothing."""
+        cdef double total = 0, frames, sealed_frames, sealed_bytes
+        cdef Py_ssize_t key
+        cdef Writer writer
+        cdef FrameLog log = None
+        for key in range(self.layout.n_keys if self.ring.count else 0):
+            frames = sealed_frames = sealed_bytes = 0
+            for writer in self.writers:
+                log = writer.log(key)
+                frames += max(log.end - log.depth, 0)
+                sealed_frames += log.sealed_frames
+                sealed_bytes += log.sealed_bytes
+            total += frames * (log.frame_bytes if log.codec is None else sealed_bytes / max(sealed_frames, 1))
+        return total / max(self.ring.count, 1)
 
     @property
     def first_index(self):
@@ -181,6 +218,7 @@ cdef class Stream:
                 raise ValueError("there are frames that no transition refers to")
             for key in range(self.layout.n_keys):
                 writer.log(key).restore_tail(references_in(self.ring.row(writer.newest_slot))[key])
+            writer.park_if_idle()
         if self.incoming or len(rankings) != len(self.rankings):
             raise ValueError("transitions or rankings are missing")
         for group, (ascending, writes) in zip(self.selector.groups(), rankings):

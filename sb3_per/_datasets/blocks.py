@@ -21,6 +21,7 @@ class Block(NamedTuple):
     rewards: np.ndarray
     endings: np.ndarray
     extras: list[np.ndarray]
+    follows_a_gap: bool = False
 
     def steps(self, layout: Layout) -> Steps:
         """Raises if the data does not fit."""

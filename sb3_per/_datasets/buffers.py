@@ -15,24 +15,40 @@ from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
 
 
+def _range_of(space: Any) -> tuple[Any, Any]:
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return 0, 1
+    return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+
+
+def _means_the_same(offered: Any, needed: Any) -> bool:
+    """Whether ``needed`` holds ``offered``'s values as they are. Boxes of one kind of number may differ in bounds."""
+    if offered.shape != needed.shape or offered.shape is None:
+        return False
+    if isinstance(offered, spaces.Box) and np.dtype(offered.dtype).kind == "f":
+        return np.dtype(needed.dtype).kind == "f"
+    (low, high), (lowest, highest) = _range_of(offered), _range_of(needed)
+    if not (isinstance(offered, spaces.Box) and isinstance(needed, spaces.Box)):
+        return bool(np.all(low == lowest) and np.all(high == highest))
+    return offered.dtype == needed.dtype or bool(np.all(lowest <= low) and np.all(high <= highest))
+
+
 def check_same_spaces(source: Any, target: Any) -> None:
-    """Bounds may differ, since they do not change what is stored; kinds, shapes and counts may not."""
-
-    def outline(space: spaces.Space) -> dict[Any, Any]:
-        return {
-            key: (part.shape, [np.asarray(getattr(part, size, 0)).tolist() for size in ("n", "nvec")])
-            for key, part in subspaces(space).items()
-        }
-
     for name in ("observation_space", "action_space"):
-        if outline(getattr(source, name)) != outline(getattr(target, name)):
-            raise ValueError(f"the source's {name} is {getattr(source, name)}, but {getattr(target, name)} is needed")
+        offered, needed = subspaces(getattr(source, name)), subspaces(getattr(target, name))
+        if offered.keys() != needed.keys() or not all(_means_the_same(offered[key], needed[key]) for key in needed):
+            raise ValueError(
+                f"the source's {name} is {getattr(source, name)}, but {getattr(target, name)} is needed: "
+                "convert the data yourself, and load it with add_rollout()"
+            )
 
 
 def _check_extras(offered: dict[str, spaces.Space], target: Store) -> None:
     for name, space in target.options.extras.items():
-        if name not in offered or offered[name].shape != space.shape:
-            raise ValueError(f"the source has no extra {name!r} of shape {space.shape}: use add_rollout with extras=")
+        if name not in offered or not _means_the_same(offered[name], space):
+            raise ValueError(f"the source has no extra {name!r} that fits {space}: use add_rollout with extras=")
 
 
 def stock_loads(source: ReplayBuffer, target: Store, stream: str | None) -> list[Load]:
@@ -58,8 +74,9 @@ def stock_loads(source: ReplayBuffer, target: Store, stream: str | None) -> list
     done = flat(source.dones)[slots] != 0
     endings = done * np.uint8(Ending.TERMINATED)
     if hasattr(source, "timeouts"):
-        endings[done & (flat(source.timeouts)[slots] != 0)] = Ending.TIMED_OUT
-    follows = np.concatenate([np.zeros(n_envs, bool), ~done])[: len(slots)]
+        timed_out = flat(source.timeouts)[slots] != 0
+        endings[timed_out] = np.where(done[timed_out], Ending.TIMED_OUT, Ending.CUT)
+    follows = np.concatenate([np.zeros(n_envs, bool), endings == Ending.GOES_ON])[: len(slots)]
     order, endings = by_episode(np.tile(np.arange(n_envs, dtype=np.uint16), len(rows)), follows, endings)
     slots = slots[order]
 
@@ -86,23 +103,24 @@ def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
     by_name = stream is None and len(target.router.names) > 1
     only = None if by_name else target.router.for_bulk(stream)
     loads = []
-    for name in source.router.names:
+    for place, name in enumerate(source.router.names):
         with source.lock, source.locating(indices := source.stored_indices(name)) as transitions:
             order, endings = by_episode(*transitions.episodes())
         if len(indices):
             number = target.router.number(name, "without stream=, the source's stream") if only is None else only
-            loads.append(Load(number, len(indices), _own_blocks(source, target, indices[order], endings)))
+            loads.append(Load(number, len(indices), _own_blocks(source, place, target, indices[order], endings)))
     return loads
 
 
-def _own_blocks(source: Store, target: Store, indices: np.ndarray, endings: np.ndarray) -> Iterator[Block]:
+def _own_blocks(source: Store, stream: int, target: Store, indices: np.ndarray, endings: np.ndarray) -> Iterator[Block]:
     columns = [1 + list(source.options.extras).index(name) for name in target.options.extras]
     size = steps_per_block(target.layout)
     for start in range(0, len(indices), size):
-        with source.locating(indices[start : start + size]) as transitions:
-            obs, next_obs = transitions.observations(transitions)
-            extras = [transitions.column(number) for number in columns]
-            block = Block(
-                obs, next_obs, transitions.column(0), transitions.rewards(), endings[start : start + size], extras
-            )
-        yield block
+        wanted = indices[start : start + size]
+        with source.lock:
+            # Another thread may have evicted some. They are the oldest, so no episode loses its middle in one block.
+            held = wanted >= source.fills()[stream].first_index
+            with source.locating(wanted[held]) as steps:
+                arrays = *steps.observations(steps), steps.column(0), steps.rewards()
+                extras = [steps.column(number) for number in columns]
+        yield Block(*arrays, endings[start : start + size][held], extras, follows_a_gap=not held[0])

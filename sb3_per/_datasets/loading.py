@@ -36,6 +36,8 @@ def load_from(source: Any, target: Store, stream: str | None) -> None:
         with progress_bar("Adding transitions", counts.total(), " steps") as bar:
             for load in loads:
                 for block in load.blocks:
+                    if block.follows_a_gap:
+                        target.end_episodes(Source.BULK_LOADS)
                     if not target.blueprint.handle_timeout_termination:
                         block.endings[block.endings == Ending.TIMED_OUT] = Ending.TERMINATED
                     target.add_consecutive(block.steps(target.layout), load.stream, Source.BULK_LOADS)

@@ -19,6 +19,9 @@ from sb3_per._store.inputs import keys_of_extra, stored_actions
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
 from sb3_per._util.progress import progress_bar
+from sb3_per._util.warn import warn
+
+_SMALLEST_JPEG = 32
 
 
 def is_minari_dataset(source: object) -> bool:
@@ -34,6 +37,12 @@ def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
     space = offered[None] if None in offered else spaces.Dict(offered)
     check_same_spaces(SimpleNamespace(observation_space=space, action_space=dataset.action_space), target.blueprint)
 
+    if _has_lossy_images(dataset):
+        warn(
+            "This Minari dataset keeps its images as JPEG, so their pixels are not those that the env gave. "
+            "Record with DataCollector(env, jpeg_encoding=False) to keep them exact."
+        )
+
     def blocks() -> Iterator[Block]:
         for episode in dataset.iterate_episodes():
             if len(episode.rewards):
@@ -47,6 +56,17 @@ def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
             count += steps.count
             bar.update(steps.count)
     return [Load(number, count, blocks())]
+
+
+def _has_lossy_images(dataset: Any) -> bool:
+    """By Minari's own rule for what an image is."""
+    return getattr(dataset.storage, "jpeg_encoding", True) and any(
+        isinstance(space, spaces.Box)
+        and len(space.shape) in (2, 3)
+        and min(space.shape[:2]) >= _SMALLEST_JPEG
+        and space == spaces.Box(0, 255, space.shape, np.uint8)
+        for space in subspaces(dataset.observation_space).values()
+    )
 
 
 def _needs_transposing(offered: spaces.Space, needed: spaces.Space) -> bool:

@@ -47,6 +47,19 @@ class Advice:
                 "so it stands still. Call that, or give a constant or (start, end, number of sampling calls)."
             )
 
+    def is_dominated(self) -> None:
+        self._warn(
+            "A few transitions keep most of this buffer's draws, with errors far beyond any reward, so the rest are "
+            "hardly replayed. Do the Q-values of forbidden actions hold a huge number? Limit the priorities with "
+            "priority_cap, or ignore their scale with prioritization='rank'."
+        )
+
+    def evicts_loaded_data(self, name: str, capacity: int) -> None:
+        self._warn(
+            f"The stream {name!r} holds {capacity:,} transitions, so this load evicts its oldest. To keep them all, "
+            "give it a larger size (in DQfD, demo_size)."
+        )
+
     def lacks_gamma(self) -> None:
         self._warn(f"n-step returns use gamma={FALLBACK_GAMMA}, since the buffer got none: pass the model's gamma.")
 

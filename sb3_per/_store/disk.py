@@ -7,57 +7,54 @@ open, so any number of streams stays within the limit on open files.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
-import shutil
-import tempfile
-import weakref
+import secrets
+from pathlib import Path
 
 from sb3_per._core import Segment
+from sb3_per._util import forks
+from sb3_per._util.scratch import ScratchFolder, sweep
 
 # Space comes back a segment at a time, so this bounds the waste to about one part in 32.
 _SEGMENTS_PER_STREAM = 32
+_WORKSPACE = ("sb3-per-", ".work")
 
 
-class Workspace:
-    """A private subfolder that goes when this object does."""
-
-    def __init__(self, directory: str) -> None:
-        try:
-            os.makedirs(directory, exist_ok=True)
-            self.path = tempfile.mkdtemp(prefix="sb3-per-", dir=directory)
-        except OSError as error:
-            raise OSError(error.errno, f"cannot use directory={directory!r} for replay: {error.strerror}") from None
-        self._numbers = itertools.count()
-        weakref.finalize(self, _remove, self.path, os.getpid())
-
-    def new_path(self) -> str:
-        return os.path.join(self.path, f"{next(self._numbers)}.frames")
+def new_workspace(directory: str) -> ScratchFolder:
+    try:
+        return ScratchFolder(Path(directory), *_WORKSPACE)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot use directory={directory!r} for replay: {error.strerror}") from None
 
 
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked worker must leave its parent's files alone
-        shutil.rmtree(path, ignore_errors=True)
+def sweep_workspaces(directory: str) -> None:
+    sweep(Path(directory), *_WORKSPACE)
 
 
 class StreamFiles:
     """The files of one stream. Streams share none, so one that is never evicted pins only its own."""
 
-    def __init__(self, workspace: Workspace, frames_when_full: int) -> None:
+    def __init__(self, workspace: ScratchFolder, frames_when_full: int) -> None:
         self._workspace = workspace
         self._frames_per_segment = frames_when_full // _SEGMENTS_PER_STREAM
         self._segments: list[Segment] = []
+        self._inherited: list[Segment] = []
+        forks.call_in_children(self._disown)
+
+    def _disown(self) -> None:
+        """A forked child reads its parent's files, but writes and deletes only its own."""
+        self._inherited, self._segments = self._inherited + self._segments, []
 
     @property
     def nbytes(self) -> int:
-        return sum(segment.size for segment in self._segments)
+        return sum(segment.size for segment in self._inherited + self._segments)
 
     def write(self, data: bytes, n_frames: int) -> tuple[Segment, int]:
         """Store a chunk and say where. A failed write leaves nothing that the next does not overwrite."""
         try:
             self._delete_unused()
             if not self._segments or self._segments[-1].n_frames > self._frames_per_segment:
-                self._segments.append(Segment(self._workspace.new_path()))
+                self._segments.append(Segment(str(self._workspace.path / f"{secrets.token_hex(8)}.frames")))
             segment = self._segments[-1]
             with open(segment.path, "r+b" if segment.size else "wb") as file:
                 file.seek(segment.size)
@@ -74,9 +71,17 @@ class StreamFiles:
         return segment, offset
 
     def read(self, segment: Segment, offset: int, size: int) -> bytes:
-        with open(segment.path, "rb", buffering=0) as file:
-            file.seek(offset)
-            return file.read(size)
+        try:
+            with open(segment.path, "rb", buffering=0) as file:
+                file.seek(offset)
+                return file.read(size)
+        except FileNotFoundError as error:
+            if segment in self._inherited:
+                error.strerror = (
+                    "the process that this one was forked from has evicted or dropped these transitions: give a child "
+                    "that must outlast them a copy.deepcopy() of the buffer"
+                )
+            raise
 
     def _delete_unused(self) -> None:
         for segment in [segment for segment in self._segments if not segment.live]:

@@ -44,14 +44,19 @@ class Exponents:
         else:
             self.beta = value
 
+    def _values(self, core: Core) -> dict[str, float]:
+        return {"alpha": core.rules.alpha, "beta": self.beta}
+
     def state(self, core: Core) -> dict[str, Any]:
-        values = {"alpha": core.rules.alpha, "beta": self.beta}
+        values = self._values(core)
         schedules = {name: {"value": values[name], "calls": getattr(self._options, name).calls} for name in SCHEDULED}
         return {"progress_remaining": self.progress_remaining, "schedules": schedules}
 
     def restore(self, core: Core, state: dict[str, Any]) -> None:
+        values = self._values(core)
         self.progress_remaining = checks.number("progress_remaining", state["progress_remaining"], 0, 1)
         for name in SCHEDULED:
             schedule, saved = getattr(self._options, name), state["schedules"][name]
             schedule.calls = checks.integer("a count of calls", saved["calls"], 0, 2**62)
-            self._set(core, name, schedule.checked(saved["value"]))
+            if (value := schedule.checked(saved["value"])) != values[name]:
+                self._set(core, name, value)

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3_per._core import Field, Layout, Steps, info_values
+from sb3_per._store.layout import flags
 from sb3_per._store.options import Blueprint
 from sb3_per._util import checks
 
-INFO_KEYS = ("TimeLimit.truncated", "replay_stream")
+INFO_KEYS = ("TimeLimit.truncated", "replay_stream", "final_obs")
 
 
 def infos_per_env(infos: Mapping[str, Any], n_envs: int, extras: Mapping[str, Field]) -> list[dict[str, Any]]:
     """What the buffer reads of Gymnasium's vector infos, a dict of arrays, as SB3's list of dicts."""
     split: list[dict[str, Any]] = [{} for _ in range(n_envs)]
-    wanted = {*INFO_KEYS, *(key for name in extras for key in keys_of_extra(name))}
+    wanted = {*INFO_KEYS, "final_info", *(key for name in extras for key in keys_of_extra(name))}
     for key in wanted & infos.keys():
+        values = infos[key]
+        if key == "final_info" and isinstance(values, Mapping):
+            values = infos_per_env(values, n_envs, extras)
         try:
-            for info, value, present in zip(split, infos[key], infos.get(f"_{key}", [True] * n_envs), strict=True):
+            for info, value, present in zip(split, values, infos.get(f"_{key}", [True] * n_envs), strict=True):
                 if present:
                     info[key] = value
         except (TypeError, ValueError):
@@ -29,23 +34,46 @@ def infos_per_env(infos: Mapping[str, Any], n_envs: int, extras: Mapping[str, Fi
     return split
 
 
+def before_resets(layout: Layout, next_obs: Any, infos: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """``next_obs`` and ``infos`` as the episodes left them, where Gymnasium has reset an env in the same step."""
+    finals = {env: info["final_obs"] for env, info in enumerate(infos) if info.get("final_obs") is not None}
+
+    def restored(field: Field, array: Any, part: Callable[[Any], Any]) -> np.ndarray:
+        array = field.conform(array, len(infos), "next_obs").copy()
+        for env, final in finals.items():
+            array[env] = field.conform(part(final), 1, f"infos[{env}]['final_obs']")[0]
+        return array
+
+    if layout.keys is None:
+        next_obs = restored(layout.observations[0], next_obs, lambda final: final)
+    elif all(isinstance(obs, Mapping) and obs.keys() == set(layout.keys) for obs in (next_obs, *finals.values())):
+        parts = zip(layout.keys, layout.observations, strict=True)
+        next_obs = {key: restored(field, next_obs[key], operator.itemgetter(key)) for key, field in parts}
+    else:
+        raise ValueError(f"next_obs and infos' final_obs must have the keys {list(layout.keys)}")
+    return next_obs, [info.get("final_info", {}) if env in finals else info for env, info in enumerate(infos)]
+
+
 def keys_of_extra(name: str) -> tuple[str, ...]:
     """An info arrives with next_obs, so ``next_x`` may also be called ``x`` there."""
     return (name, name.removeprefix("next_")) if name.startswith("next_") else (name,)
+
+
+def declared_extras(fields: Mapping[str, Field], given: Any) -> Mapping[str, Any]:
+    if not (given is None or isinstance(given, Mapping)):
+        raise TypeError(f"extras must be a dict of arrays by name, got {type(given).__name__}")
+    for name in given or ():
+        if name not in fields:
+            known = checks.suggestion(name, fields) if fields else ""
+            raise ValueError(f"extras has {name!r}, which the buffer's extras option does not declare.{known}")
+    return given or {}
 
 
 def read_extras(
     fields: Mapping[str, Field], rows: int, given: Any, infos: Sequence[Any] | None, mask: np.ndarray | None
 ) -> list[np.ndarray]:
     """Each declared extra, from the ``extras`` argument or else from the infos."""
-    if given is None:
-        given = {}
-    if not isinstance(given, Mapping):
-        raise TypeError(f"extras must be a dict of arrays by name, got {type(given).__name__}")
-    for name in given:
-        if name not in fields:
-            known = checks.suggestion(name, fields) if fields else ""
-            raise ValueError(f"extras has {name!r}, which the buffer's extras option does not declare.{known}")
+    given = declared_extras(fields, given)
     return [
         field.conform(given[name], rows, f"extras[{name!r}]")
         if name in given
@@ -82,8 +110,8 @@ def rollout_steps(
         raise ValueError("rewards must have one entry per step, got a single number")
     count = len(rewards)
     rewards = layout.reward.conform(rewards, count, "rewards")
-    terminated = layout.flag.conform(terminated, count, "terminated")
-    truncated = layout.flag.conform(truncated, count, "truncated")
+    terminated = flags(terminated, count, "terminated")
+    truncated = flags(truncated, count, "truncated")
     endings = layout.endings(count, terminated, truncated, None, blueprint.handle_timeout_termination)
     actions = stored_actions(blueprint.action_space, layout.columns[0], actions, count, scale_actions)
     columns = read_extras(extra_fields(layout, blueprint), count, extras, None, None)

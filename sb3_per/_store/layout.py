@@ -30,8 +30,8 @@ def build_layout(observation_space: Any, action_space: Any, extras: Mapping[str,
         tuple(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else None,
         tuple(observations),
         tuple(columns),
-        reward=_field((), np.float32, _conform),
-        flag=_field((), np.bool_, _conform_flag),
+        reward=_field((), np.float32, _or_one_for_all(_conform)),
+        done=_field((), np.bool_, _or_one_for_all(_conform_flag)),
         error=_field((), np.float64, _conform),
     )
 
@@ -71,14 +71,34 @@ def _conform(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, nam
     return array.reshape(rows, *shape)
 
 
+def _or_one_for_all(conform: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    """SB3's buffer lets one number serve all envs."""
+
+    def conform_or_repeat(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str) -> np.ndarray:
+        array = checks.numeric_array(name, value)
+        return conform(shape, dtype, np.repeat(array, rows) if array.ndim == 0 else array, rows, name)
+
+    return conform_or_repeat
+
+
+def flags(value: Any, rows: int, name: str) -> np.ndarray:
+    return _conform_flag((), np.dtype(np.bool_), value, rows, name)
+
+
 def _conform_observation(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str) -> np.ndarray:
     array, hint = checks.numeric_array(name, value), ""
     if array.shape[1:] != shape and array.shape[:1] == (rows,) and array.size:
-        stacked = rows * math.prod(shape) % array.size == 0
-        hint = (
-            ". If the env has VecNormalize inside VecFrameStack or VecTransposeImage, SB3 hands over observations "
-            "from before those wrappers: make VecNormalize the outermost wrapper"
-        ) * stacked
+        # SB3 hands over what VecNormalize saw, without the wrappers outside it.
+        if array.ndim == 4 and (array.shape[3], *array.shape[1:3]) == shape:
+            hint = (
+                ". If the env has VecNormalize, SB3 has added VecTransposeImage outside it: "
+                "put that inside, as in VecNormalize(VecTransposeImage(env))"
+            )
+        elif rows * math.prod(shape) % array.size == 0:
+            hint = (
+                ". If the env has VecNormalize inside VecFrameStack, SB3 hands over observations from before the "
+                "stacking: put VecFrameStack, and for images VecTransposeImage, inside VecNormalize"
+            )
     return _conform(shape, dtype, array, rows, name, hint)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -23,6 +24,7 @@ class Keywords(TypedDict, total=False):
     alpha: ScheduleLike | None
     beta: ScheduleLike | None
     epsilon: float | None
+    priority_cap: float | None
     normalize_weights: Literal["batch", "buffer"] | None
     n_steps: int
     gamma: float | None
@@ -47,9 +49,7 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def _parse_directory(name: str, value: Any) -> str:
-    if not isinstance(value, (str, os.PathLike)):
-        raise TypeError(f"{name} must be a path or None, got {value!r}")
-    return os.path.abspath(os.path.expanduser(value))
+    return os.path.abspath(checks.path(name, value))
 
 
 def _parse_frame_stack(name: str, value: Any) -> int | dict[str, int]:
@@ -74,6 +74,12 @@ def _between(low: float, high: float) -> Callable[[str, Any], float]:
     return functools.partial(checks.number, low=low, high=high)
 
 
+def _positive(name: str, value: Any) -> float:
+    if (number := checks.number(name, value, -math.inf)) <= 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return number
+
+
 def _one_of(*choices: str) -> Callable[[str, Any], str]:
     return functools.partial(checks.choice, choices=choices)
 
@@ -86,6 +92,7 @@ class Options:
     alpha: Schedule = _option(None, Schedule)
     beta: Schedule = _option(None, Schedule)
     epsilon: float = _option(None, _between(0, _LARGEST_FLOAT32))
+    priority_cap: float | None = _option(None, _positive, may_be_none=True)
     normalize_weights: str | None = _option("batch", _one_of("batch", "buffer"), may_be_none=True)
     n_steps: int = _option(1, functools.partial(checks.integer, low=1, high=checks.MAX_N_STEPS))
     gamma: float | None = _option(None, _between(0, 1), may_be_none=True)

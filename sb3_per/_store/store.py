@@ -13,16 +13,17 @@ import numpy as np
 from sb3_per._core import Core, Prioritization, PriorityRules, Source, Steps, Transitions, info_values
 from sb3_per._store import footprint, inputs, reading, routing, stats
 from sb3_per._store.advice import FALLBACK_GAMMA, Advice
-from sb3_per._store.disk import StreamFiles, Workspace
+from sb3_per._store.disk import StreamFiles, new_workspace
 from sb3_per._store.exponents import SCHEDULED, Exponents
 from sb3_per._store.files.saved import Label, SavedStore, write_file
-from sb3_per._store.layout import build_layout, stack_depths
+from sb3_per._store.layout import build_layout, flags, stack_depths
 from sb3_per._store.options import Blueprint, parse_option
 from sb3_per._store.reading import Arrays, Normalize
-from sb3_per._util import checks
+from sb3_per._util import checks, forks
 from sb3_per._util.warn import warn
 
 _ALL_STREAMS = -1
+_NO_INFOS = (None,) * len(inputs.INFO_KEYS)
 
 
 class Fill(NamedTuple):
@@ -50,7 +51,8 @@ class Store:
         self.depths = stack_depths(blueprint.observation_space, options.frame_stack)
         self.capacities = routing.capacities(options.streams, blueprint.buffer_size)
         self.router = routing.Router(options.streams, self.n_envs)
-        self.lock = threading.RLock()
+        self.renew_lock()
+        forks.call_in_children(self.renew_lock)
         self.is_newly_loaded = False  # until a model has taken it over
         self._exponents, self._advice = Exponents(options), Advice(options)
         self._batch_limit = footprint.BatchLimit(self.layout)
@@ -62,18 +64,23 @@ class Store:
             Prioritization[options.prioritization.upper()],
             options.alpha.value(1.0),
             options.epsilon,
+            options.priority_cap,
             options.normalize_weights,
             options.rewarded_share,
             options.reward_threshold,
         )
         self._start_empty(rules, np.random.PCG64(seed), first_counters or [0] * len(options.streams))
-        footprint.warn_unless_it_fits(self.layout, self.depths, options, sum(self.capacities))
+        self._footprint = footprint.Footprint(self.layout, self.depths, options, sum(self.capacities))
+
+    def renew_lock(self) -> None:
+        """In a forked child, the thread that held the lock is gone."""
+        self.lock = threading.RLock()
 
     def _start_empty(self, rules: PriorityRules, generator: np.random.BitGenerator, counters: Sequence[int]) -> None:
         options = self.options
         files: list[Any] = []
         if options.directory is not None:
-            workspace = Workspace(options.directory)
+            workspace = new_workspace(options.directory)
             files = [StreamFiles(workspace, capacity * len(self.depths)) for capacity in self.capacities]
         streams = zip(
             files or [None] * len(self.capacities),
@@ -111,8 +118,11 @@ class Store:
         layout, n_envs = self.layout, self.n_envs
         if type(infos) is not list and isinstance(infos, Mapping):
             infos = inputs.infos_per_env(infos, n_envs, self.extras)
-        kept = None if mask is None else layout.flag.conform(mask, n_envs, "mask")
-        timeouts, names = (None, None) if infos is None else info_values(infos, n_envs, inputs.INFO_KEYS)
+        kept = None if mask is None else flags(mask, n_envs, "mask")
+        timeouts, names, finals = _NO_INFOS if infos is None else info_values(infos, n_envs, inputs.INFO_KEYS)
+        if finals is not None:
+            next_obs, infos = inputs.before_resets(layout, next_obs, infos)
+            names = info_values(infos, n_envs, inputs.INFO_KEYS)[1]
         targets = self.router.usual if stream is None and names is None and kept is None else None
         if targets is None:
             targets = self.router.for_envs(stream, names, kept)
@@ -121,9 +131,14 @@ class Store:
         columns = inputs.read_extras(self.extras, n_envs, extras, infos, kept) if has_extras else ()
         steps = Steps(layout, n_envs, obs, next_obs, action, reward, endings, errors, columns)
         with self.lock:
-            self._core.add(steps, targets)
+            if self._core.add(steps, targets):
+                self._review()
+
+    def _review(self) -> None:
         if self._core.lacks_overlap:
             self._advice.lacks_overlap()
+        if self._core.steps_until_review <= 0:
+            self._footprint.review(self._core)
 
     def add_rollout(self, arrays: Sequence[Any], errors: Any, stream: Any, extras: Any, scale_actions: Any) -> None:
         number = self.router.for_bulk(stream)
@@ -132,21 +147,38 @@ class Store:
         self.add_consecutive(steps, number, Source.ROLLOUTS)
 
     def expect_load(self, stream: int, count: int) -> None:
-        """Warn if a load of ``count`` steps will not be kept whole."""
-        if count > (capacity := self.capacities[stream]):
+        """Warn if a load of ``count`` steps will not be kept whole, or evicts data that was meant to stay."""
+        name, capacity = self.router.names[stream], self.capacities[stream]
+        settings = self.options.streams[name]
+        if count > capacity:
             warn(
-                f"The stream {self.router.names[stream]!r} holds {capacity:,} transitions, so only the newest of "
+                f"The stream {name!r} holds {capacity:,} transitions, so only the newest of "
                 f"the {count:,} being loaded are kept."
             )
+        elif "size" in settings and "envs" not in settings and self._core.streams[stream].ring.count + count > capacity:
+            self._advice.evicts_loaded_data(name, capacity)
 
     def add_consecutive(self, steps: Steps, stream: int, source: Source) -> None:
         with self.lock:
-            self._core.add(steps, stream, source)
+            needs_review = self._core.add(steps, stream, source)
             # The steps are stored. If packing them fails, this source's next add tries again and says so.
             with contextlib.suppress(OSError, MemoryError):
                 self._core.seal(stream, source)
-        if self._core.lacks_overlap:
-            self._advice.lacks_overlap()
+            if needs_review:
+                self._review()
+
+    def edit(self, indices: Any, rewards: Any = None, actions: Any = None, extras: Any = None) -> None:
+        with self.locating(indices) as transitions:
+            count, columns = len(transitions), {}
+            if actions is not None:
+                columns[0] = self.layout.columns[0].conform(actions, count, "actions")
+            for name, values in inputs.declared_extras(self.extras, extras).items():
+                columns[1 + list(self.extras).index(name)] = self.extras[name].conform(
+                    values, count, f"extras[{name!r}]"
+                )
+            if rewards is not None:
+                rewards = self.layout.reward.conform(rewards, count, "rewards").copy()
+            transitions.edit(rewards, columns)
 
     def end_episodes(self, source: Source | None = None) -> None:
         with self.lock:
@@ -166,14 +198,29 @@ class Store:
         length = checks.integer("length", length, 1, checks.MAX_SEQUENCE_LENGTH)
         batch_size = self._batch_limit.checked_size(batch_size, length)
         required = length if checks.flag("exact", exact) else 1
-        with self.lock:
-            state = self._core.bit_generator.state
-            try:
-                ends = self._draw(batch_size, required, stream, uniform)
-            except ValueError:
-                self._core.bit_generator.state = state
-                raise
+        with self._drawing(batch_size, required, stream, uniform) as ends:
             return reading.read_sequences(ends, length, self.extras, normalize)
+
+    def drawing(self, batch_size: Any, stream: Any, uniform: Any) -> contextlib.AbstractContextManager[Transitions]:
+        """For a caller with a step of its own between drawing and reading. If that raises, nothing was drawn."""
+        return self._drawing(self._batch_limit.checked_size(batch_size), 1, stream, uniform)
+
+    @contextlib.contextmanager
+    def _drawing(self, batch_size: int, length: int, stream: Any, uniform: Any) -> Iterator[Transitions]:
+        with self.lock:
+            core, last_draw = self._core, self._last_draw
+            generator, exponents = core.bit_generator.state, self._exponents.state(core)
+            try:
+                yield self._draw(batch_size, length, stream, uniform)
+            except BaseException:
+                core.bit_generator.state, self._last_draw = generator, last_draw
+                self._exponents.restore(core, exponents)
+                raise
+
+    @property
+    def random(self) -> np.random.Generator:
+        """The generator that draws use. Hold the lock."""
+        return np.random.Generator(self._core.bit_generator)
 
     def _draw(self, batch_size: int, length: int, stream: Any, uniform: Any) -> Transitions:
         number = _ALL_STREAMS if stream is None else self.router.number(stream)
@@ -184,6 +231,8 @@ class Store:
             self._exponents.count_draw(self._core)
         if self._advice.awaits_update and not uniform:
             self._advice.drew_without_update()
+        if self._core.outliers.dominate:
+            self._advice.is_dominated()
         return drawn
 
     def get(self, indices: Any, normalize: Normalize) -> Arrays:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import re
+import shutil
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -110,18 +111,18 @@ class AtomicCheckpointCallback(BaseCallback):
         older = list_checkpoints(self.directory)
         steps = self.model.num_timesteps - unstored_steps
         folder = self.directory / f"checkpoint-{older[-1].number + 1 if older else 1:06d}-{steps}-steps"
-        partial = atomic.partial_path(self.directory, "checkpoint")
+        bench = atomic.workbench(self.directory, "checkpoint")
+        partial = bench.path / "checkpoint"
         self.model.num_timesteps -= unstored_steps
         try:
             _write(self.model, partial)
             os.rename(partial, folder)
         finally:
             self.model.num_timesteps += unstored_steps
-            atomic.discard(partial)
         atomic.sync_folder(self.directory)
         for checkpoint in older[: max(len(older) + 1 - self.keep, 0)]:
             os.rename(checkpoint.folder, partial)  # a half-deleted one must not look like a checkpoint
-            atomic.discard(partial)
+            shutil.rmtree(partial)
         self._is_due = False
         self._on_saved(folder, steps)
 

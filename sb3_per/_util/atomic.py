@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
-import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import psutil
+from sb3_per._util import checks
+from sb3_per._util.scratch import ScratchFolder
 
-_SUFFIX = ".partial"
-
-
-def partial_path(folder: Path, name: str) -> Path:
-    """A new name for work in progress. What dead processes left under such names is removed."""
-    prefix = f".{name[:100]}."
-    for old in folder.glob(f"{glob.escape(prefix)}*{_SUFFIX}"):
-        owner = old.name.removeprefix(prefix).partition("-")[0]
-        if owner.isdecimal() and int(owner) < 2**31 and not psutil.pid_exists(int(owner)):
-            discard(old)
-    return folder / f"{prefix}{os.getpid()}-{secrets.token_hex(4)}{_SUFFIX}"
+PARTIAL = ".partial"
+_WAITS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # seconds
 
 
-def discard(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with contextlib.suppress(OSError):
-            path.unlink()
+def workbench(folder: Path, name: str) -> ScratchFolder:
+    """A place for work that will become ``name``."""
+    return ScratchFolder(folder, f".{name[:50]}.", PARTIAL)
+
+
+def rename(source: Path, target: Path) -> None:
+    """On Windows this fails for a moment while a virus scanner or an indexer has a file open."""
+    for seconds in _WAITS:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(seconds)
+    os.replace(source, target)
 
 
 def sync_folder(folder: Path) -> None:
@@ -45,23 +42,24 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
+def synced(path: Path) -> Iterator[BinaryIO]:
+    """A new file that is on the disk when the block ends."""
+    with open(path, "xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file that takes the place of ``path`` once it is complete."""
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"path must be a path or a binary file, got {path!r}")
-    target = Path(path).resolve()
+    target = checks.path("path", path).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"path must name a regular file, and {os.fspath(path)!r} is a folder or a device")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(target.parent, target.name)
-    try:
-        with open(partial, "xb") as file:
+    with workbench(target.parent, target.name) as folder:
+        with synced(folder / "file") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
         if target.exists():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
-    finally:
-        discard(partial)
+            shutil.copymode(target, folder / "file")
+        rename(folder / "file", target)
     sync_folder(target.parent)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 
 from tqdm import tqdm
+
+from sb3_per._util import forks
 
 _DELAY_SECONDS = 1.0
 
@@ -13,15 +14,14 @@ _DELAY_SECONDS = 1.0
 class _Bar(tqdm):
     monitor_interval = 0  # tqdm would otherwise start a thread, even for a bar that never shows
 
+    @classmethod
+    def renew_lock(cls) -> None:
+        """Processes share tqdm's own lock, so one that is killed while it holds it would hang the others."""
+        cls.set_lock(threading.RLock())
 
-def _renew_lock() -> None:
-    """Processes share tqdm's own lock, so one that is killed while it holds it would hang the others."""
-    _Bar.set_lock(threading.RLock())
 
-
-_renew_lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+_Bar.renew_lock()
+forks.call_in_children(_Bar.renew_lock)
 
 
 def progress_bar(description: str, total: int, unit: str) -> tqdm:

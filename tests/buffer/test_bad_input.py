@@ -23,6 +23,8 @@ ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
         ({"beta": (0.4, 1, 0)}, "beta"),
         ({"epsilon": np.nan}, "epsilon"),
         ({"epsilon": 0, "prioritization": "lap"}, "positive"),
+        ({"priority_cap": 0}, "positive"),
+        ({"priority_cap": np.inf}, "priority_cap"),
         ({"normalize_weights": True}, "normalize_weights"),
         ({"n_steps": 10_001}, "n_steps"),
         ({"n_steps": 2.5}, "n_steps"),
@@ -85,6 +87,8 @@ def test_junk_is_refused_by_name_and_changes_nothing(method, argument):
         if (junk is None and is_optional) or (
             is_empty and (argument, type(junk)) in (("indices", list), ("infos", dict))
         ):
+            continue
+        if argument == "reward" and junk is JUNK[2]:  # one number serves all envs
             continue
         with pytest.raises((ValueError, TypeError), match=argument):
             getattr(buffer, method)(**{**CALLS[method], argument: junk})

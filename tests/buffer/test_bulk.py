@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -128,3 +130,49 @@ def test_bad_sources():
     with pytest.raises(ValueError, match="finite"):
         same.add_from(source)
     assert same.n_transitions == 0
+
+
+@pytest.mark.parametrize(
+    ("offered", "needed", "fits"),
+    [
+        (spaces.Box(0, 1, (1,)), spaces.Box(0, 255, (1,), np.uint8), False),
+        (spaces.Box(0, 255, (1,), np.uint8), spaces.Box(0, 1, (1,)), False),
+        (spaces.Box(-5, 999, (1,), np.int32), spaces.Box(0, 255, (1,), np.uint8), False),
+        (spaces.Discrete(3, start=1), spaces.Discrete(3), False),
+        (spaces.Dict(a=LINE), spaces.Dict(a=spaces.MultiBinary(1)), False),
+        (spaces.Box(0, 255, (1,), np.uint8), LINE, True),
+        (spaces.Box(0, 1, (1,), np.float64), LINE, True),
+    ],
+)
+def test_a_source_whose_space_means_other_values_is_refused(offered, needed, fits):
+    source, buffer = make(space=offered), make(space=needed)
+    source.add(offered.sample(), offered.sample(), 0, 0, False)
+    with contextlib.nullcontext() if fits else pytest.raises(ValueError, match="convert the data"):
+        buffer.add_from(source)
+    assert buffer.n_transitions == fits
+
+
+def test_add_from_passes_over_what_is_evicted_meanwhile(monkeypatch):
+    """The observations never change, so only the buffer's own bookkeeping can show the gap."""
+    monkeypatch.setattr("sb3_per._datasets.buffers.steps_per_block", lambda layout: 4)
+    source, buffer, same = make(12), make(n_steps=99, gamma=1), np.zeros((12, 1))
+    source.add_rollout(same, same, np.zeros(12), np.ones(12), np.zeros(12), np.zeros(12))
+    store = type(buffer._store).add_consecutive
+
+    def collecting_meanwhile(*arguments):
+        store(*arguments)
+        for _ in range(9 * (buffer.n_transitions == 4 and source.stored_indices()[0] == 0)):
+            add(source, 5)
+
+    monkeypatch.setattr(type(buffer._store), "add_consecutive", collecting_meanwhile)
+    buffer.add_from(source)
+    assert flat(everything(buffer).rewards) == [4, 3, 2, 1, 3, 2, 1]
+
+
+def test_loads_that_evict_from_a_stream_with_its_own_size_warn_once():
+    buffer = make(streams={"agent": {}, "demonstrations": {"size": 10}})
+    buffer.add_rollout(*rollout(10), stream="demonstrations")
+    with pytest.warns(UserWarning, match="evicts its oldest.*demo_size") as caught:  # noqa: PT031
+        for _ in range(3):
+            buffer.add_rollout(*rollout(1), stream="demonstrations")
+    assert len(caught) == 1

@@ -30,7 +30,7 @@ def frame_stack(t, env):
 
 def add_rich_step(buffer, t):
     obs, next_obs = ({"image": [frame_stack(u, 0), frame_stack(u, 1)], "t": [u, u]} for u in (t, t + 1))
-    infos = [{"next_goal": [t, env], "TimeLimit.truncated": env == 1} for env in range(2)]
+    infos = [{"next_goal": [t, env], "TimeLimit.truncated": env == 1 and t == 31} for env in range(2)]
     buffer.add(obs, next_obs, [[t / 64], [0]], [t % 5 == 0, -t], [t == 20, t == 31], infos, errors=[t, t % 3])
 
 
@@ -166,6 +166,42 @@ def test_subclasses():
     assert (
         type(load(assemble([header.replace(b"test_files.Counting", b"os.system"), *rest]))) is PrioritizedReplayBuffer
     )
+
+
+class WithBonus(PrioritizedReplayBuffer):
+    def __init__(self, buffer_size, *args, bonus, **kwargs):
+        super().__init__(buffer_size, *args, **kwargs)
+        self.bonuses = np.full(buffer_size, bonus)
+
+
+def test_load_hands_unknown_options_to_the_constructor():
+    data = saved(make(cls=WithBonus, bonus=5.0))
+    loaded = load(io.BytesIO(data), bonus=7.0, beta=0.25)
+    assert (loaded.bonuses.tolist(), loaded.beta) == ([7.0] * 100, 0.25)
+    with pytest.warns(UserWarning, match="constructor of WithBonus could not run.*bonus"):
+        assert type(load(io.BytesIO(data))) is WithBonus
+    with pytest.raises(TypeError, match="cannot replace 'bonus'"):
+        load(io.BytesIO(saved(make())), bonus=1)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    make(directory="~/work").save("~/b")
+    assert (os.listdir(tmp_path), load("~/b").n_transitions) == (["home"], 0)
+
+
+def test_a_rename_that_a_scanner_blocks_is_tried_again(tmp_path, monkeypatch):
+    failures, replace = [PermissionError()] * 2, os.replace
+
+    def blocked(*paths):
+        if failures:
+            raise failures.pop()
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", blocked)
+    make().save(tmp_path / "b")
+    assert (failures, os.listdir(tmp_path)) == ([], ["b"])
 
 
 def test_pickles_name_nothing_private():

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch as th
@@ -226,3 +228,50 @@ def test_blind_cliffwalk():
         for prioritization in ("uniform", "proportional", "rank")
     )
     assert max(proportional, rank) < uniform / 2
+
+
+@pytest.mark.parametrize("prioritization", ["proportional", "rank", "lap"])
+def test_the_cap_holds_for_every_priority(prioritization):
+    buffer = make(prioritization=prioritization, epsilon=0.125, priority_cap=0.5, alpha=2)
+    add(buffer, 0)
+    add(buffer, 1, errors=[1e300])
+    add(buffer, 2, errors=[0])
+    assert buffer.get_priorities([0, 1, 2]).tolist() == [0.5, 0.5, 0.125]
+    with pytest.raises(ValueError, match="finite"):
+        buffer.update_priorities([0], [np.inf])
+
+
+def replay(errors, rewards=0.0, **options):
+    buffer = make(len(errors), **{"prioritization": "proportional", "beta": 1, **options})
+    buffer.add_rollout(*rollout(len(errors), rewards=rewards), errors=errors)
+    for _ in range(1000):
+        indices = buffer.sample(32).indices
+        buffer.update_priorities(indices, errors[indices])
+
+
+RARE = np.arange(2000) % 110 == 0
+
+
+@pytest.mark.parametrize("prioritization", ["proportional", "lap"])
+def test_a_few_transitions_that_keep_most_draws_get_one_warning(prioritization):
+    with pytest.warns(UserWarning, match="most of this buffer's draws.*priority_cap.*rank") as caught:
+        replay(np.where(RARE, 1e8, 1), prioritization=prioritization)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("errors", "options"),
+    [
+        (np.where(RARE, 1e8, 1), {"priority_cap": 10}),
+        (np.where(RARE, 1e8, 1), {"prioritization": "rank"}),
+        (RARE * 1.0, {"rewards": RARE}),
+        (RARE * 500.0, {"rewards": RARE * 500}),
+        (RARE * 1.0, {"rewards": RARE, "rewarded_share": 1}),
+        (np.full(2000, 1e8), {}),
+    ],
+)
+def test_remedies_and_rare_rewards_get_none(errors, options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        replay(errors, **options)
+    assert not caught

@@ -1,8 +1,14 @@
 """Nothing hangs, and processes do not harm each other."""
 
+import io
+import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
-from helpers import posix_only, python, succeeds
+import numpy as np
+from gymnasium import spaces
+from helpers import add, everything, make, posix_only, python, succeeds
 
 pytestmark = posix_only
 
@@ -29,3 +35,56 @@ def test_a_child_killed_inside_a_progress_bar_does_not_hang_its_parent():
         buffer.save(io.BytesIO())
     """
     assert succeeds(python(program)) == f"{signal.SIGKILL}\n"
+
+
+def in_a_child(function):
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        try:
+            os._exit(int(not function()))
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def fill(buffer, value, count):
+    frames = np.full((count, 1000), value, np.uint8)
+    buffer.add_rollout(frames, frames, *np.zeros((4, count)))
+    return everything(buffer).observations
+
+
+def test_a_forked_child_works_on_files_of_its_own(tmp_path):
+    buffer = make(1000, space=spaces.Box(0, 255, (1000,), np.uint8), directory=tmp_path)
+    fill(buffer, 1, 1000)
+    assert in_a_child(lambda: fill(buffer, 99, 600)[:, 0].tolist() == [1] * 400 + [99] * 600)
+    assert (everything(buffer).observations == 1).all()
+    assert fill(buffer, 2, 300)[:, 0].tolist() == [1] * 700 + [2] * 300
+
+
+def test_forking_while_another_thread_saves():
+    buffer, has_begun, may_go_on = make(), threading.Event(), threading.Event()
+    add(buffer, 0)
+
+    class Slow(io.BytesIO):
+        def writelines(self, lines):
+            has_begun.set()
+            may_go_on.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(buffer.save, Slow())
+        has_begun.wait()
+        works = in_a_child(lambda: add(buffer, 1) or buffer.save(io.BytesIO()) or buffer.n_transitions == 2)
+        may_go_on.set()
+    assert works
+
+
+def test_the_working_folder_of_a_killed_process_goes_and_a_living_one_stays(tmp_path):
+    (tmp_path / "sb3-per-abcd1234").mkdir()  # of version 0.1.0, which cannot say whether it is alive
+    living = make(directory=tmp_path)
+    before = set(os.listdir(tmp_path))
+    assert not in_a_child(lambda: (make(directory=tmp_path), os.kill(os.getpid(), signal.SIGKILL)))
+    assert len(os.listdir(tmp_path)) == 3
+    make(directory=tmp_path)
+    assert set(os.listdir(tmp_path)) == before
+    assert living.stats()["disk_bytes"] == 0

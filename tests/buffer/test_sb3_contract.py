@@ -44,12 +44,12 @@ def test_a_lookup_in_a_huge_buffer_builds_no_array():
     assert (buffer.observations[0, 0].min(), buffer.observations[-1].max()) == (1, 0)
 
 
-def test_views_are_read_only_but_for_sb3s_own_write():
+def test_several_streams_have_no_rows_but_take_sb3s_own_write():
     buffer = make(n_steps=3, gamma=1, streams={"a": {}, "b": {"size": 1}})
     add(buffer, 0, 1)
     add(buffer, 1, 1)
     for name, key in (("dones", 0), ("rewards", 1), ("dones", slice(None))):
-        with pytest.raises(ValueError, match="read-only"):
+        with pytest.raises(ValueError, match=r"one stream: use get\(\) and edit\(\)"):
             getattr(buffer, name)[key] = True
     with pytest.raises(ValueError, match="one stream"):
         buffer.rewards[0]

@@ -81,6 +81,7 @@ class BufferMachine(RuleBasedStateMachine):
         self.handles_timeouts, self.has_extras = pick(True, True, False), pick(False, True)
         self.normalize, prioritization = pick("batch", "buffer", None), pick("uniform", "proportional", "rank", "lap")
         epsilon, rewarded_share = 0.5 if prioritization == "lap" else pick(0, 0.01), pick(None, None, 0.5, 0.3, 1.0)
+        cap = pick(None, None, 0.4, 4)
         self.directory = tempfile.mkdtemp() if pick(False, False, True) else None
         self.buffer = SumTreeReplayBuffer(
             size,
@@ -91,6 +92,7 @@ class BufferMachine(RuleBasedStateMachine):
             handle_timeout_termination=self.handles_timeouts,
             prioritization=prioritization,
             epsilon=epsilon,
+            priority_cap=cap,
             beta=pick(0, 0.7, (0.2, 1.0, 20)),
             normalize_weights=self.normalize,
             n_steps=pick(1, 3),
@@ -110,8 +112,8 @@ class BufferMachine(RuleBasedStateMachine):
             2: {"a": (total + 1) // 2, "b": max(total // 2, 1)},
             3: {"a": total, "b": 5, "c": 1},
         }[len(shares)]
-        self.twin = Twin(capacities, shares, prioritization, epsilon, rewarded_share)
-        self.seen = []
+        self.twin = Twin(capacities, shares, prioritization, epsilon, rewarded_share, cap)
+        self.seen, self.first_index = [], 0
 
     def teardown(self):
         if self.directory:
@@ -147,6 +149,8 @@ class BufferMachine(RuleBasedStateMachine):
         rng = np.random.default_rng(seed)
         streams = rng.choice(list(self.twin.streams), self.n_envs).tolist()
         for _ in range(count):
+            if rng.random() < 0.3:
+                streams = rng.choice(list(self.twin.streams), self.n_envs).tolist()
             rows = self.rows(rng, range(self.n_envs), streams, with_errors)
             *step, terminated, truncated, errors, extras = self.arrays(rows)
             if as_gymnasium:
@@ -193,6 +197,26 @@ class BufferMachine(RuleBasedStateMachine):
         self.buffer.update_priorities(indices, errors)
         self.twin.update(indices, errors)
 
+    @precondition(lambda self: self.twin.steps)
+    @rule(seed=seeds)
+    def edit(self, seed):
+        rng = np.random.default_rng(seed)
+        steps = [self.twin.steps[place] for place in rng.integers(len(self.twin.steps), size=5)]
+        rewards, actions = rng.choice([0.0, 2.0], 5), rng.random((5, 2), np.float32)
+        self.buffer.edit([step.index for step in steps], rewards=rewards, actions=actions)
+        for step, reward, action in zip(steps, rewards, actions, strict=True):
+            step.reward, step.action = reward, action
+
+    @precondition(lambda self: self.twin.steps and len(self.twin.streams) == 1)
+    @rule(seed=seeds)
+    def truncate(self, seed):
+        buffer, steps = self.buffer, self.twin.steps
+        step = steps[seed % len(steps)]
+        row, env = divmod((step.index - self.first_index) % self.twin.capacities["default"], buffer.n_envs)
+        if row < buffer.buffer_size:  # another n_envs may leave a part of a row over
+            buffer.dones[row, env] = True
+            self.twin.truncate(step)
+
     @rule(alpha=st.sampled_from([0, 0.5, 1]), n_steps=st.integers(1, 5), gamma=st.sampled_from([0, 0.5, 1]))
     def assign(self, alpha, n_steps, gamma):
         self.buffer.alpha, self.buffer.n_steps, self.buffer.gamma = alpha, n_steps, gamma
@@ -202,6 +226,7 @@ class BufferMachine(RuleBasedStateMachine):
         self.twin.open.clear()
         if also_reset:
             self.buffer.reset()
+            self.first_index = self.twin.issued.get("default")
             self.twin.streams = {name: [] for name in self.twin.streams}
         else:
             self.buffer.end_episodes()

@@ -1,4 +1,5 @@
 import gc
+import io
 import itertools
 import os
 
@@ -201,7 +202,7 @@ def test_buffers_share_a_directory_and_clean_up(tmp_path):
 def test_a_damaged_working_file_is_an_error(tmp_path):
     buffer = make(500, space=picture(1000), directory=tmp_path)
     fill(buffer, 500)
-    next(tmp_path.glob("*/*")).write_bytes(b"")
+    next(tmp_path.glob("*/*.frames")).write_bytes(b"")
     with pytest.raises(OSError, match="cut short"):
         everything(buffer)
 
@@ -259,3 +260,29 @@ def test_it_fills_the_memory_that_it_was_promised():
         assert buffer.full and buffer.nbytes > 0.8 * room
     """
     succeeds(python(program))
+
+
+@pytest.mark.parametrize("compress", [True, False])
+def test_idle_writers_keep_no_open_chunks(compress):
+    names, rng = list(map(str, range(40))), np.random.default_rng(0)
+    buffer = make(100_000, 16, picture(4, 84, 84), frame_stack=4, compress=compress, streams=names)
+    obs = np.zeros((16, 4, 84, 84), np.uint8)
+    for t in range(200):
+        if t % 2 == 0:
+            streams = rng.choice(names, 16).tolist()
+        buffer.add(obs, obs, [0] * 16, 0, t % 2, stream=streams)
+    buffer.save(file := io.BytesIO())
+    for one in (buffer, buffer.load(io.BytesIO(file.getvalue()))):
+        assert one.nbytes < 16 * 200_000 + 3200 * (400 if compress else 3 * 7056)
+
+
+@pytest.mark.parametrize(("episode", "options"), [(1, {}), (999, {"compress": True})])
+def test_it_warns_as_soon_as_the_data_shows_that_it_will_not_fit(episode, options, monkeypatch):
+    monkeypatch.setattr("sb3_per._store.footprint.available_memory", lambda: 10**9)
+    buffer = make(40_000 if episode == 1 else 400_000, space=picture(4, 84, 84), frame_stack=4, **options)
+    frames = np.random.default_rng(0).integers(256, size=(2_000, 84, 84), dtype=np.uint8)
+    with pytest.warns(UserWarning, match=r"about [12]\.\d GB of memory more, judging") as caught:  # noqa: PT031
+        for t in range(400):
+            at = t * 5 if episode == 1 else t
+            buffer.add(frames[at : at + 4], frames[at + 1 : at + 5], 0, 0, episode == 1)
+    assert len(caught) == 1

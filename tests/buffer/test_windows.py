@@ -147,3 +147,68 @@ def test_gymnasiums_autoreset_rows_are_not_stored():
     )
     assert 100 < len(expected) < 180
     assert (batch.rewards != 0).all()
+
+
+def test_an_envs_done_ends_its_episode_in_every_stream():
+    buffer = make(streams=["a", "b"], n_steps=3, gamma=1)
+    for obs, next_obs, reward, done, stream in ((1, 0, 0, 0, "a"), (0, 8, 0, 1, "b"), (0, 2, 100, 0, "a")):
+        buffer.add(obs, next_obs, 0, reward, done, stream=stream)
+    assert (flat(everything(buffer, "a").rewards), flat(everything(buffer, "a").dones)) == ([0, 100], [0, 0])
+
+
+def test_agents_that_take_turns_keep_their_own_windows():
+    buffer = make(streams=["a", "b"], n_steps=3, gamma=1)
+    for t in range(6):
+        buffer.add(t, t + 2, 0, 1 + t % 2, False, stream="ab"[t % 2])
+    assert flat(everything(buffer).rewards) == [3, 2, 1, 6, 4, 2]
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_timeout_without_done_stops_the_window_as_in_sb3(loaded):
+    stock = NStepReplayBuffer(9, LINE, spaces.Discrete(4), "cpu", n_steps=3, gamma=1)
+    buffer = make(9, n_steps=3, gamma=1)
+    for t in range(4):
+        for one in [stock] if loaded else [stock, buffer]:
+            one.add(np.array([[t]]), np.array([[t + 1]]), np.zeros(1), 1, False, [{"TimeLimit.truncated": t == 1}])
+    if loaded:
+        buffer.add_from(stock)
+    assert_same(everything(buffer)[:5], tuple(stock._get_samples(np.arange(4)))[:5])
+
+
+class Counter(gym.Env):
+    observation_space, action_space = spaces.Dict(t=spaces.Discrete(9)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return {"t": 0}, {"x": 0}
+
+    def step(self, action):
+        self.t += 1
+        return {"t": self.t}, 1.0, False, self.t == 3, {"x": self.t, "replay_stream": "b"}
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_each_of_gymnasiums_ways_to_reset(mode, as_list):
+    envs = gym.vector.SyncVectorEnv([Counter] * 2, autoreset_mode=mode)
+    envs = gym.wrappers.vector.DictInfoToList(envs) if as_list else envs
+    buffer = make(99, 2, Counter.observation_space, streams=["a", "b"], extras={"next_x": spaces.Discrete(9)})
+    obs, resets = envs.reset()[0], np.zeros(2, bool)
+    while buffer.n_transitions < 8:
+        next_obs, reward, terminated, truncated, infos = envs.step([0, 0])
+        given = next_obs["t"].tolist()
+        buffer.add(obs, next_obs, [0, 0], reward, terminated, infos, truncated=truncated, mask=~resets)
+        assert next_obs["t"].tolist() == given
+        obs, resets = next_obs, truncated & (mode.name == "NEXT_STEP")
+        if mode.name == "DISABLED" and truncated.any():
+            obs, _ = envs.reset(options={"reset_mask": truncated})
+    batch = everything(buffer, "b")
+    assert flat(batch.observations["t"][::2]) == [0, 1, 2, 0]
+    assert flat(batch.next_observations["t"][::2]) == flat(batch.extras["next_x"][::2]) == [1, 2, 3, 1]
+
+
+def test_exact_sequences_among_many_streams_without_a_window():
+    buffer = make(5000, streams=list(map(str, range(1600))))
+    for name in buffer.stream_names:
+        buffer.add_rollout(*rollout(3 if name in ("7", "900") else 2), stream=name)
+    assert np.bincount(buffer.sample_sequences(32, 3, exact=True).streams)[[7, 900]].tolist() == [16, 16]

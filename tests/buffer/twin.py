@@ -26,9 +26,10 @@ def same_bytes(first, second):
 
 
 class Twin:
-    def __init__(self, capacities, shares, prioritization, epsilon, rewarded_share):
+    def __init__(self, capacities, shares, prioritization, epsilon, rewarded_share, cap):
         self.capacities, self.shares = capacities, shares
         self.prioritization, self.epsilon, self.rewarded_share = prioritization, epsilon, rewarded_share
+        self.cap = np.inf if cap is None else cap
         self.streams = {name: [] for name in capacities}
         self.issued = dict.fromkeys(capacities, 0)
         self.open = {}
@@ -38,7 +39,8 @@ class Twin:
         return [step for steps in self.streams.values() for step in steps]
 
     def priority_of(self, error):
-        return max(abs(error), self.epsilon) if self.prioritization == "lap" else abs(error) + self.epsilon
+        priority = max(abs(error), self.epsilon) if self.prioritization == "lap" else abs(error) + self.epsilon
+        return min(priority, self.cap)
 
     def add(self, rows):
         """One call's steps, each a dict with its stream, actor, fields, `ended` and `error`."""
@@ -46,7 +48,7 @@ class Twin:
         for name, steps in self.streams.items():
             room = max(self.capacities[name] - sum(row["stream"] == name for row in rows), 0)
             del steps[: max(len(steps) - room, 0)]
-            largest[name] = max((step.priority for step in steps), default=1.0)
+            largest[name] = max((step.priority for step in steps), default=min(1.0, self.cap))
         for row in copy.deepcopy(rows):
             name, actor, ended, error = row["stream"], row.pop("actor"), row.pop("ended"), row.pop("error")
             index = list(self.streams).index(name) << 48 | self.issued[name]
@@ -57,6 +59,8 @@ class Twin:
                 previous.after, step.before = step, previous
             if not ended:
                 self.open[name, actor] = step
+            elif isinstance(actor, int):  # an env
+                self.open = {key: one for key, one in self.open.items() if key[1] != actor}
             self.streams[name].append(step)
             del self.streams[name][: -self.capacities[name]]
 
@@ -65,6 +69,11 @@ class Twin:
         for index, error in zip(indices, errors, strict=True):
             if index in by_index:
                 by_index[index].priority = self.priority_of(error)
+
+    def truncate(self, step):
+        if step.after is not None:
+            step.after.before = step.after = None
+        self.open = {key: one for key, one in self.open.items() if one is not step}
 
     def window(self, step, n_steps):
         steps = [step]

@@ -17,8 +17,8 @@ ACTIONS = spaces.Box(np.float32([0, -3]), np.float32([10, 1]))
 def record(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
-    def record(space, wrapper=lambda env: env):
-        collector = minari.DataCollector(wrapper(Noise(space, ACTIONS)), record_infos=True)
+    def record(space, wrapper=lambda env: env, jpeg=False):
+        collector = minari.DataCollector(wrapper(Noise(space, ACTIONS)), record_infos=True, jpeg_encoding=jpeg)
         collector.action_space.seed(0)
         for seed in range(4):
             collector.reset(seed=seed)
@@ -74,3 +74,9 @@ def test_a_bad_last_episode_or_wrong_space_changes_nothing(record):
     assert buffer.n_transitions == 0
     with pytest.raises(ValueError, match="observation_space"):
         make(actions=ACTIONS).add_from(dataset)
+
+
+def test_jpeg_images_get_a_warning(record):
+    dataset = record(PICTURE, jpeg=True)
+    with pytest.warns(UserWarning, match="jpeg_encoding=False"):
+        make(space=PICTURE, actions=ACTIONS).add_from(dataset)

@@ -14,7 +14,7 @@ cdef class Draw:
     cdef BitGenerator* generator
     cdef bint uniform
     cdef Py_ssize_t length  # every window must have this many steps
-    cdef set barren  # groups found to have no such window
+    cdef set barren  # the groups that have no such window, once one has been met
     cdef Py_ssize_t count
     cdef Scratch slots, chances
 
@@ -81,12 +81,32 @@ cdef class Draw:
         cdef Tree tree = None if self.uniform else group.tree_to_draw()
         draw_from(tree, stream.ring.count, count, self.generator, slots, chances)
         if self.length > 1 and not self.replace_short_windows(stream.ring, tree, count, slots, chances):
-            self.barren = self.barren or set()
-            self.barren.add(group)
+            self.find_barren_groups()
             return False
         for i in range(count):
             choices[i] = Choice(stream=<void*>stream, slot=slots[i], weight=stream.ring.count * share * chances[i])
         return True
+
+    cdef int find_barren_groups(self) except -1:
+        """All at once: starting again for each would take time in the square of their number."""
+        cdef Stream stream
+        cdef Group group
+        self.barren = set()
+        for stream in self.streams:
+            for group in stream.selector.groups():
+                if not self.has_full_window(stream.ring, None if self.uniform else group.tree_to_draw()):
+                    self.barren.add(group)
+        return 0
+
+    cdef bint has_full_window(self, Ring ring, Tree tree) noexcept:
+        cdef int64_t first, slot, length
+        for first in range(ring.count):
+            slot, length = first if ring.previous_step(first) < 0 else -1, 1
+            while slot >= 0:
+                if length >= self.length and (tree is None or tree.get(slot) > 0):
+                    return True
+                slot, length = ring.next_step(slot), length + 1
+        return False
 
     cdef bint replace_short_windows(self, Ring ring, Tree tree, Py_ssize_t count, int64_t* slots,
                                     double* chances) except -1:

@@ -225,6 +225,31 @@ cdef class Transitions:
             endings.data[i] = row_of(&self.choices[i]).ending
         return sources.array, follows.array, endings.array
 
+    def edit(self, const float[::1] rewards, dict columns not None):
+        """Replace all values or none. `columns` has arrays by number; `rewards` may be None."""
+        cdef Py_ssize_t i, number, nbytes
+        cdef View view
+        views = {}
+        for number, array in columns.items():
+            if not 0 <= number < len(self.layout.columns):
+                raise IndexError(number)
+            views[number] = (<Field>self.layout.columns[number]).take(array, self.count, "a column")
+        if rewards is not None:
+            if rewards.shape[0] != self.count or not np.isfinite(rewards).all():
+                raise ValueError("rewards must be finite as float32, and one for each transition")
+            for i in range(self.count):
+                (<Stream>self.choices[i].stream).set_reward(self.choices[i].slot, rewards[i])
+        for number, view in views.items():
+            nbytes = (<Field>self.layout.columns[number]).nbytes
+            for i in range(self.count):
+                memcpy(<uint8_t*>row_of(&self.choices[i]) + self.layout.offsets[number], view.data + i * nbytes, nbytes)
+
+    def truncate(self):
+        """End an episode at each of these steps, unless one ends there already."""
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            (<Stream>self.choices[i].stream).truncate(self.choices[i].slot)
+
     def saved_references(self):
         cdef int64_t[:, ::1] references = np.empty((self.count, self.layout.n_keys), INT64)
         cdef Py_ssize_t i, key

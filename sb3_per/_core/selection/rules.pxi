@@ -13,15 +13,16 @@ cdef class PriorityRules:
     """How errors become priorities and priorities become draws, for all streams."""
 
     cdef Prioritization prioritization
-    cdef double epsilon, rewarded_share
+    cdef double epsilon, cap, rewarded_share
     cdef float reward_threshold
     cdef bint balanced, normalize_by_batch, normalize_by_buffer
     cdef readonly double alpha
     cdef double largest_priority
 
-    def __cinit__(self, Prioritization prioritization, double alpha, double epsilon, normalize_weights,
+    def __cinit__(self, Prioritization prioritization, double alpha, double epsilon, cap, normalize_weights,
                   rewarded_share, float reward_threshold):
         self.prioritization, self.epsilon, self.reward_threshold = prioritization, epsilon, reward_threshold
+        self.cap = INFINITY if cap is None else cap
         self.normalize_by_batch = normalize_weights == "batch"
         self.normalize_by_buffer = normalize_weights == "buffer"
         self.balanced = rewarded_share is not None
@@ -41,6 +42,7 @@ cdef class PriorityRules:
         cdef double priority = fabs(error) + self.epsilon
         if self.prioritization == LAP:
             priority = max(fabs(error), self.epsilon)
+        priority = min(priority, self.cap)
         if not (isfinite(error) and priority <= self.largest_priority):
             raise ValueError(f"errors must be finite and at most {self.largest_priority:g} in size, got {error}")
         return priority

@@ -137,7 +137,7 @@ cdef class Selector:
         self.group_of(slot).ranking.prefetch_values(priority)
 
     cdef inline double priority_for_new(self) noexcept:
-        return self.priorities.root() if self.count() else 1
+        return self.priorities.root() if self.count() else min(1.0, self.rules.cap)
 
     cdef void reweigh(self, Group group) noexcept:
         """Bring a group's masses in line with alpha and its ranking."""

@@ -58,7 +58,7 @@ cdef class Tree:
         return 0
 
     cdef inline double* node(self, int level, Py_ssize_t number) noexcept nogil:
-        return <double*>(<Pages>self.levels[level]).at(number)
+        return <double*>((<Pages>self.levels[level]).origin_for(number) + number * sizeof(double))
 
     cdef inline double get(self, Py_ssize_t slot) noexcept nogil:
         return self.node(0, slot)[0]

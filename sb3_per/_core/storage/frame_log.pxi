@@ -80,16 +80,17 @@ cdef class FrameLog:
     # The newest next_obs, which the last frames hold. While staging it points into the caller's array.
     cdef const uint8_t* tail
     cdef const uint8_t* committed_tail
-    cdef Scratch tail_copy  # None if it is a single frame that stays where it is
+    cdef Scratch tail_copy  # None if it is a single frame that stays where it is, and while parked
+    cdef bint is_parked
     cdef int64_t chunk_bytes
+    cdef int64_t sealed_frames, sealed_bytes  # of all time, on disk too
 
     def __cinit__(self, Stacking stacking not None, Codec codec, files, int64_t frames_per_writer):
         self.stacking, self.codec, self.files = stacking, codec, files
         self.frame_bytes, self.depth = stacking.frame_bytes, stacking.depth
         self.shift = chunk_shift(self.frame_bytes, frames_per_writer, codec is not None)
         self.axis = self.committed_axis = stacking.likely_axis
-        if self.depth > 1 or codec is not None or files is not None:
-            self.tail_copy = scratch(stacking.nbytes)
+        self.is_parked = True
 
     def __dealloc__(self):
         cdef int64_t number
@@ -232,6 +233,51 @@ cdef class FrameLog:
             self.drop(self.chunk(number))
             self.chunk(number)[0] = final
         self.sealed += 1
+        self.sealed_frames += 1 << self.shift
+        self.sealed_bytes += final.size
+        return 0
+
+    cdef inline Py_ssize_t open_frames(self) noexcept:
+        return self.end & ((1 << self.shift) - 1)
+
+    cdef int park(self) except -1:
+        """Keep no spare room while the writer is idle. Its episode must have ended, since the tail is forgotten."""
+        cdef bytes packed
+        if self.is_parked:
+            return 0
+        self.seal()
+        cdef Py_ssize_t count = self.open_frames()
+        if count:
+            packed = None if self.codec is None else self.codec.pack(self.chunk(self.past - 1).data, count)
+            if packed is None:
+                self.replace_last(self.chunk(self.past - 1).data, count * self.frame_bytes, count * self.frame_bytes)
+            else:
+                self.replace_last(packed, len(packed), len(packed))
+                self.chunk(self.past - 1).packed = True
+        self.tail = self.committed_tail = NULL
+        self.tail_copy, self.is_parked = None, True
+        return 0
+
+    cdef int wake(self) except -1:
+        cdef Py_ssize_t count = self.open_frames()
+        cdef Scratch frames
+        if self.depth > 1 or self.codec is not None or self.files is not None:
+            self.tail_copy = scratch(self.stacking.nbytes)
+        if count:
+            frames = scratch(count * self.frame_bytes)
+            self.read(self.end - count, count, frames.data)
+            self.replace_last(frames.data, count * self.frame_bytes, self.frame_bytes << self.shift)
+            if self.codec is not None:
+                self.codec.owner = NULL  # it may have the shorter chunk open
+        self.is_parked = False
+        return 0
+
+    cdef int replace_last(self, const uint8_t* content, Py_ssize_t nbytes, Py_ssize_t room) except -1:
+        cdef uint8_t* data = <uint8_t*>allocate(room)
+        memcpy(data, content, nbytes)
+        self.drop(self.chunk(self.past - 1))
+        self.chunk(self.past - 1)[0] = Chunk(data=data, segment=NULL, offset=0, size=<uint32_t>room, packed=False)
+        self.chunk_bytes += room + ALLOCATION_OVERHEAD
         return 0
 
     # Reading
@@ -340,7 +386,7 @@ cdef class FrameLog:
         cdef int64_t number = self.first + index
         cdef Py_ssize_t count = min(1 << self.shift, self.end - (number << self.shift))
         cdef Chunk* chunk = self.chunk(number)
-        if self.codec is not None and number >= self.sealed:
+        if self.codec is not None and number >= self.sealed and not chunk.packed:
             packed = self.codec.pack(chunk.data, count)
             if packed is not None:
                 return count, True, packed
@@ -351,6 +397,8 @@ cdef class FrameLog:
         cdef Py_ssize_t _
         cdef Scratch frame
         cdef bint is_whole_chunk = count == 1 << self.shift and self.end == self.past << self.shift
+        if self.is_parked:
+            self.wake()
         if not packed:
             if not 0 < count <= LARGEST_CHUNK or len(data) != count * self.frame_bytes:
                 raise ValueError("a block of frames has the wrong size")

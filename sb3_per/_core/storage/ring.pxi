@@ -75,6 +75,11 @@ cdef class Ring:
         self.count += 1
         return slot
 
+    cdef void cut_after(self, int64_t slot) noexcept:
+        """Its next step, which must exist, then begins an episode."""
+        self.row(self.next_step(slot)).back = 0
+        self.row(slot).ahead = 0
+
     cdef inline void pop(self) noexcept nogil:
         self.oldest_slot = self.moved(self.oldest_slot, 1)
         self.oldest += 1

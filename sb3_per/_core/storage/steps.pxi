@@ -63,15 +63,15 @@ cdef class Layout:
 
     cdef readonly tuple keys  # None unless observations are dicts
     cdef readonly tuple observations, columns
-    cdef readonly Field reward, flag, error
+    cdef readonly Field reward, done, error
     cdef readonly Py_ssize_t row_bytes
     cdef Py_ssize_t[::1] offsets
     cdef Py_ssize_t n_keys
 
     def __cinit__(self, tuple keys, tuple observations not None, tuple columns not None,
-                  Field reward not None, Field flag not None, Field error not None):
+                  Field reward not None, Field done not None, Field error not None):
         self.keys, self.observations, self.columns = keys, observations, columns
-        self.reward, self.flag, self.error = reward, flag, error
+        self.reward, self.done, self.error = reward, done, error
         self.n_keys = len(observations)
         ends = np.cumsum([sizeof(Row) + 8 * self.n_keys] + [field.nbytes for field in columns], dtype=np.intp)
         self.offsets = ends
@@ -89,8 +89,8 @@ cdef class Layout:
 
     def endings(self, Py_ssize_t rows, done, truncated, list timeouts, bint keep_timeouts):
         """One `Ending` per step. With `truncated`, `done` means terminated; else `timeouts` tells which."""
-        cdef View ended = self.flag.take(done, rows, "done")
-        cdef View cut_off = None if truncated is None else self.flag.take(truncated, rows, "truncated")
+        cdef View ended = self.done.take(done, rows, "done")
+        cdef View cut_off = None if truncated is None else self.done.take(truncated, rows, "truncated")
         cdef bytearray endings = bytearray(rows)
         cdef uint8_t timeout = TIMED_OUT if keep_timeouts else TERMINATED
         cdef Py_ssize_t i
@@ -101,6 +101,8 @@ cdef class Layout:
                 endings[i] = timeout if cut_off is None and timeouts is not None and timeouts[i] else TERMINATED
             elif cut_off is not None and cut_off.data[i]:
                 endings[i] = timeout
+            elif cut_off is None and keep_timeouts and timeouts is not None and timeouts[i]:
+                endings[i] = <uint8_t>CUT  # SB3's n-step buffer stops here too
         return endings
 
 

@@ -1,5 +1,5 @@
 # Who sends steps to a stream.
-# Needs: frame_log.
+# Needs: frame_log, ring.
 
 cpdef enum Source:  # an env is its own number
     ROLLOUTS = -1
@@ -15,6 +15,7 @@ cdef class Writer:
 
     cdef int source
     cdef uint16_t number
+    cdef Ring ring
     cdef readonly list logs  # one per observation key
     cdef FrameLog first_log  # most have only one: this saves two hops per step
     cdef int64_t open_step  # counter of its newest step if that did not end the episode, else -1
@@ -22,3 +23,15 @@ cdef class Writer:
 
     cdef inline FrameLog log(self, Py_ssize_t key):
         return <FrameLog>self.logs[key] if key else self.first_log
+
+    cdef inline void end_episode(self) noexcept:
+        if self.open_step >= self.ring.oldest:
+            self.ring.row(self.ring.slot_of(self.open_step)).ending = CUT
+        self.open_step = -1
+
+    cdef int park_if_idle(self) except -1:
+        cdef FrameLog log
+        if self.open_step < 0:
+            for log in self.logs:
+                log.park()
+        return 0

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 from sb3_per._core import Core
-from sb3_per._store.disk import Workspace
+from sb3_per._store.disk import new_workspace
 from sb3_per._store.exponents import SCHEDULED, Exponents
 from sb3_per._store.files.container import BlockReader, BlockWriter, UnreadableFileError
 from sb3_per._store.files.spaces import space_from_json, space_to_json
@@ -38,6 +38,8 @@ def write_file(file: BinaryIO, label: Label, blueprint: Blueprint, exponents: Ex
     keywords["extras"] = {name: space_to_json(space) for name, space in options.extras.items()}
     if isinstance(options.frame_stack, dict):
         keywords["frame_stack"] = list(options.frame_stack.items())  # JSON would turn integer keys into strings
+    if options.priority_cap is None:
+        del keywords["priority_cap"]  # so that version 0.1.0 reads the file too
     keywords |= {name: state["schedules"][name]["value"] for name in SCHEDULED if callable(keywords[name])}
     header: dict[str, Any] = {
         **label._asdict(),
@@ -126,7 +128,7 @@ class SavedStore:
 
 def _if_still_usable(directory: str) -> str | None:
     try:
-        Workspace(directory)
+        new_workspace(directory)
     except (OSError, ValueError) as error:
         warn(
             f"The saved buffer kept its observations on disk, but {error}. They are loaded into memory; "

@@ -1,0 +1,173 @@
+"""Code written for SB3's buffer works on ours, or gets a remedy that works."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from helpers import EXACT, LINE, add, assert_same, everything, flat, frequencies, make, rollout
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_per import SumTreeReplayBuffer
+
+PAIR = spaces.Box(-9, 9, (2,))
+
+
+def test_returns_and_reward_groups_follow_an_edit_and_priorities_stay():
+    buffer = make(n_steps=2, gamma=1, rewarded_share=0.5, extras={"x": LINE, "y": LINE}, **EXACT)
+    buffer.add_rollout(*rollout(4, rewards=[1, 0, 0, 0]), errors=[1, 2, 3, 4], extras=dict.fromkeys("xy", np.zeros(4)))
+    buffer.edit([0, 2, 2], rewards=[0, 9, 5], actions=[1, 2, 3], extras={"y": [6, 7, 8]})
+    batch = everything(buffer)
+    assert (flat(batch.rewards), flat(batch.actions)) == ([0, 5, 5, 0], [1, 0, 3, 0])
+    assert (flat(batch.extras["x"]), flat(batch.extras["y"])) == ([0] * 4, [6, 0, 8, 0])
+    assert frequencies(buffer) == pytest.approx([1 / 14, 2 / 14, 0.5, 4 / 14], abs=1e-3)
+    buffer.edit([0, 1], rewards=2)
+    assert buffer.stats()["stored_rewarded_share"] == 0.75
+
+
+@pytest.mark.parametrize(
+    ("indices", "changes", "error"),
+    [
+        ([2, 0], {}, IndexError),
+        ([2, 9], {}, IndexError),
+        ([2, 3], {"rewards": [1, np.nan]}, ValueError),
+        ([2, 3], {"rewards": 1e39}, ValueError),
+        ([2, 3], {"rewards": [1]}, ValueError),
+        ([2, 3], {"actions": [1, 2, 3]}, ValueError),
+        ([2, 3], {"extras": {"x": [1, 2]}}, ValueError),
+        ([2.5, 3], {}, TypeError),
+    ],
+)
+def test_a_bad_edit_changes_nothing(indices, changes, error):
+    buffer = make(3)
+    for t in range(4):
+        add(buffer, t)
+    before = everything(buffer)
+    with pytest.raises(error):
+        buffer.edit(indices, **{"rewards": [5, 5], "actions": [1, 1], **changes})
+    assert_same(everything(buffer), before)
+
+
+def pair(steps):
+    buffers = ReplayBuffer(12, LINE, PAIR, "cpu", 2), make(12, 2, actions=PAIR)
+    for buffer in buffers:
+        for t in range(steps):
+            obs = np.float32([[t], [100 + t]])
+            buffer.add(obs, obs + 1, np.float32([[t, 1], [2, -t]]), np.array(t), np.array(False), [{}, {}])
+    return buffers
+
+
+@pytest.mark.parametrize("steps", [4, 10])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "b.rewards[b.pos - 4 : b.pos] = 7",
+        "b.rewards[:] = [1, 2]",
+        "b.rewards[-1, 0] = 3",
+        "b.rewards[2][1] = 7",
+        "b.rewards[1:][::2][0] += 3",
+        "b.rewards[[0, 0, 3], [1, 1, 0]] += 5",
+        "b.rewards[b.rewards > 1] *= 2",
+        "b.rewards *= 2",
+        "b.rewards = b.rewards + 1",
+        "b.rewards.fill(4)",
+        "b.rewards[1:3].fill(4)",
+        "b.rewards[3:3] = 1",
+        "part = b.rewards[1:3]; b.rewards[1] = 50; part += 1; part[1, 0] = part[0, 0]",
+        "for row in b.rewards: row += 1",
+        "np.clip(b.rewards, 1, 2, out=b.rewards)",
+        "np.add.at(b.rewards, ([1, 1], [0, 0]), 1)",
+        "b.rewards[2] = th.tensor([5.0, 6.0])",
+        "b.actions[1, :, 0] = [8, 9]",
+        "b.actions[..., 1] -= 1",
+        "b.actions[b.actions < 0] = 0",
+        "b.actions[3][0][1] = 5",
+        "np.array(b.rewards)[:] = 9; b.rewards[1:3].copy()[:] = 9; b.rewards[[1, 2]][:] = 9",
+    ],
+)
+def test_writes_have_the_effect_that_they_have_in_sb3(statement, steps):
+    stock, buffer = pair(steps)
+    for one in (stock, buffer):
+        exec(statement, {"b": one, "np": np, "th": th})
+    for name in ("rewards", "actions"):
+        assert_same(getattr(buffer, name)[:steps], getattr(stock, name)[:steps])
+        assert not getattr(buffer, name)[steps:].any()
+
+
+@pytest.mark.parametrize(
+    ("statement", "remedy"),
+    [
+        ("b.observations['a'] = 1", "add_rollout"),
+        ("b.next_observations.update(a=1)", "add_rollout"),
+        ("b.observations['a'][0] = 1", "add_rollout"),
+        ("b.observations['a'][0][0] = 1", "add_rollout"),
+        ("b.next_observations['a'][0] += 1", "add_rollout"),
+        ("b.observations = {}", "add_rollout"),
+        ("b.dones[0] = False", "add_rollout"),
+        ("b.timeouts[0] = True", "end_episodes"),
+        ("b.rewards.reshape(-1)[0] = 1", "edit"),
+        ("b.rewards[0] = np.nan", "finite"),
+        ("np.copyto(b.rewards[:1], 1)", "read-only"),
+        ("b.rewards[:2].sort()", "read-only"),
+    ],
+)
+def test_no_other_write_passes_in_silence(statement, remedy):
+    buffer = make(space=spaces.Dict(a=LINE))
+    buffer.add({"a": [[0]]}, {"a": [[0]]}, 0, 0, False)
+    before = everything(buffer)
+    with pytest.raises((ValueError, AttributeError), match=remedy):
+        exec(statement, {"b": buffer, "np": np})
+    assert_same(everything(buffer), before)
+
+
+def test_setting_dones_truncates_just_those_steps():
+    buffer = make(20, 2, n_steps=9, gamma=1)
+    for t in range(4):
+        add(buffer, t, 1, done=t == 0)
+    buffer.dones[[0, 1, 3, 7], [0, 0, 1, 0]] = True
+    add(buffer, 4, 1)
+    buffer.save(file := io.BytesIO())
+    for one in (buffer, buffer.load(io.BytesIO(file.getvalue()), "cpu")):
+        assert everything(one).rewards.reshape(5, 2).T.tolist() == [[1, 1, 3, 2, 1], [1, 3, 2, 1, 1]]
+        assert flat(everything(one).dones) == [1, 1] + [0] * 8
+
+
+def test_conversions_give_copies_and_fetch_once(monkeypatch):
+    stock, buffer = pair(9)
+    fetches, fetch = [], type(buffer.rewards).read_slots
+    monkeypatch.setattr(type(buffer.rewards), "read_slots", lambda *args: fetches.append(1) or fetch(*args))
+    for convert in (np.array, np.asarray, th.as_tensor, th.tensor):
+        converted = convert(buffer.rewards)
+        assert_same(converted, stock.rewards)
+        converted[:] = 0
+    assert len(fetches) == 4
+    assert b"sb3_per" not in pickle.dumps((buffer.rewards[:2], buffer.rewards[:2].copy(), buffer.rewards * 2))
+
+
+class Bonus(SumTreeReplayBuffer):
+    def _get_samples(self, batch_inds, env=None):
+        self.rows, batch = batch_inds, super()._get_samples(batch_inds, env)
+        return batch._replace(rewards=batch.rewards + 100)
+
+
+def test_sample_goes_through_an_override_with_the_drawn_rows():
+    plain, buffer = (make(8, 2, cls=cls, **EXACT) for cls in (SumTreeReplayBuffer, Bonus))
+    for one in (plain, buffer):
+        for t in range(7):
+            add(one, t, 1, errors=[1, 1 + t])
+    expected, batch = plain.sample(50), buffer.sample(50)
+    assert_same(batch, expected._replace(rewards=th.full((50, 1), 101.0)))
+    assert_same(buffer.observations[buffer.rows, batch.indices % 2], batch.observations)
+    with pytest.raises(TypeError, match="override sample"):
+        make(cls=Bonus, streams=["a", "b"])
+
+
+def test_get_samples_takes_a_random_env_of_each_row():
+    buffer = make(8, 2)
+    for t in range(3):
+        add(buffer, t)
+    assert set(flat(buffer._get_samples(np.repeat([0, 2], 30)).observations)) == {0, 2, 1000, 1002}
+    with pytest.raises(IndexError, match="stored rows"):
+        buffer._get_samples(np.array([3]))
