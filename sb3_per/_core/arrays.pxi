@@ -69,6 +69,14 @@ cdef View exactly(object array, object dtype, Py_ssize_t nbytes):
     return view
 
 
+cdef object aligned_zeros(Py_ssize_t count):
+    """Zeroed float64 that start on a cache line."""
+    spare = np.zeros(count + CACHE_LINE // 8)
+    cdef View view = view_of(spare)
+    cdef Py_ssize_t skip = (CACHE_LINE - <size_t>view.data % CACHE_LINE) % CACHE_LINE // 8
+    return spare[skip:skip + count]
+
+
 cdef void* allocate(size_t nbytes) except NULL:
     cdef void* data = malloc(nbytes or 1)
     if data == NULL:

@@ -42,11 +42,8 @@ cdef class Pages:
         self.item_bytes, self.limit, self.arrays = item_bytes, limit, []
 
     cdef inline uint8_t* at(self, Py_ssize_t index) noexcept nogil:
-        return <uint8_t*>(self.origin_for(index) + index * self.item_bytes)
-
-    cdef inline size_t origin_for(self, Py_ssize_t index) noexcept nogil:
         check_bounds(index, self.size)
-        return self.origins[top_bit(<uint32_t>index | (FIRST_PAGE - 1))]
+        return <uint8_t*>(self.origins[top_bit(<uint32_t>index | (FIRST_PAGE - 1))] + index * self.item_bytes)
 
     cdef int reserve(self, Py_ssize_t size) except -1:
         cdef Py_ssize_t stop

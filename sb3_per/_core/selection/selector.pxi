@@ -127,7 +127,7 @@ cdef class Selector:
             group.members.set(slot, 0)
 
     cdef inline void prefetch_update(self, Py_ssize_t slot, double priority) noexcept:
-        prefetch(self.priorities.node(0, slot))
+        prefetch(&self.priorities.nodes[slot])
         if self.rewarded is not None:
             prefetch(self.is_rewarded.at(slot))
         if self.plain.ranking is not None:

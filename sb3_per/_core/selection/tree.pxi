@@ -1,18 +1,15 @@
 # Sum and maximum trees over float64 leaves.
-# Needs: arrays, pages.
+# Needs: arrays.
 
 cdef enum:
     FANOUT = 8  # a node's children fill one cache line
     FANOUT_BITS = 3
     MAX_LEVELS = 13  # enough for 2**32 leaves
     MAX_PENDING = 256
+    MOST_LEAVES_COPIED = 16384
 
 # No sum of 2**32 leaves of this size overflows.
 cdef double LARGEST_LEAF = 1e290
-
-
-cdef inline Py_ssize_t parents_of(Py_ssize_t nodes) noexcept nogil:
-    return (nodes + FANOUT - 1) >> FANOUT_BITS
 
 
 @cython.final
@@ -23,10 +20,10 @@ cdef class Tree:
     only on its leaves: neither on the order of writes nor on how much room it has.
     """
 
-    cdef list owned_levels  # leaves first
-    cdef void* levels[MAX_LEVELS]  # the same, for speed
+    cdef double[::1] nodes  # level by level, leaves first
+    cdef Py_ssize_t starts[MAX_LEVELS]
     cdef int top
-    cdef Py_ssize_t size, limit
+    cdef Py_ssize_t size, room, limit
     cdef bint keeps_maximum
     # Parents of leaves written since the last read: repairing them together overlaps cache misses.
     cdef uint32_t pending[MAX_PENDING]
@@ -34,42 +31,57 @@ cdef class Tree:
 
     def __cinit__(self, Py_ssize_t size=1, bint keeps_maximum=False, Py_ssize_t limit=1):
         """It can grow to `limit` leaves."""
-        self.keeps_maximum, self.limit, self.owned_levels = keeps_maximum, max(size, limit), []
-        if not 1 <= size <= self.limit <= 2**31:
+        if not 1 <= size <= max(size, limit) < 2**32:
             raise ValueError(f"a tree cannot have {size} leaves")
+        self.keeps_maximum, self.limit = keeps_maximum, max(size, limit)
         self.reserve(size)
 
     cdef int reserve(self, Py_ssize_t size) except -1:
-        """Make room for `size` leaves, or fail with nothing changed."""
-        cdef Py_ssize_t width = size, widest = self.limit
-        cdef int top = 0
-        while True:
-            if top == len(self.owned_levels):
-                self.owned_levels.append(Pages(sizeof(double), parents_of(widest) * FANOUT))
-                self.levels[top] = <void*>self.owned_levels[top]
-            (<Pages>self.levels[top]).reserve(parents_of(width) * FANOUT)
-            if top and width == 1:
-                break
-            width, widest, top = parents_of(width), parents_of(widest), top + 1
-        while self.top < top:
-            self.node(self.top + 1, 0)[0] = self.root()
-            self.top += 1
+        """Make room for `size` leaves, or fail with nothing changed.
+
+        A large tree takes all its addresses at once, which the system backs with memory only as they are written.
+        Pages, as in the ring, would slow each step of a descent.
+        """
+        cdef Py_ssize_t doubled = min(max(size, 2 * self.room), self.limit)
+        if size > self.room:
+            try:
+                self.move_to(doubled if size <= MOST_LEAVES_COPIED else self.limit)
+            except MemoryError:  # the limit is beyond this system, and may never be reached
+                self.move_to(doubled)
         self.size = max(self.size, size)
         return 0
 
-    cdef inline double* node(self, int level, Py_ssize_t number) noexcept nogil:
-        return <double*>((<Pages>self.levels[level]).origin_for(number) + number * sizeof(double))
+    cdef int move_to(self, Py_ssize_t room) except -1:
+        cdef Py_ssize_t starts[MAX_LEVELS]
+        cdef Py_ssize_t width = room, slot, kept = self.size
+        cdef int top = 0
+        cdef double[::1] nodes
+        starts[0] = 0
+        while top == 0 or width > 1:
+            width = (width + FANOUT - 1) >> FANOUT_BITS
+            starts[top + 1] = starts[top] + width * FANOUT
+            top += 1
+        nodes = aligned_zeros(starts[top] + 1)
+        if kept:
+            nodes, self.nodes = self.nodes, nodes
+        else:
+            self.nodes = nodes
+        memcpy(self.starts, starts, sizeof(starts))
+        self.top, self.room, self.n_pending = top, room, 0
+        for slot in range(kept):
+            self.set(slot, nodes[slot])
+        return 0
 
     cdef inline double get(self, Py_ssize_t slot) noexcept nogil:
-        return self.node(0, slot)[0]
+        return self.nodes[slot]
 
     cdef inline void set(self, Py_ssize_t slot, double value) noexcept nogil:
         cdef uint32_t parent = <uint32_t>(slot >> FANOUT_BITS)
-        self.node(0, slot)[0] = value
+        self.nodes[slot] = value
         if self.n_pending == 0 or self.pending[self.n_pending - 1] != parent:
             if self.n_pending == MAX_PENDING:
                 self.settle()
-            prefetch(self.node(1, parent))
+            prefetch(&self.nodes[self.starts[1] + parent])
             self.pending[self.n_pending] = parent
             self.n_pending += 1
 
@@ -80,25 +92,24 @@ cdef class Tree:
 
     cdef void settle(self) noexcept nogil:
         cdef int level, i, changed, count = self.n_pending
-        cdef Py_ssize_t node
+        cdef Py_ssize_t node, below, here
         cdef double value
-        cdef double* parent
         for level in range(1, self.top + 1):
-            changed = 0
+            below, here, changed = self.starts[level - 1], self.starts[level], 0
             for i in range(count):
                 node = self.pending[i]
-                value, parent = self.combine(self.node(level - 1, node * FANOUT)), self.node(level, node)
+                value = self.combine(&self.nodes[below + node * FANOUT])
                 # An unchanged node, which includes one met twice, leaves its parent alone.
                 self.pending[changed] = <uint32_t>(node >> FANOUT_BITS)
-                changed += value != parent[0]
-                parent[0] = value
+                changed += value != self.nodes[here + node]
+                self.nodes[here + node] = value
             count = changed
         self.n_pending = 0
 
     cdef inline double root(self) noexcept nogil:
         if self.n_pending:
             self.settle()
-        return self.node(self.top, 0)[0]
+        return self.nodes[self.starts[self.top]]
 
     cdef void descend(self, Py_ssize_t count, double* targets, int64_t* slots) noexcept nogil:
         """Find the leaf under each prefix sum, using `targets` up. `root()` must be positive."""
@@ -111,7 +122,7 @@ cdef class Tree:
         before[0] = 0
         for level in range(self.top - 1, -1, -1):
             for i in range(count):
-                children = self.node(level, slots[i] * FANOUT)
+                children = &self.nodes[self.starts[level] + slots[i] * FANOUT]
                 target, running, child = targets[i], 0, 0
                 for c in range(1, FANOUT):
                     running += children[c - 1]
@@ -124,13 +135,10 @@ cdef class Tree:
                 node = slots[i] * FANOUT + child
                 slots[i] = node
                 if level:
-                    prefetch(self.node(level - 1, node * FANOUT))
+                    prefetch(&self.nodes[self.starts[level - 1] + node * FANOUT])
 
     cdef Py_ssize_t nbytes(self) noexcept:
-        cdef Py_ssize_t level, total = sizeof(self.pending)
-        for level in range(self.top + 1):
-            total += (<Pages>self.levels[level]).nbytes()
-        return total
+        return self.size * sizeof(double) * FANOUT // (FANOUT - 1) + sizeof(self.pending)
 
     cdef int check(self, const int64_t[::1] slots) except -1:
         cdef Py_ssize_t i
@@ -143,12 +151,8 @@ cdef class Tree:
         return self.root()
 
     def read(self, const int64_t[::1] slots):
-        cdef View values = blank(slots.shape[0], FLOAT64)
-        cdef Py_ssize_t i
         self.check(slots)
-        for i in range(slots.shape[0]):
-            (<double*>values.data)[i] = self.get(slots[i])
-        return values.array
+        return np.asarray(self.nodes)[slots]
 
     def write(self, const int64_t[::1] slots, const double[::1] values):
         cdef Py_ssize_t i
