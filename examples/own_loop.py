@@ -15,14 +15,16 @@ N_ENVS, WARM_UP = 4, 100
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iterations", type=int, default=10_000, help="each steps all envs and updates once")
-    iterations = parser.parse_args().iterations
+    parser.add_argument("--n-steps", type=int, default=3, help="the length of the returns")
+    args = parser.parse_args()
+    iterations = args.iterations
     th.manual_seed(0)
     rng = np.random.default_rng(0)
 
     envs = gym.wrappers.vector.RecordEpisodeStatistics(gym.make_vec("CartPole-v1", N_ENVS, "sync"), buffer_length=10)
     spaces = envs.single_observation_space, envs.single_action_space
     buffer = PrioritizedReplayBuffer(
-        50_000, *spaces, "cpu", N_ENVS, n_steps=3, gamma=0.99, beta=(0.4, 1.0, iterations), seed=0
+        50_000, *spaces, "cpu", N_ENVS, n_steps=args.n_steps, gamma=0.99, beta=(0.4, 1.0, iterations), seed=0
     )
     linear, relu = th.nn.Linear, th.nn.ReLU()
     online = th.nn.Sequential(linear(4, 128), relu, linear(128, 128), relu, linear(128, 2))
@@ -43,7 +45,8 @@ def main() -> None:
         batch = buffer.sample(64)
         with th.no_grad():
             best = online(batch.next_observations).argmax(1, keepdim=True)
-            future = (1 - batch.dones) * batch.discounts * target(batch.next_observations).gather(1, best)
+            discounts = buffer.gamma if batch.discounts is None else batch.discounts  # None with n_steps=1
+            future = (1 - batch.dones) * discounts * target(batch.next_observations).gather(1, best)
         values, targets = online(batch.observations).gather(1, batch.actions), batch.rewards + future
         optimizer.zero_grad()
         (batch.weights * th.nn.functional.huber_loss(values, targets, reduction="none")).mean().backward()

@@ -14,10 +14,10 @@ STEPS_PER_SECOND = 15
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a model.zip")
+    parser.add_argument("model", type=lambda path: Path(path).expanduser(), help="a model.zip")
     parser.add_argument("--game", default="Pong")
     parser.add_argument("--games", type=int, default=3)
-    parser.add_argument("--gif", type=Path, help="default: play.gif beside the model")
+    parser.add_argument("--gif", type=lambda path: Path(path).expanduser(), help="default: play.gif beside the model")
     parser.add_argument("--gif-seconds", type=float, default=30)
     parser.add_argument("--gif-of", choices=("start", "end"), default="start", help="which part of the game")
     parser.add_argument("--exploration-rate", type=float, default=0.01, help="keeps the agent from getting stuck")

@@ -112,7 +112,7 @@ def parse_arguments() -> argparse.Namespace:
     for name, value in (DATA_EFFICIENT if args.data_efficient else PUBLISHED).items():
         if getattr(args, name) is None:
             setattr(args, name, value)
-    args.directory = args.directory or Path("runs", args.game)
+    args.directory = (args.directory or Path("runs", args.game)).expanduser()
     return args
 
 
@@ -187,6 +187,7 @@ def main() -> None:
         deterministic=False,  # a greedy agent can get stuck until the game's time limit
     )
     saving = AtomicCheckpointCallback(max(args.checkpoint_every // args.n_envs, 1), checkpoints)
+    saving.n_calls = evaluation.n_calls = model.num_timesteps // args.n_envs  # a resumed run keeps to their steps
     interval = 0.2 if sys.stderr.isatty() else 30
     try:
         with tqdm(

@@ -23,10 +23,8 @@ if _typing.TYPE_CHECKING:
     from sb3_per._registry import get_algorithm_class as get_algorithm_class, get_buffer_class as get_buffer_class
     from sb3_per._sum_tree import SumTree as SumTree
     from sb3_per._training.callback import PrioritizedReplayCallback as PrioritizedReplayCallback
-    from sb3_per._training.checkpoints import (
-        AtomicCheckpointCallback as AtomicCheckpointCallback,
-        load_checkpoint as load_checkpoint,
-    )
+    from sb3_per._training.checkpoints.callback import AtomicCheckpointCallback as AtomicCheckpointCallback
+    from sb3_per._training.checkpoints.contents import load_checkpoint as load_checkpoint
 
 __version__ = "0.1.0"
 
@@ -46,7 +44,8 @@ _EXPORTS = {
     "_policies.dueling": ("DuelingCnnPolicy", "DuelingMlpPolicy", "DuelingMultiInputPolicy"),
     "_registry": ("get_algorithm_class", "get_buffer_class"),
     "_sum_tree": ("SumTree",),
-    "_training.checkpoints": ("AtomicCheckpointCallback", "load_checkpoint"),
+    "_training.checkpoints.callback": ("AtomicCheckpointCallback",),
+    "_training.checkpoints.contents": ("load_checkpoint",),
     "_training.callback": ("PrioritizedReplayCallback",),
 }
 # Saved files name these as ``sb3_per.X`` too, but they are no part of the interface.

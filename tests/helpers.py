@@ -10,8 +10,10 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from scipy.stats import chisquare
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_per import SumTreeReplayBuffer
+from sb3_per import PrioritizedDQN, SumTreeReplayBuffer
 
 ROOT = Path(__file__).parents[1]
 LINE = spaces.Box(-np.inf, np.inf, (1,), np.float32)
@@ -134,6 +136,22 @@ class Noise(gym.Env):
         ending = self.np_random.random()
         info = {"mask": self.np_random.integers(2, size=3, dtype=np.int8)}
         return self.observation_space.sample(), self.np_random.normal(), ending < 0.1, ending > 0.9, info
+
+
+class Every(BaseCallback):
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def _on_step(self):
+        return self.action(self.num_timesteps) is not False
+
+
+def dqn(env="CartPole-v1", cls=PrioritizedDQN, **settings):
+    defaults = {"learning_starts": 20, "seed": 0, "device": "cpu"} | (
+        {"exploration_fraction": 1} if issubclass(cls, DQN) else {}
+    )
+    return cls("MlpPolicy", env, **defaults | settings)
 
 
 def python(source, *arguments, **popen):

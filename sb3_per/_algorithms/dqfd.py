@@ -142,7 +142,7 @@ class DQfD(PrioritizedDQN):
         return (
             super().compute_loss(batch, q_values, targets[:, :1])
             + self.n_step_weight * super().compute_loss(batch, q_values, targets[:, 1:])
-            + self.margin_weight * shortfall * th.as_tensor(is_demonstration[:, None], device=q_values.device)
+            + self.margin_weight * shortfall.where(th.as_tensor(is_demonstration[:, None], device=q_values.device), 0)
         )
 
     def compute_priority(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:

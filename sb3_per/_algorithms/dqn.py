@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import gymnasium as gym
+import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -14,7 +16,7 @@ from torch.nn import functional
 
 from sb3_per._algorithms import speedups
 from sb3_per._algorithms.files import DQNFiles
-from sb3_per._buffers.batches import ReplaySamples
+from sb3_per._buffers.batches import ReplaySamples, check_has_weights
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold, store_of
 from sb3_per._training import logs
 from sb3_per._util import checks
@@ -96,7 +98,8 @@ class PrioritizedDQN(DQNFiles):
         if self.priority_signal == "td":
             return targets - q_values.gather(1, batch.actions.long())
         irreducible = loss(batch, self.q_net_target(batch.observations), targets)
-        return (loss(batch, q_values, targets) - irreducible).clamp(min=0)
+        losses = loss(batch, q_values, targets)
+        return (losses - irreducible).clamp(min=0).masked_fill(losses.isinf(), 0)
 
     def _batch_loss(self, batch: ReplaySamples, row_losses: th.Tensor) -> th.Tensor:
         if row_losses.numel() != len(batch.rewards):
@@ -136,6 +139,7 @@ class PrioritizedDQN(DQNFiles):
         for _ in range(gradient_steps):
             batch = buffer.sample(batch_size, env=self._vec_normalize_env, **sampling)
             if is_ours:
+                check_has_weights(batch, buffer)
                 batch = speedups.channels_last(batch, self.q_net.features_extractor)
             total_loss += self._gradient_step(batch, parameters, feeds_back)
             self._n_updates += 1
@@ -158,9 +162,11 @@ class PrioritizedDQN(DQNFiles):
             speedups.clip_gradients(parameters, self.max_grad_norm)
             if feeds_back:
                 # One read from the device serves the priorities and the log. It comes before the optimiser's
-                # step so that an error that is not finite stops training with the network intact.
+                # step so that an error of NaN stops training with the network intact.
                 errors = self.compute_priority(batch, q_values, targets)
                 values = checks.numeric_array("errors", th.cat((errors.reshape(-1), loss.reshape(1))))
+                if math.isinf(values[-1]):  # an infinite value marks a forbidden action, and teaches nothing
+                    values[:-1][np.isinf(values[:-1])] = 0
                 cast(SumTreeReplayBuffer, self.replay_buffer).update_priorities(batch.indices, values[:-1])
         self.policy.optimizer.step()
         return float(values[-1]) if feeds_back else loss.item()

@@ -19,11 +19,16 @@ from sb3_per._algorithms.setup import DQNSetup
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, with_n_envs
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._store.files.container import SIGNATURE
-from sb3_per._training import handover
+from sb3_per._training import generators, handover
+from sb3_per._util import checks
 from sb3_per._util.atomic import replacing
 from sb3_per._util.warn import warn
 
 _Model = TypeVar("_Model", bound="DQNFiles")
+
+
+def _expanded(path: Any) -> Any:
+    return checks.path("path", path) if isinstance(path, (str, Path)) else path
 
 
 class DQNFiles(DQNSetup):
@@ -37,9 +42,23 @@ class DQNFiles(DQNSetup):
         *args: Any,
         **kwargs: Any,
     ) -> _Model:
-        """As in SB3. A stock DQN's file loads too, and then trains with priorities."""
+        """As in SB3, but a seeded run's generators do not start again. A stock DQN's file loads too."""
         overridden = {*kwargs, *(custom_objects or ())}
-        return super().load(path, env, device, custom_objects, *args, _overridden_by_load=overridden, **kwargs)
+        model = super().load(
+            _expanded(path), env, device, custom_objects, *args, _overridden_by_load=overridden, **kwargs
+        )
+        if model.seed is not None and model.num_timesteps:
+            generators.move_on(model)
+        return model
+
+    def save(self, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
+        """As in SB3."""
+        super().save(_expanded(path), *args, **kwargs)
+
+    def set_parameters(self, load_path_or_dict: Any, *args: Any, **kwargs: Any) -> None:
+        """As in SB3."""
+        super().set_parameters(_expanded(load_path_or_dict), *args, **kwargs)
+        self._tune_optimizer()
 
     def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
         """As in SB3, but an interrupted save leaves the previous file whole."""
@@ -70,7 +89,7 @@ class DQNFiles(DQNSetup):
             self.replay_buffer = loaded
 
     def _read_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool) -> ReplayBuffer:
-        file = open_path(path, "r", suffix="pkl")
+        file = open_path(_expanded(path), "r", suffix="pkl")
         with file if file is not path else contextlib.nullcontext():
             start, signature = file.tell(), file.read(len(SIGNATURE))
             file.seek(start)

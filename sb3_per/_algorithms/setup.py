@@ -40,9 +40,12 @@ class DQNSetup(DQN, handover.PrioritizesItself):
             temporary["policy_class"] = with_dueling_option(self.policy_class)
         with temporarily(self, **temporary):
             super()._setup_model()
-        if not {"optimizer_class", "optimizer_kwargs"} & self.policy_kwargs.keys():
-            self.policy.optimizer = speedups.fused(self.policy.optimizer, self.device)
+        self._tune_optimizer()
         self._sb3_per_format = 1
+
+    def _tune_optimizer(self) -> None:
+        if not {"optimizer_class", "optimizer_kwargs"} & self.policy_kwargs.keys():
+            speedups.fuse_where_possible(self.policy.optimizer, self.device)
 
     def _choose_buffer_class(self) -> None:
         if isinstance(self.replay_buffer_class, str):

@@ -8,12 +8,13 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from sb3_per._buffers.batches import ReplaySamples
 
 
-def fused(optimizer: th.optim.Optimizer, device: th.device) -> th.optim.Optimizer:
-    """A new Adam as one kernel, where torch has that."""
-    is_offered = device.type == "cuda" or (device.type == "cpu" and th.__version__ >= "2.4")
-    if type(optimizer) is not th.optim.Adam or not is_offered:
-        return optimizer
-    return th.optim.Adam([{**group, "fused": True} for group in optimizer.param_groups], fused=True)
+def fuse_where_possible(optimizer: th.optim.Optimizer, device: th.device) -> None:
+    """Run Adam as one kernel where torch has that, whatever the file that its state came from says."""
+    if type(optimizer) is th.optim.Adam:
+        state = optimizer.state_dict()
+        for group in state["param_groups"]:
+            group["fused"] = device.type == "cuda" or (device.type == "cpu" and th.__version__ >= "2.4") or None
+        optimizer.load_state_dict(state)  # which puts the step counts where that kernel needs them
 
 
 def clip_gradients(parameters: list[th.Tensor], max_norm: float) -> None:

@@ -76,6 +76,14 @@ class SequenceSamples(NamedTuple):
     streams: np.ndarray
 
 
+def check_has_weights(batch: object, buffer: object) -> None:
+    if not (hasattr(batch, "weights") and hasattr(batch, "indices")):
+        raise TypeError(
+            f"{type(buffer).__name__}.sample() returned a {type(batch).__name__}, which has no weights or indices. "
+            "Take the batch that super() gives, and return batch._replace(rewards=..., ...)"
+        )
+
+
 def as_transitions(arrays: Arrays, env: VecNormalize | None, tensor: ToTensor) -> ReplaySamples:
     obs, actions, next_obs, dones, rewards, discounts, weights, indices, streams, extras, one_step = arrays
     is_plain = env is None and type(obs) is not dict

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._cli.runs import newest_checkpoint
+from sb3_per._cli.runs import checkpoints_in
 from sb3_per._core import Ending
 from sb3_per._store.files.saved import SavedStore
 from sb3_per._store.store import Fill, Store
-from sb3_per._training.checkpoints import BUFFER
+from sb3_per._training.checkpoints.folders import BUFFER, newest_whole
+from sb3_per._util import checks
 from sb3_per._util.memory import readable
 
 _PICKLE_MARK = b"\x80"
@@ -114,9 +115,9 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def inspect(file: str, as_json: bool, plot: str | None) -> None:
-    path = Path(file)
+    path = checks.path("file", file)
     if path.is_dir():
-        path = newest_checkpoint(path) / BUFFER
+        path = (newest_whole(found).folder if (found := checkpoints_in(path)) else path) / BUFFER
     with contextlib.ExitStack() as resources:
         store, saved = _load(path, resources)
         blueprint, classes = saved.blueprint, saved.label.classes
@@ -139,5 +140,5 @@ def inspect(file: str, as_json: bool, plot: str | None) -> None:
         if plot is not None:
             from sb3_per._cli.plot import draw
 
-            draw(store, f"{path.name}: {count:,} transitions", Path(plot))
+            draw(store, f"{path.name}: {count:,} transitions", checks.path("--plot", plot))
     print(json.dumps(report, indent=2) if as_json else _as_text(report))

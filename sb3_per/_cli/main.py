@@ -21,6 +21,7 @@ _ZOO_COMMANDS = {
   --env ID              such as CartPole-v1 (the default) or PongNoFrameskip-v4
   -n STEPS              the length of the whole run
   -f FOLDER             where runs go (default: logs)
+  --run-dir DIR         starts the run there or goes on with it: repeat the command until it exits 0
   --hyperparams K:V ... such as n_steps:3 'replay_buffer_kwargs:dict(compress=True)'
   --conf-file FILE      your own settings
   --save-freq STEPS     checkpoints with the buffer; also at the end, on SIGTERM and on Ctrl-C
@@ -35,6 +36,7 @@ _ZOO_COMMANDS = {
   --algo NAME           per-dqn by default
   --env ID              CartPole-v1 by default
   -f FOLDER             where the runs are (default: logs)
+  --run-dir DIR         the run of train --run-dir, in place of the three above
   -n STEPS              how long to play
   --no-render           only print the returns""",
     ),

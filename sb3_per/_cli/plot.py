@@ -20,7 +20,7 @@ def draw(store: Store, title: str, path: Path) -> None:
     if store.n_transitions == 0:
         raise ValueError("the buffer is empty, so there is nothing to plot")
     figure = require("matplotlib.figure", "plot").Figure(figsize=(12, 8), layout="constrained")
-    figure.suptitle(title)
+    figure.suptitle(title, parse_math=False)
     top, bottom = figure.subfigures(2, 1)
     indices = store.stored_indices()
     priorities = _priorities(store, indices)
@@ -51,10 +51,12 @@ def _draw_ages(ax: Any, store: Store, floor: float) -> None:
     for name in names:
         newest_first = store.stored_indices(name)[::-1]
         priorities = np.maximum(_priorities(store, newest_first[::stride]), floor)
-        ax.scatter(np.arange(0, len(newest_first), stride), priorities, s=5, alpha=0.4, linewidths=0, label=name)
+        ax.scatter(np.arange(0, len(newest_first), stride), priorities, s=5, alpha=0.4, linewidths=0)
     ax.set(yscale="log", title="Age against priority", xlabel="later transitions in the stream", ylabel="priority")
     if 1 < len(names) <= _MOST_COLOURS:
-        ax.legend(markerscale=3)
+        legend = ax.legend(ax.collections, ["name"] * len(names), markerscale=3)
+        for text, name in zip(legend.get_texts(), names, strict=True):  # as a label, "_a" would be hidden
+            text.set(text=name, parse_math=False)
 
 
 def _picture(obs: np.ndarray, depth: int) -> np.ndarray | None:

@@ -99,6 +99,12 @@ class Store:
             counters = [stream.ring.oldest + stream.ring.count for stream in self._core.streams]
             self._start_empty(self._core.rules, self._core.bit_generator, counters)
 
+    def restack_if_empty(self, depth: int) -> None:
+        with self.lock:
+            if self.n_transitions == 0:
+                self.depths, self.options.frame_stack = stack_depths(self.blueprint.observation_space, depth), depth
+                self.reset()
+
     # Adding
 
     def add(

@@ -19,8 +19,9 @@ from sb3_per._util.public import public
 class PrioritizedReplayCallback(BaseCallback):
     """Gives prioritized replay to a stock DQN, QR-DQN, SAC, TD3, DDPG, TQC or CrossQ with one of our buffers.
 
-    At every gradient step it weights the critic's loss and feeds the errors back. It also moves the
-    buffer's schedules and logs its ``stats()``. It does nothing on ``PrioritizedDQN``, which does all that itself.
+    At every gradient step it weights the critic's loss and feeds the errors back. It also gives the buffer the
+    model's ``gamma``, ``n_steps`` and stack depth, moves its schedules and logs its ``stats()``. It does nothing on
+    ``PrioritizedDQN``, which does all that itself.
 
     :param verbose: as for any callback
     """
@@ -44,6 +45,7 @@ class PrioritizedReplayCallback(BaseCallback):
         training = WeightedTraining(self.model)
         buffer = training.check_buffer()
         handover.hand_over(self.model, buffer, self.model.replay_buffer_kwargs)
+        handover.tell_stack_depth(self.model, buffer)
         handover.start_learning(self.model, buffer)
         self._training = training
 

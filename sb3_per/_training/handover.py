@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from gymnasium.wrappers import FrameStackObservation
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStac
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, options_of, store_of
 from sb3_per._store.layout import can_be_stack, subspaces
+from sb3_per._store.options import OPTION_NAMES
 from sb3_per._training.stock.resets import has_reset_its_env
 from sb3_per._util.warn import warn
 
@@ -41,7 +42,9 @@ def hand_over(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer, keywords: 
     if store_of(buffer).is_newly_loaded:
         settings |= function_schedules(keywords)
         store_of(buffer).is_newly_loaded = False
-        _warn_about_differences(model, buffer, keywords, ignored={*settings, "seed"})
+        _warn_about_differences(
+            model, buffer, keywords, ignored={*settings, "seed", *{"frame_stack"} - keywords.keys()}
+        )
     for name, value in settings.items():
         setattr(buffer, name, value)
 
@@ -52,8 +55,8 @@ def _warn_about_differences(
     cls = model.replay_buffer_class
     if cls is None or not issubclass(cls, SumTreeReplayBuffer):
         return
-    wanted = {"handle_timeout_termination": True, **keywords}
-    timeouts = wanted.pop("handle_timeout_termination")
+    timeouts = keywords.get("handle_timeout_termination", True)
+    wanted = {name: value for name, value in keywords.items() if name in OPTION_NAMES}  # the rest are a subclass's
     wanted = {**options_of(cls, wanted, buffer.n_envs).keywords(), "handle_timeout_termination": timeouts}
     kept = {**store_of(buffer).options.keywords(), "handle_timeout_termination": buffer.handle_timeout_termination}
     if abs(model.buffer_size - store_of(buffer).blueprint.buffer_size) > max(
@@ -81,6 +84,14 @@ def start_learning(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer) -> No
             f"Training resumes at step {model.num_timesteps:,}, past learning_starts, with an empty replay buffer, so "
             "it will overfit the first few steps. Call load_replay_buffer() first, or use load_checkpoint()."
         )
+
+
+def tell_stack_depth(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer) -> None:
+    """For a stock model, which has built its buffer without it."""
+    store, depth = store_of(buffer), stack_depth(cast(VecEnv, model.env))
+    is_default = store.options.frame_stack == options_of(type(buffer), {}, 1).frame_stack
+    if depth > 1 and is_default and "frame_stack" not in model.replay_buffer_kwargs:
+        store.restack_if_empty(depth)
 
 
 def stack_depth(env: VecEnv) -> int:

@@ -11,8 +11,13 @@ _LOG_PREFIX = "replay/"
 
 def log_stats(logger: Logger, buffer: SumTreeReplayBuffer) -> None:
     for name, value in buffer.stats().items():
+        key = _LOG_PREFIX + name.replace("\r", "\\r").replace("\n", "\\n")
         # There may be hundreds of streams, and SB3's table fails on long names that begin alike.
-        logger.record(_LOG_PREFIX + name, value, exclude=("stdout", "log") if "/" in name else None)
+        hidden: tuple[str, ...] = ("stdout", "log") if "/" in name else ()
+        if "," in key or '"' in key:  # SB3 writes the header of its CSV file as it is given
+            logger.record('"{}"'.format(key.replace('"', '""')), value, exclude=(*hidden, "json", "tensorboard"))
+            hidden += ("csv",)
+        logger.record(key, value, exclude=hidden or None)
 
 
 def has_stats(logger: Logger) -> bool:

@@ -1,11 +1,14 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -20,22 +23,6 @@ from sb3_per._cli.main import main
 QUICK = ["--eval-freq", "-1", "--seed", "0", "--verbose", "0", "--device", "cpu"]
 SMALL = ["learning_starts:50", "train_freq:4", "gradient_steps:1", "batch_size:8"]
 COMMAND = "import sys; from sb3_per._cli.main import main; sys.exit(main())"
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        try:
-            returned = main([*map(str, arguments)])
-        except SystemExit as stop:
-            returned = stop.code
-        output = capsys.readouterr()
-        assert returned == status, output.err
-        return output.err if status else output.out
-
-    return run
 
 
 def newest_buffer(folder):
@@ -127,7 +114,99 @@ def test_dqfd_from_a_prepared_model(run, tmp_path):
 def test_optimize(run):
     output = run("train", "--optimize", "--n-trials", 2, "-n", 100, "--sampler", "random", "--no-optim-plots", *QUICK)
     assert "Number of finished trials:  2" in output
-    assert "    n_steps: " in output
+    assert all(f"    {name}: " in output for name in ("n_steps", "alpha", "prioritization"))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_search_keeps_the_other_keywords_and_its_trials_can_be_trained(run, tmp_path, monkeypatch):
+    built, learn = [], PrioritizedDQN.learn
+    monkeypatch.setattr(
+        PrioritizedDQN, "learn", lambda self, *args, **more: built.append(self) or learn(self, *args, **more)
+    )
+    flags = ("-n", 20, "--storage", "study.log", "--study-name", "s", *QUICK, "--conf-file", "mine.yml")
+    (tmp_path / "mine.yml").write_text(
+        "default: {n_timesteps: 9, policy: MlpPolicy, policy_kwargs: dict(dueling=True), "
+        "replay_buffer_kwargs: {alpha: 0.5, compress: true}}"
+    )
+    run("train", "--optimize", "--n-trials", 4, "--sampler", "random", "--no-optim-plots", *flags)
+    run("train", "--trial-id", 0, *flags)
+    assert all(model.policy_kwargs["dueling"] and model.replay_buffer_kwargs["compress"] for model in built)
+    assert len({model.replay_buffer.alpha for model in built}) == 4
+    assert any("beta" in model.replay_buffer_kwargs for model in built)
+    assert (built[-1].replay_buffer_kwargs, built[-1].policy_kwargs) == (
+        built[0].replay_buffer_kwargs,
+        built[0].policy_kwargs,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("conf.YML", "CartPole-v1: {%s, learning_rate: 0.0005}", None),
+        ("a.yml", "CartPole-v1: {%s, learning_rate: '0.0005', batch_size: '8'}", None),
+        ("a.yaml", "\ufeffCartPole-v1: {%s, learning_rate: 5e-4}\r\n", None),
+        ("a.yml", "CartPole-v1:\n  <<: {%s}\n  learning_rate: 0,0005", "in a.yml, learning_rate is '0,0005'"),
+        ("a.yml", "CartPole-v1:\n  <<: {%s}\n  buffer_size: 10,000", "in a.yml, buffer_size is '10,000'"),
+        ("a.yml", "CartPole-v1: {%s, learning_rate: linear}", "in a.yml, learning_rate is 'linear'"),
+        (
+            "a.yml",
+            "cartpole-v1: {}\ndefault: {%s}",
+            "a.yml has no settings for CartPole-v1 under the key 'cartpole-v1'",
+        ),
+        ("a.yml", "CartPole-v1:\ndefault: {%s}", "indent"),
+    ],
+)
+def test_settings_as_users_type_them(run, tmp_path, name, text, message):
+    (tmp_path / name).write_text(text % "n_timesteps: 4, policy: MlpPolicy", "utf-8")
+    if message is None:
+        run("train", "--conf-file", name, *QUICK)
+        assert PrioritizedDQN.load("logs/per-dqn/CartPole-v1_1/CartPole-v1.zip").lr_schedule(1) == 0.0005
+    else:
+        assert message in run("train", "--conf-file", name, *QUICK, status=1)
+
+
+@pytest.mark.filterwarnings("default:Using an older checkpoint")
+def test_a_copy_of_an_early_model_resumes_from_that_model(run, tmp_path):
+    flags, first = (*QUICK, "--save-freq", 20, "--hyperparams", *SMALL), tmp_path / "logs/per-dqn/CartPole-v1_1"
+    run("train", "-n", 80, *flags)
+    shutil.copy(first / "rl_model_20_steps.zip", first / "good.zip")
+    assert "Resuming at step 20 with 0 transitions" in run("train", "-i", first / "good.zip", "-n", 24, *flags)
+    shutil.copy(first / "rl_model_60_steps.zip", first / "good.zip")
+    assert "Resuming at step 60 with 60 transitions" in run("train", "-i", first / "good.zip", "-n", 64, *flags)
+    (max(first.glob("checkpoints/*")) / "algorithm.pkl").unlink()
+    output = run("train", "-i", first, "-n", 64, *flags)
+    assert "Resuming at step 60 with 60" in output
+    assert "sb3-per: warning: Using an older checkpoint" in output
+
+
+@posix_only
+def test_ctrl_c_saves_the_model_and_exits_with_130(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(PrioritizedDQN, "train", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    run("train", *QUICK, "--hyperparams", *SMALL, status=130)
+    assert PrioritizedDQN.load(tmp_path / "logs/per-dqn/CartPole-v1_1/CartPole-v1.zip").num_timesteps == 52
+    run("train", "--optimize", "--n-trials", 2, "--sampler", "random", *QUICK, "--hyperparams", *SMALL, status=130)
+
+
+def test_enjoy_builds_no_training_buffer(run, tmp_path):
+    run("train", "-n", 4, *QUICK, "--hyperparams", "buffer_size:10**6", "replay_buffer_kwargs:dict(directory='work')")
+    shutil.rmtree(tmp_path / "work")
+    assert "Episode Reward" in run("enjoy", "--no-render", "-n", 500)
+    assert not (tmp_path / "work").exists()
+
+
+def test_n_steps_reaches_the_buffer_through_the_callback_without_a_word(run, tmp_path):
+    flags = ("--algo", "sac", "--env", "Pendulum-v1", "--conf-file", ROOT / "examples" / "prioritized_sac.yml")
+    run("train", *flags, "-n", 4, "--save-freq", 99, *QUICK, "--hyperparams", "n_steps:20")
+    assert newest_buffer(tmp_path / "logs" / "sac" / "Pendulum-v1_1").n_steps == 20
+
+
+def test_inspect_plots_names_as_text(run):
+    buffer = make(streams=["$a_b_c$", "_b"])
+    add(buffer, 0, stream="_b")
+    buffer.save("$x_y_z$")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        run("inspect", "$x_y_z$", "--plot", "out.svg")
+    assert all(f">{text}" in Path("out.svg").read_text() for text in ("$a_b_c$", "_b", "$x_y_z$"))
 
 
 @pytest.mark.parametrize(

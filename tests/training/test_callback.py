@@ -8,13 +8,21 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from helpers import Noise, assert_same, flat, record_batches, stuck
+from rl_zoo3.callbacks import ParallelTrainCallback
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack
 from torch.nn import functional
 
-from sb3_per import PrioritizedDQN, PrioritizedReplayBuffer, PrioritizedReplayCallback
+from sb3_per import (
+    FrameStackReplayBuffer,
+    PrioritizedDQN,
+    PrioritizedReplayBuffer,
+    PrioritizedReplayCallback,
+    SumTreeReplayBuffer,
+)
 
 ALGORITHMS = [DQN, QRDQN, SAC, TD3, DDPG, TQC, CrossQ]
 BATCH = 12  # no power of two, so that a change in rounding shows
@@ -92,9 +100,8 @@ def test_against_a_weighted_mean_written_by_hand(cls, prioritization, monkeypatc
     priorities = ours.replay_buffer.get_priorities(np.arange(60))
     assert priorities == pytest.approx(buffer.get_priorities(np.arange(60)), abs=1e-3)
     assert priorities.max() > 1.5  # beyond where a Huber loss's gradient is clipped
-    if cls not in (QRDQN, TQC):
-        name = "train/loss" if cls is DQN else "train/critic_loss"
-        assert ours.logger.name_to_value[name] == pytest.approx(reference.logger.name_to_value[name], rel=1e-3)
+    name = "train/loss" if cls in (DQN, QRDQN) else "train/critic_loss"
+    assert ours.logger.name_to_value[name] == pytest.approx(reference.logger.name_to_value[name], rel=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")  # SB3 cannot know of the callback
@@ -221,3 +228,20 @@ def test_it_does_nothing_on_prioritized_dqn():
         for one in (PrioritizedReplayCallback(), None)
     ]
     assert_same(*states)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_zoos_parallel_training_is_refused_in_either_order(order):
+    model = model_of(SAC)
+    with pytest.raises(TypeError, match="has been replaced"):
+        model.learn(60, [PrioritizedReplayCallback(), ParallelTrainCallback()][::order])
+    assert model.num_timesteps == 0
+
+
+@pytest.mark.parametrize(
+    ("cls", "depth"), [(SumTreeReplayBuffer, 1), (SumTreeReplayBuffer, 3), (FrameStackReplayBuffer, 3)]
+)
+def test_it_finds_the_stack_depth(cls, depth):
+    env = VecFrameStack(make_vec_env(lambda: Noise(spaces.Box(-1, 1, (400,)), spaces.Box(-1, 1, (1,)))), depth)
+    model = SAC("MlpPolicy", env, buffer_size=300, learning_starts=999, replay_buffer_class=cls)
+    assert model.learn(300, PrioritizedReplayCallback()).replay_buffer.nbytes < 300 * 1600 * 2

@@ -1,12 +1,15 @@
+import functools
 import os
+import shutil
 import signal
 import time
 
 import gymnasium as gym
+import numpy as np
 import pytest
-from helpers import assert_same, everything, posix_only, python
+from helpers import ROOT, Every, assert_same, dqn, everything, linux_only, posix_only, python
 from stable_baselines3 import DQN, SAC
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -17,21 +20,6 @@ from sb3_per import (
     PrioritizedReplayCallback,
     load_checkpoint,
 )
-
-
-class Every(BaseCallback):
-    def __init__(self, action):
-        super().__init__()
-        self.action = action
-
-    def _on_step(self):
-        return self.action(self.num_timesteps) is not False
-
-
-def dqn(env="CartPole-v1", **settings):
-    return PrioritizedDQN(
-        "MlpPolicy", env, learning_starts=20, exploration_fraction=1, seed=0, device="cpu", **settings
-    )
 
 
 def test_a_run_goes_on_with_its_steps_exploration_and_schedules(tmp_path):
@@ -64,12 +52,174 @@ def test_stock_sac_with_vec_normalize_and_other_n_envs(tmp_path, wrapped):
     assert resumed.learn(9, PrioritizedReplayCallback(), reset_num_timesteps=False).replay_buffer.n_transitions == 119
 
 
-@pytest.mark.parametrize("name", ["model.zip", "replay_buffer.sb3per"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, name):
+FILES = ["model.zip", "replay_buffer.sb3per", "algorithm.pkl", "vecnormalize.pkl", "state.pkl", "manifest.json"]
+
+
+def normalized():
+    return VecNormalize(make_vec_env("CartPole-v1"))
+
+
+def flip_a_bit(path, at=0.5):
+    data = bytearray(path.read_bytes())
+    data[int(at * (len(data) - 1))] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_any_damaged_or_missing_file_gives_way_to_the_checkpoint_before(tmp_path, name):
+    dqn(normalized()).learn(60, AtomicCheckpointCallback(40, tmp_path))
+    path = tmp_path / "checkpoint-000002-60-steps" / name
+    whole = path.read_bytes()
+    assert sorted(os.listdir(path.parent)) == sorted(FILES)
+    flips = [functools.partial(flip_a_bit, at=at) for at in np.linspace(0, 1, 7)]
+    for damage in (*flips, lambda path: os.truncate(path, 20), os.remove):
+        path.write_bytes(whole)
+        damage(path)
+        with pytest.warns(UserWarning, match=f"older checkpoint.*{name}"):
+            resumed = load_checkpoint(tmp_path, normalized())
+        assert resumed.num_timesteps == 40
+    resumed.learn(4, AtomicCheckpointCallback(99, tmp_path), reset_num_timesteps=False)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-000001-40-steps", "checkpoint-000003-44-steps"]
+
+
+def test_without_a_whole_checkpoint_the_manuals_script_stops_and_deletes_nothing(tmp_path):
     dqn().learn(60, AtomicCheckpointCallback(40, tmp_path))
-    os.truncate(tmp_path / "checkpoint-000002-60-steps" / name, 100)
-    with pytest.warns(UserWarning, match="older checkpoint"):
-        assert load_checkpoint(tmp_path, gym.make("CartPole-v1")).num_timesteps == 40
+    for path in tmp_path.glob("*/replay_buffer.sb3per"):
+        path.unlink()
+    with pytest.raises(ValueError, match=r"no checkpoint is whole.*replay_buffer"):
+        load_checkpoint(tmp_path, gym.make("CartPole-v1"))
+
+
+@pytest.mark.parametrize("env", ["Acrobot-v1", "CartPole-v1"])
+@pytest.mark.parametrize("released", [False, True])
+def test_another_runs_directory_is_refused_at_the_start(tmp_path, env, released):
+    if released:
+        shutil.copytree(ROOT / "tests/data/version-1/dqn-checkpoints", tmp_path, dirs_exist_ok=True)
+    else:
+        dqn().learn(60, AtomicCheckpointCallback(40, tmp_path))
+    before, other = os.listdir(tmp_path), dqn(env)
+    if env == "Acrobot-v1":
+        other.learn(8, AtomicCheckpointCallback(99, tmp_path.with_name(f"{tmp_path.name}-other")))
+    with pytest.raises(ValueError, match="another run"):
+        other.learn(60, AtomicCheckpointCallback(4, tmp_path))
+    assert (os.listdir(tmp_path), other.num_timesteps) == (before, 0)
+
+
+def test_the_same_run_may_start_again_or_go_back(tmp_path):
+    dqn().learn(40, AtomicCheckpointCallback(99, tmp_path)).learn(8, AtomicCheckpointCallback(99, tmp_path))
+    assert load_checkpoint(tmp_path, gym.make("CartPole-v1")).num_timesteps == 8
+    older = load_checkpoint(tmp_path / "checkpoint-000001-40-steps", gym.make("CartPole-v1"))
+    older.learn(4, AtomicCheckpointCallback(99, tmp_path), reset_num_timesteps=False)
+    assert load_checkpoint(tmp_path, gym.make("CartPole-v1")).num_timesteps == 44
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
+def test_a_model_that_is_not_finite_is_never_saved_over_good_ones(tmp_path, wrap):
+    def spoiled():
+        env = gym.make("CartPole-v1")
+        return gym.wrappers.TransformObservation(
+            env, lambda obs: obs * (np.nan if model.num_timesteps > 44 else 1), None
+        )
+
+    model = dqn(wrap(make_vec_env(spoiled)), replay_buffer_kwargs={"prioritization": "uniform"})
+    with pytest.warns(UserWarning, match="no longer finite"):
+        model.learn(200, AtomicCheckpointCallback(20, tmp_path))
+    assert load_checkpoint(tmp_path, wrap(make_vec_env("CartPole-v1"))).num_timesteps == 40
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda saving: EveryNTimesteps(30, saving),
+        lambda saving: EveryNTimesteps(30, CallbackList([saving])),
+        lambda saving: EvalCallback(make_vec_env("CartPole-v1"), CallbackList([saving]), eval_freq=30, verbose=0),
+    ],
+)
+def test_it_saves_as_the_child_of_an_event(tmp_path, nest):
+    dqn().learn(40, nest(AtomicCheckpointCallback(1, tmp_path)))
+    resumed = load_checkpoint(tmp_path, gym.make("CartPole-v1"))
+    assert resumed.num_timesteps == resumed.replay_buffer.n_transitions == 29
+
+
+@linux_only
+def test_a_directory_that_takes_no_files_is_found_at_the_start():
+    model = dqn()
+    with pytest.raises(OSError, match="cannot write checkpoints"):
+        model.learn(40, AtomicCheckpointCallback(20, "/sys/kernel"))  # read-only even for root
+    assert model.num_timesteps == 0
+
+
+def test_what_killed_saves_left_goes_whatever_their_process_id(tmp_path):
+    for name in (f"{os.getpid()}-0badcafe", "1-0badcafe", "0123456789ab"):
+        (tmp_path / f".checkpoint.{name}.partial" / "new").mkdir(parents=True)
+    dqn().learn(4, AtomicCheckpointCallback(99, tmp_path))
+    assert os.listdir(tmp_path) == ["checkpoint-000001-4-steps"]
+
+
+def test_a_failed_pruning_only_warns(tmp_path, monkeypatch):
+    def replace(source, target, replace=os.replace):
+        if source.name.startswith("checkpoint-"):
+            raise PermissionError("in use")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr("sb3_per._util.atomic._WAITS", ())
+    with pytest.warns(UserWarning, match="could not be deleted"):
+        dqn().learn(8, AtomicCheckpointCallback(4, tmp_path, keep=1))
+    assert len(os.listdir(tmp_path)) == 2
+
+
+class Decorated(PrioritizedDQN):
+    def decorate(store):
+        def wrapper(self, *args):
+            store(self, *args)
+            if self.num_timesteps == 10:
+                signal.raise_signal(signal.SIGINT)
+
+        def before(self, *args):
+            if self.num_timesteps == 10 and self.is_early:
+                signal.raise_signal(signal.SIGINT)
+                return store(self, *args)
+            return wrapper(self, *args)
+
+        return before
+
+    _store_transition = decorate(PrioritizedDQN._store_transition)
+
+
+@posix_only
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_signal_at_an_unknown_moment_waits_for_a_known_one(tmp_path, is_early):
+    model = dqn(cls=Decorated)
+    model.is_early = is_early
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(99, AtomicCheckpointCallback(999, tmp_path))
+    resumed = load_checkpoint(tmp_path, gym.make("CartPole-v1"))
+    assert resumed.num_timesteps == resumed.replay_buffer.n_transitions == 10
+
+
+@posix_only
+def test_a_signal_while_the_stock_train_is_armed(tmp_path):
+    class Interrupting(BaseCallback):
+        def _on_step(self):
+            return True
+
+        def _on_training_start(self):
+            arm = self.locals["callback"].on_rollout_end
+
+            def on_rollout_end():
+                arm()
+                if "train" in vars(self.model):
+                    signal.raise_signal(signal.SIGINT)
+
+            self.locals["callback"].on_rollout_end = on_rollout_end
+
+    callbacks = [PrioritizedReplayCallback(), AtomicCheckpointCallback(999, tmp_path), Interrupting()]
+    with pytest.raises(KeyboardInterrupt):
+        dqn(cls=DQN, replay_buffer_class=PrioritizedReplayBuffer).learn(99, callbacks)
+    resumed = load_checkpoint(tmp_path, gym.make("CartPole-v1"))
+    assert (resumed.num_timesteps, "train" in vars(resumed)) == (24, False)
 
 
 def test_clear_errors(tmp_path):

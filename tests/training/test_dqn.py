@@ -6,6 +6,7 @@ import warnings
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch as th
 from gymnasium import spaces
@@ -17,7 +18,8 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.logger import configure
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 from stable_baselines3.dqn.policies import DQNPolicy
 
 import sb3_per
@@ -396,3 +398,84 @@ def test_training_on_cuda_and_resuming_on_the_cpu(tmp_path):
     resumed = PrioritizedDQN.load(tmp_path / "model", Noise(PICTURE), "cpu")
     resumed.load_replay_buffer(tmp_path / "buffer")
     assert resumed.learn(20, reset_num_timesteps=False).replay_buffer.sample(1).weights.device.type == "cpu"
+
+
+class Forbidding(DQNPolicy):
+    """Fills the value of the last action with minus infinity."""
+
+    def make_q_net(self):
+        network = super().make_q_net()
+        network.register_forward_hook(lambda _, __, values: values.masked_fill(th.arange(3) == 2, -th.inf))
+        return network
+
+
+@pytest.mark.parametrize(
+    ("cls", "settings", "floor"),
+    [
+        (PrioritizedDQN, {}, 1e-6),
+        (PrioritizedDQN, {"priority_signal": "reducible"}, 0.01),
+        (DQN, {"replay_buffer_class": PrioritizedReplayBuffer}, 1e-6),
+    ],
+)
+def test_forbidden_actions_at_minus_infinity_train_and_get_the_least_priority(cls, settings, floor):
+    model = model_of(Noise(POLICIES["MlpPolicy"]), Forbidding, cls, **settings)
+    buffer = model.learn(200, sb3_per.PrioritizedReplayCallback()).replay_buffer
+    is_forbidden = everything(buffer).actions[:50, 0].numpy() == 2
+    assert set(buffer.get_priorities(np.arange(50))[is_forbidden]) == {floor}
+    assert np.isfinite(model.policy.parameters_to_vector()).all()
+
+
+class Plain(PrioritizedReplayBuffer):
+    def sample(self, *args, **kwargs):
+        return ReplayBufferSamples(*super().sample(*args, **kwargs)[:5])
+
+
+@pytest.mark.parametrize("cls", [PrioritizedDQN, DQN])
+def test_a_subclass_that_returns_sb3s_tuple_is_told_what_to_return(cls):
+    with pytest.raises(TypeError, match=r"Plain.sample.*batch\._replace"):
+        model_of(cls=cls, replay_buffer_class=Plain).learn(60, sb3_per.PrioritizedReplayCallback())
+
+
+def test_vec_normalize_over_channel_last_images_is_told_where_the_transposing_goes():
+    def make_env():
+        return make_vec_env(lambda: Noise(PICTURE))
+
+    with pytest.raises(ValueError, match=r"VecNormalize\(VecTransposeImage\(env\)\)"):
+        model_of(VecNormalize(make_env(), norm_obs=False), "CnnPolicy").learn(4)
+    assert (
+        model_of(VecNormalize(VecTransposeImage(make_env()), norm_obs=False), "CnnPolicy").learn(4).num_timesteps == 4
+    )
+
+
+def test_a_streams_name_stays_one_column(tmp_path):
+    names = ["maze(5,5)", 'say "a"', "two\nlines"]
+    model = model_of(replay={"streams": {names[0]: {}, **{name: {"size": 1} for name in names[1:]}}})
+    model.set_logger(configure(str(tmp_path), ["csv", "json"]))
+    model.learn(300, log_interval=1)
+    for log in (pd.read_csv(tmp_path / "progress.csv"), pd.read_json(tmp_path / "progress.json", lines=True)):
+        assert (log["replay/stored/maze(5,5)"] - log["time/total_timesteps"]).abs().max() < 100
+        assert {column for column in log if "stored/" in column} == {
+            f"replay/stored/{name}" for name in (*names[:2], r"two\nlines")
+        }
+
+
+@pytest.mark.filterwarnings("ignore:Loading a stock DQN")
+def test_fused_adam_is_decided_after_loading(tmp_path, monkeypatch):
+    model_of(cls=DQN).learn(60).save(tmp_path / "stock")
+    model = PrioritizedDQN.load(tmp_path / "stock", gym.make("CartPole-v1"), "cpu").learn(60)
+    assert model.policy.optimizer.param_groups[0]["fused"]
+    model.save(tmp_path / "ours")
+    monkeypatch.setattr(th, "__version__", type(th.__version__)("2.3.1"))
+    model = PrioritizedDQN.load(tmp_path / "ours", gym.make("CartPole-v1"), "cpu").learn(60)
+    assert not model.policy.optimizer.param_groups[0]["fused"]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = model_of().learn(4, sb3_per.AtomicCheckpointCallback(9, "~/checkpoints"))
+    model.save("~/model")
+    model.save_replay_buffer("~/buffer")
+    PrioritizedDQN.load("~/model").load_replay_buffer("~/buffer")
+    assert sb3_per.load_checkpoint("~/checkpoints", gym.make("CartPole-v1")).num_timesteps == 4
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["buffer.pkl", "checkpoints", "model.zip"]

@@ -98,3 +98,15 @@ def array_from(data: bytes, dtype: DTypeLike, shape: tuple[int, ...]) -> np.ndar
     if len(data) != math.prod(shape) * np.dtype(dtype).itemsize:
         raise ValueError("a block has the wrong size")
     return np.frombuffer(data, np.dtype(dtype).newbyteorder("<")).astype(dtype).reshape(shape)
+
+
+def last_checksum(file: BinaryIO) -> int:
+    """It covers the whole file."""
+    file.seek(-_WORD.size, os.SEEK_END)
+    return _WORD.unpack(file.read())[0]
+
+
+def check_blocks(file: BinaryIO, name: str) -> None:
+    reader = BlockReader(file, name)
+    while reader.remaining:
+        reader.block()

@@ -24,6 +24,7 @@ class ArmedTraining:
     def __init__(self, model: OffPolicyAlgorithm, root: BaseCallback, train: Callable[..., None]) -> None:
         self._model, self._root, self._train = model, root, train
         self._start_time, self._n_updates = model.start_time, model._n_updates
+        self._check_train_is_stock()
         vars(root)["on_rollout_end"] = self._end_rollout_and_arm
 
     def _end_rollout_and_arm(self) -> None:
@@ -38,7 +39,15 @@ class ArmedTraining:
                 "something calls train() other than learn() does after a rollout"
             )
         if model.num_timesteps > model.learning_starts and model.gradient_steps != 0:
+            self._check_train_is_stock()
             vars(model)["train"] = self
+
+    def _check_train_is_stock(self) -> None:
+        if "train" in vars(self._model):
+            raise TypeError(
+                f"PrioritizedReplayCallback cannot weight this {type(self._model).__name__}: its train() has been "
+                "replaced, as RL Zoo's ParallelTrainCallback does. Use only one of them"
+            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         disarm(self._model)

@@ -1,8 +1,8 @@
 """Saving a run when it is told to stop, at a moment when its model and buffer agree.
 
 The signal may have killed the env's workers too, so the save cannot wait for SB3's next callback.
-The handler reads off the call stack what the training loop is doing. If that is a step that changes
-the model or the buffer, it watches the loop's calls and saves as the next one starts.
+The handler reads off the call stack what the training loop is doing. Unless that is known to be safe,
+it watches the loop's calls and saves as the next safe one starts.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# By the name of what SB3's collect_rollouts() is calling
-_STORING = {"_store_transition", "_update_current_progress_remaining", "_on_step"}
+# The moments known to be safe, by what SB3's collect_rollouts() is calling. One comes before every env step.
+_AGREEING = {"on_rollout_start", "_sample_action", "step", "on_rollout_end"}
 _COUNTED_BUT_NOT_STORED = {"update_locals", "on_step", "_update_info_buffer"}
 
 
@@ -46,9 +46,9 @@ def _unstored_steps(model: OffPolicyAlgorithm, calls: list[str]) -> int | None:
         return None
     if calls[0] == "learn":
         return 0 if calls[1] == "on_training_start" else None
-    if calls[1] in _STORING:
-        return None
-    return model.n_envs if calls[1] in _COUNTED_BUT_NOT_STORED else 0
+    if calls[1] in _COUNTED_BUT_NOT_STORED:
+        return model.n_envs
+    return 0 if calls[1] in _AGREEING else None
 
 
 class SignalGuard:

@@ -16,7 +16,7 @@ import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from torch.nn import functional
 
-from sb3_per._buffers.batches import ReplaySamples
+from sb3_per._buffers.batches import ReplaySamples, check_has_weights
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold
 from sb3_per._training.stock.patching import Overlay, names_in, temporarily, with_globals
 
@@ -42,8 +42,6 @@ _RECIPES = {
 
 def _find_stock_class(model: Any) -> tuple[type, _Recipe]:
     name = type(model).__name__
-    if "train" in vars(model):
-        raise TypeError(f"PrioritizedReplayCallback cannot weight this {name}: its train() has been replaced")
     for cls in type(model).__mro__:
         recipe = _RECIPES.get((cls.__module__.partition(".")[0], cls.__name__))
         if recipe is not None:
@@ -135,6 +133,7 @@ class WeightedTraining:
     def _sample(self, *args: Any, **kwargs: Any) -> ReplaySamples:
         self._check_batch_is_done()
         self._batch, self._errors = self._buffer.sample(*args, **kwargs), []
+        check_has_weights(self._batch, self._buffer)
         return self._batch
 
     def _loss(self, current: th.Tensor, target: th.Tensor, *args: Any, **kwargs: Any) -> th.Tensor:
@@ -151,17 +150,24 @@ class WeightedTraining:
         current = current.view_as(current)
         current.register_hook(lambda gradient: gradient * weights)
         if self._is_quantile:
-            return self._stock_loss(current, target, *args, **kwargs)
-        threshold = lap_threshold(self._buffer)
-        loss = self._stock_loss if threshold is None else functools.partial(functional.huber_loss, delta=threshold)
+            value = self._stock_loss(current, target, *args, **kwargs)
+            by_row = th.vmap(lambda one, other: self._stock_loss(one[None], other[None], *args, **kwargs))
+        else:
+            threshold = lap_threshold(self._buffer)
+            loss = self._stock_loss if threshold is None else functools.partial(functional.huber_loss, delta=threshold)
+            value, by_row = loss(current, target), functools.partial(loss, reduction="none")
         # The second term has no gradient: it makes the logged value the weighted one.
-        return loss(current, target) + (loss(current.detach(), target, reduction="none") * (weights - 1)).mean()
+        return value + (by_row(current.detach(), target).flatten() * (batch.weights.flatten() - 1)).mean().nan_to_num(
+            0, 0, 0
+        )
 
     def _feed_back(self, batch: ReplaySamples, current: th.Tensor, target: th.Tensor) -> None:
         if self._is_quantile:
             current, target = current.mean(dim=-1), target.mean(dim=-1)
         self._errors.append((current - target).reshape(len(current), -1))
         if len(self._errors) == self._n_losses:
-            self._buffer.update_priorities(batch.indices, th.cat(self._errors, dim=1).abs().amax(dim=1))
+            errors = th.cat(self._errors, dim=1).abs().amax(dim=1)
+            # An infinite value marks a forbidden action, and teaches nothing.
+            self._buffer.update_priorities(batch.indices, errors.masked_fill(errors.isinf(), 0))
             self._batch = None
             self._n_steps += 1

@@ -1,0 +1,106 @@
+"""What a run writes besides its checkpoints, kept whole at a kill and wound back to the checkpoint on resuming."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_per._cli.runs import CHECKPOINTS
+from sb3_per._training.checkpoints.callback import AtomicCheckpointCallback
+from sb3_per._training.checkpoints.folders import MODEL
+from sb3_per._util import atomic
+
+# The arrays in evaluations.npz, and EvalCallback's lists for them
+_EVALUATIONS = {
+    "timesteps": "evaluations_timesteps",
+    "results": "evaluations_results",
+    "ep_lengths": "evaluations_length",
+    "successes": "evaluations_successes",
+}
+
+
+def save_model(model: BaseAlgorithm, path: str | Path) -> None:
+    with atomic.replacing(f"{path}.zip") as file:
+        model.save(file)  # type: ignore[arg-type]
+
+
+class _SaveBest(BaseCallback):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+
+    def _on_step(self) -> bool:
+        save_model(self.model, self._folder / "best_model")
+        return True
+
+
+def save_best_whole(evaluation: EvalCallback, folder: Path) -> None:
+    others = [evaluation.callback_on_new_best] if evaluation.callback_on_new_best else []
+    evaluation.best_model_save_path, evaluation.callback_on_new_best = None, CallbackList([_SaveBest(folder), *others])
+
+
+class RunCheckpoints(AtomicCheckpointCallback):
+    """:param copies: which checkpoints' models are copied out for ``enjoy``: "all", "regular" or "none" """
+
+    def __init__(
+        self, save_freq: int, folder: Path, evaluation: EvalCallback | None, copies: str, verbose: int
+    ) -> None:
+        super().__init__(save_freq, folder / CHECKPOINTS, verbose=verbose)
+        self._folder, self._evaluation, self._copies = folder, evaluation, copies
+
+    def _notes(self) -> dict[str, Any]:
+        # An evaluation at a step that is not stored yet will be made again.
+        done = sum(step <= self.model.num_timesteps for step in getattr(self._evaluation, "evaluations_timesteps", ()))
+        return {
+            "evaluations": {key: getattr(self._evaluation, name, [])[:done] for key, name in _EVALUATIONS.items()},
+            "monitors": {path.name: path.stat().st_size for path in self._folder.glob("*monitor.csv")},
+        }
+
+    def _on_saved(self, folder: Path, steps: int) -> None:
+        if self._copies == "all" or (self._copies == "regular" and self._is_due):
+            with (
+                (folder / MODEL).open("rb") as model,
+                atomic.replacing(self._folder / f"rl_model_{steps}_steps.zip") as copy,
+            ):
+                shutil.copyfileobj(model, copy)
+        super()._on_saved(folder, steps)
+
+
+def rewind_monitors(folder: Path, notes: Mapping[str, Any]) -> bool:
+    """Drop the episodes played after the checkpoint. False if the files are no longer there to go on with."""
+    sizes = {folder / name: size for name, size in notes.get("monitors", {}).items()}
+    if not sizes or not all(path.exists() and path.stat().st_size >= size for path, size in sizes.items()):
+        return False
+    for path, size in sizes.items():
+        os.truncate(path, size)
+    return True
+
+
+def continue_clock(env: VecEnv, folder: Path) -> None:
+    """SB3 sorts episodes by their time since the start that the file's first line gives."""
+    for number in range(env.num_envs):
+        with (folder / f"{number}.monitor.csv").open() as file:
+            start = json.loads(file.readline().removeprefix("#"))["t_start"]
+        env.env_method("set_wrapper_attr", "t_start", start, indices=[number])
+
+
+def rewind_evaluations(evaluation: EvalCallback, notes: Mapping[str, Any]) -> None:
+    arrays = {key: rows for key, rows in notes.get("evaluations", {}).items() if rows}
+    path = Path(f"{evaluation.log_path}.npz")
+    if not arrays:
+        path.unlink(missing_ok=True)
+        return
+    for key, rows in arrays.items():
+        setattr(evaluation, _EVALUATIONS[key], list(rows))
+    evaluation.best_mean_reward = float(np.mean(arrays["results"], axis=1).max())
+    with atomic.replacing(path) as file:
+        np.savez(file, **arrays)

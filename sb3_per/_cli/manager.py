@@ -1,0 +1,233 @@
+"""RL Zoo's experiment manager, with our settings, whole checkpoints and resuming."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import pprint
+import re
+import sys
+import warnings
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any, cast
+
+from rl_zoo3 import ALGOS, exp_manager
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_per import _registry
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._cli import history, runs
+from sb3_per._cli.plugins import ZOO_ALGORITHMS, nearest_base
+from sb3_per._cli.settings import merged, read_settings, with_numbers
+from sb3_per._training import generators
+from sb3_per._training.callback import PrioritizedReplayCallback
+from sb3_per._training.checkpoints import contents
+from sb3_per._training.checkpoints.folders import MODEL
+from sb3_per._training.handover import PrioritizesItself
+from sb3_per._training.stock.patching import Overlay, with_globals
+
+_SETTINGS = Path(__file__).parent / "hyperparams"
+# With --run-dir and no --save-freq
+_CHECKPOINTS_PER_RUN = 20
+_MOST_STEPS_UNSAVED = 100_000
+
+
+@dataclasses.dataclass
+class Start:
+    """What the flags say about where a run lives, and from where it goes on."""
+
+    run: runs.RunFolder | None = None
+    flags: dict[str, Any] = dataclasses.field(default_factory=dict)  # before any was resolved to a checkpoint
+    checkpoint: Path | None = None
+    is_own_checkpoint: bool = False
+
+
+class Manager(exp_manager.ExperimentManager):
+    def __init__(self, start: Start, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._start, self._run = start, start.run
+        self._is_interrupted = False
+        self._notes = contents.notes_of(start.checkpoint) if start.checkpoint and start.is_own_checkpoint else {}
+        if self._run is not None:
+            self.save_path: str = str(self._run.path)
+            self.params_path = f"{self.save_path}/{self.env_name}"
+        if self.args.conf_file is None and self.algo not in ZOO_ALGORITHMS:
+            ours = {path.stem: path for path in _SETTINGS.glob("*.yml")}
+            relative = nearest_base(self.algo, {**ZOO_ALGORITHMS, **{name: ALGOS[name] for name in ours}})
+            if relative is None:
+                raise ValueError(f"there are no settings for {self.algo}: pass --conf-file")
+            self.config: str = str(ours.get(relative) or Path(self.config).with_name(f"{relative}.yml"))
+
+    # Settings
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        settings = self._given_settings()
+        for name in ("n_timesteps", "policy"):
+            if settings.get(name) is None:
+                raise ValueError(f"{self.config} must set {name} for {self.env_name.gym_id}")
+        if self._run is not None and (record := self._run.record) is not None:
+            self.n_timesteps: int = self._run.length_for(self.n_timesteps, settings)
+            settings = {**record.settings, "n_timesteps": settings["n_timesteps"]}
+            if record.is_finished and self.n_timesteps == record.n_timesteps:
+                print(f"The run in {self.save_path} is finished. A larger -n goes on with it.")
+                sys.exit(0)
+        self._settings, saved = copy.deepcopy(settings), OrderedDict(sorted(copy.deepcopy(settings).items()))
+        pprint.pprint(dict(saved))
+        # Anything but a name that the Zoo could evaluate must be a registered one.
+        buffer = settings.get("replay_buffer_class")
+        if isinstance(buffer, str) and re.fullmatch(r"[\w-]+", buffer) and not hasattr(exp_manager, buffer):
+            settings["replay_buffer_class"] = _registry.get_buffer_class(buffer)
+        elif isinstance(buffer, type):
+            saved["replay_buffer_class"] = buffer.__name__  # the Zoo's enjoy expects text
+        return settings, saved
+
+    def _given_settings(self) -> dict[str, Any]:
+        record = None if self._run is None else self._run.record
+        if record is not None and self.args.conf_file is None:
+            settings = dict(record.settings)
+        else:
+            print(f"Loading hyperparameters from: {self.config}")
+            settings = read_settings(self.config, self.env_name.gym_id, self._is_atari)
+            if self.storage and self.study_name and self.trial_id is not None:
+                settings |= merged(settings, self.load_trial(self.storage, self.study_name, self.trial_id))
+            if record is not None:
+                settings |= with_numbers(record.flags["hyperparams"] or {}, "--hyperparams")
+        settings |= with_numbers(self.custom_hyperparams or {}, "--hyperparams")
+        if "env_kwargs" in settings and self.env_kwargs:
+            settings["env_kwargs"] = self.env_kwargs
+        return settings
+
+    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        hyperparams, env_wrapper, callbacks, vec_env_wrapper = super()._preprocess_hyperparams(hyperparams)
+        if any(isinstance(callback, PrioritizedReplayCallback) for callback in callbacks):
+            warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")  # the callback hands it to the buffer
+        algorithm = ALGOS[self.algo]
+        is_stock = issubclass(algorithm, OffPolicyAlgorithm) and not issubclass(algorithm, PrioritizesItself)
+        if self._run is not None and is_stock and hyperparams.get("replay_buffer_class") is None:
+            # Checkpoints need one of our buffers. This one samples as SB3's would.
+            returns = {"n_steps": hyperparams.pop("n_steps", 1), "gamma": hyperparams.get("gamma", 0.99)}
+            hyperparams |= merged(hyperparams, {"replay_buffer_kwargs": returns})
+            hyperparams["replay_buffer_class"] = SumTreeReplayBuffer
+        return hyperparams, env_wrapper, callbacks, vec_env_wrapper
+
+    def objective(self, trial: Any) -> float:
+        def sample(*args: Any) -> dict[str, Any]:
+            sampled = exp_manager.HYPERPARAMS_SAMPLER[self.algo](*args)
+            return sampled if self.algo in ZOO_ALGORITHMS else merged(self._hyperparams, sampled)
+
+        try:
+            return with_globals(exp_manager.ExperimentManager.objective, HYPERPARAMS_SAMPLER={self.algo: sample})(
+                self, trial
+            )
+        except KeyboardInterrupt:
+            self._is_interrupted = True
+            raise
+
+    def hyperparameters_optimization(self) -> None:
+        try:
+            super().hyperparameters_optimization()
+        finally:
+            self._end_if_interrupted()
+
+    def _end_if_interrupted(self) -> None:
+        """The Zoo swallows Ctrl-C, to save what it has."""
+        if self._is_interrupted:
+            raise KeyboardInterrupt
+
+    # Resuming
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        if eval_env or no_log or not history.rewind_monitors(Path(self.save_path), self._notes):
+            return super().create_envs(n_envs, eval_env, no_log)
+
+        def appending(*args: Any, **kwargs: Any) -> VecEnv:
+            kwargs["monitor_kwargs"] = {**kwargs["monitor_kwargs"], "override_existing": False}
+            return make_vec_env(*args, **kwargs)
+
+        env = with_globals(exp_manager.ExperimentManager.create_envs, make_vec_env=appending)(self, n_envs)
+        history.continue_clock(env, Path(self.save_path))
+        return env
+
+    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
+        checkpoint = self._start.checkpoint
+        if checkpoint is not None:
+            self.trained_agent: str = str(checkpoint / MODEL)
+        model: Any = super()._load_pretrained_agent(hyperparams, env)
+        if checkpoint is not None:
+            contents.restore_run(model, checkpoint)
+        elif model.num_timesteps:
+            generators.move_on(model)
+        return model
+
+    # Training
+
+    def learn(self, model: Any) -> None:
+        options: dict[str, Any] = {}
+        remaining, buffer = self.n_timesteps, getattr(model, "replay_buffer", None)
+        if isinstance(buffer, SumTreeReplayBuffer):
+            if self.continue_training:
+                remaining, options = self._steps_left(model), {"reset_num_timesteps": False}
+                held = f"{buffer.n_transitions} transitions"
+                print(f"Resuming at step {model.num_timesteps} with {held}, for {remaining} more steps")
+            self._use_whole_checkpoints(model)
+            self._record(store_of(buffer).options.directory)
+        elif self._run is not None:
+            raise ValueError(
+                f"--run-dir needs an off-policy algorithm with one of sb3-per's buffers, and {self.algo} has "
+                f"{'none' if buffer is None else type(buffer).__name__}: see sb3-per list"
+            )
+
+        def learn(_: int, **kwargs: Any) -> None:
+            try:
+                model.learn(remaining, **options, **kwargs)
+            except KeyboardInterrupt:
+                self._is_interrupted = True
+                raise
+
+        super().learn(cast(Any, Overlay(model, learn=learn)))
+
+    def _steps_left(self, model: Any) -> int:
+        left = self.n_timesteps - model.num_timesteps
+        if self._run is not None:
+            return max(left, 0)
+        return left if left > 0 else self.n_timesteps  # as in the Zoo, a finished run gets that many more
+
+    def _use_whole_checkpoints(self, model: Any) -> None:
+        folder, calls = Path(self.save_path), model.num_timesteps // model.n_envs
+        evaluation = self.callbacks[-1] if self.eval_freq > 0 else None  # the Zoo adds its own last
+        assert evaluation is None or isinstance(evaluation, EvalCallback)
+        if evaluation is not None:
+            history.save_best_whole(evaluation, folder)
+            history.rewind_evaluations(evaluation, self._notes)
+            evaluation.n_calls = calls
+            if calls:
+                evaluation.eval_env.seed(generators.seed_for_resuming(model) + 1 + model.n_envs)
+        if self.save_freq > 0:
+            self.callbacks[:] = [
+                one for one in self.callbacks if type(one) is not CheckpointCallback or one.save_path != self.save_path
+            ]
+            save_freq, copies = self.save_freq, "all" if self._run is None else "regular"
+        elif self._run is not None:
+            steps = min(self.n_timesteps // _CHECKPOINTS_PER_RUN, _MOST_STEPS_UNSAVED)
+            save_freq, copies = max(steps // model.n_envs, 1), "none"
+        else:
+            return
+        self.callbacks.append(history.RunCheckpoints(save_freq, folder, evaluation, copies, self.verbose))
+        self.callbacks[-1].n_calls = calls
+
+    def _record(self, working_directory: str | None) -> None:
+        if self._run is not None:
+            flags = self._run.record.flags if self._run.record else {**self._start.flags, "seed": self.seed}
+            self._run.write(runs.Record(flags, self._settings, self.n_timesteps, working_directory))
+
+    def save_trained_model(self, model: Any) -> None:
+        if self._run is None or not self._is_interrupted:
+            super().save_trained_model(cast(Any, Overlay(model, save=functools.partial(history.save_model, model))))
+        self._end_if_interrupted()
+        if self._run is not None and self._run.record is not None:
+            self._run.write(dataclasses.replace(self._run.record, is_finished=True))

@@ -1,0 +1,28 @@
+"""What ``--optimize`` searches for our DQN."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rl_zoo3 import hyperparams_opt
+
+_OF_THE_BUFFER = ("prioritization", "alpha", "beta", "n_sampled_goal", "goal_selection_strategy")
+
+
+def sample(trial: Any, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+    hyperparams_opt.sample_dqn_params(trial, n_actions, n_envs, additional_args)
+    if "n_steps" not in additional_args["her_kwargs"]:  # the Zoo's name for replay_buffer_kwargs
+        trial.suggest_categorical("n_steps", [1, 3, 5, 10])
+    trial.suggest_float("alpha", 0.2, 1.0)
+    if trial.suggest_categorical("prioritization", ["proportional", "rank", "lap"]) != "lap":
+        trial.suggest_float("beta", 0.2, 1.0)
+    return convert(trial.params)
+
+
+def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
+    """From a trial's parameters to settings."""
+    buffer = {name: sampled_params[name] for name in _OF_THE_BUFFER if name in sampled_params}
+    rest = {name: value for name, value in sampled_params.items() if name not in buffer}
+    if "beta" in buffer:
+        buffer["beta"] = [buffer["beta"], 1.0]
+    return {**hyperparams_opt.convert_offpolicy_params(rest), "replay_buffer_kwargs": buffer}

@@ -1,0 +1,153 @@
+"""A model and all that goes with it, into a checkpoint's folder and back."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import secrets
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, cast
+
+import cloudpickle
+import gymnasium as gym
+import torch as th
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+
+from sb3_per._buffers import saving
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, added_attributes, refill, store_of
+from sb3_per._training import generators, handover
+from sb3_per._training.checkpoints import folders
+from sb3_per._training.checkpoints.folders import ALGORITHM, BUFFER, MODEL, NORMALIZER, STATE
+from sb3_per._util import atomic, checks
+from sb3_per._util.public import public
+from sb3_per._util.warn import warn
+
+# Attributes of a model, which its files then keep
+RUN = "_sb3_per_run"
+LAST_CHECKPOINT = "_sb3_per_last_checkpoint"
+
+
+def run_of(model: OffPolicyAlgorithm) -> str:
+    return vars(model).setdefault(RUN, secrets.token_hex(8))
+
+
+def _surroundings(model: OffPolicyAlgorithm) -> dict[str, Any]:
+    """What an attribute of the buffer may refer to without taking it along."""
+    return {"model": model, "env": model.env, "buffer": model.replay_buffer, "policy": model.policy}
+
+
+def _pickled_attributes(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer) -> dict[str, bytes]:
+    names, pickled = {id(thing): name for name, thing in _surroundings(model).items()}, {}
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, thing: object) -> str | None:
+            return names.get(id(thing))
+
+    for name, value in added_attributes(buffer).items():
+        try:
+            Pickler(file := io.BytesIO()).dump(value)
+            pickled[name] = file.getvalue()
+        except Exception as error:
+            warn(f"Checkpoints leave out the buffer's attribute {name!r}, which cannot be pickled: {error}")
+    return pickled
+
+
+def _unpickled_attributes(model: OffPolicyAlgorithm, pickled: dict[str, bytes]) -> dict[str, Any]:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Any:
+            return _surroundings(model)[name]
+
+    return {name: Unpickler(io.BytesIO(data)).load() for name, data in pickled.items()}
+
+
+def write(model: OffPolicyAlgorithm, folder: Path, notes: Mapping[str, Any]) -> None:
+    """``notes_of`` gives the ``notes`` back."""
+    buffer = cast(SumTreeReplayBuffer, model.replay_buffer)
+    store, run = store_of(buffer), run_of(model)
+    saving.warn_about_functions(store.functions().keys() - handover.function_schedules(model.replay_buffer_kwargs))
+    state = {"generators": generators.states(model), "buffer": _pickled_attributes(model, buffer), "notes": notes}
+    pickles = {ALGORITHM: type(model), STATE: state, NORMALIZER: model.get_vec_normalize_env()}
+    folder.mkdir()
+    with ThreadPoolExecutor(1) as pool:  # reads the model back while the rest is written
+        with atomic.synced(folder / MODEL) as file:
+            model.save(file, exclude=["train"])  # type: ignore[arg-type]  # a callback may have a stand-in there
+            file.flush()
+            of_model = pool.submit(folders.fingerprint, folder / MODEL)
+        with atomic.synced(folder / BUFFER) as file:
+            store.save(file, saving.label_of(buffer))
+        for name, thing in pickles.items():
+            if thing is not None:
+                with atomic.synced(folder / name) as file:
+                    cloudpickle.dump(thing, file)
+        files = {path.name: folders.fingerprint(path) for path in sorted(folder.iterdir()) if path.name != MODEL}
+        folders.write_manifest(folder, run, {MODEL: of_model.result(), **files})
+    atomic.sync_folder(folder)
+
+
+@public
+def load_checkpoint(directory: str | os.PathLike[str], env: gym.Env | VecEnv, device: th.device | str = "auto") -> Any:
+    """The model of the newest whole checkpoint, for ``learn(total - model.num_timesteps, reset_num_timesteps=False)``.
+
+    Like any SB3 model file, a checkpoint holds pickles: load only those you trust.
+
+    :param directory: the one given to ``AtomicCheckpointCallback``, or one checkpoint's folder in it
+    :param env: a new env. Its ``VecNormalize`` gets the saved statistics; if it needs one and has none, it is wrapped.
+    :param device: where the model and its batches go
+    :raises FileNotFoundError: only if there is no checkpoint yet
+    :raises ValueError: if there are some, but none is whole
+    """
+    directory = checks.path("directory", directory)
+    if not (checkpoints := folders.list_checkpoints(directory)):
+        raise FileNotFoundError(f"there is no checkpoint in {str(directory)!r}")
+    folder = folders.newest_whole(checkpoints).folder
+    try:
+        algorithm = pickle.loads((folder / ALGORITHM).read_bytes())
+        if (folder / NORMALIZER).exists():
+            vec_env = env if isinstance(env, VecEnv) else algorithm._wrap_env(env)
+            env = vec_env if unwrap_vec_normalize(vec_env) else VecNormalize.load(str(folder / NORMALIZER), vec_env)
+        model = algorithm.load(folder / MODEL, env, device)
+        restore_run(model, folder)
+    except FileNotFoundError as error:
+        raise ValueError(f"the checkpoint {str(folder)!r} needs a file that is not there: {error}") from error
+    return model
+
+
+def restore_run(model: OffPolicyAlgorithm, folder: Path) -> None:
+    """Give a checkpoint's model the rest of it."""
+    _restore_buffer(model, folder / BUFFER)
+    if (normalizer := model.get_vec_normalize_env()) is not None:
+        if (folder / NORMALIZER).exists():
+            saved = vars(pickle.loads((folder / NORMALIZER).read_bytes()))
+            vars(normalizer).update({name: saved[name] for name in ("obs_rms", "ret_rms") if name in saved})
+        else:
+            warn(f"The env has a VecNormalize, but {folder} has no statistics for it, so they start anew.")
+    run_of(model)
+    vars(model)[LAST_CHECKPOINT] = folder.name
+    generators.move_on(model)
+    if state := _state_of(folder):
+        vars(model.replay_buffer).update(_unpickled_attributes(model, state["buffer"]))
+        generators.restore(model, state["generators"])
+
+
+def _state_of(folder: Path) -> dict[str, Any]:
+    return pickle.loads((folder / STATE).read_bytes()) if (folder / STATE).exists() else {}
+
+
+def notes_of(folder: Path) -> Mapping[str, Any]:
+    return _state_of(folder).get("notes", {})
+
+
+def _restore_buffer(model: OffPolicyAlgorithm, path: Path) -> None:
+    """The model has just built an empty buffer, with the arguments and on the device that its own should have."""
+    buffer: Any = model.replay_buffer
+    changes = {"n_envs": model.n_envs, **handover.function_schedules(model.replay_buffer_kwargs)}
+    with saving.reading(path) as saved:
+        if saved.label.classes[:1] != saving.label_of(buffer).classes[:1]:  # the user had put another in its place
+            buffer = saving.blank_buffer(saved, SumTreeReplayBuffer, {})[0]
+        refill(buffer, saved, cast(Any, model.replay_buffer).device, changes)
+    buffer.end_episodes()
+    model.replay_buffer = buffer

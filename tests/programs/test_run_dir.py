@@ -1,0 +1,150 @@
+"""``train --run-dir``: one command that a cluster can repeat until it exits 0."""
+
+import gc
+import importlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import everything, posix_only
+from stable_baselines3.common.monitor import load_results
+
+from sb3_per import PrioritizedDQN, SumTreeReplayBuffer
+from sb3_per._cli.main import main
+from sb3_per._cli.runs import RunFolder
+
+SMALL = ["learning_starts:50", "train_freq:4", "gradient_steps:1", "batch_size:8", "policy_kwargs:dict(net_arch=[8])"]
+START = ["train", "--run-dir", "run", "-n", "80", "--eval-freq", "-1", "--verbose", "0", "--hyperparams", *SMALL]
+
+
+def newest_buffer():
+    return SumTreeReplayBuffer.load(max(Path("run/checkpoints").iterdir()) / "replay_buffer.sb3per", directory=None)
+
+
+def attempt(command, seconds, number):
+    """The command in a new process, which gets a signal unless it ends first. Forking spares the imports."""
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(main(command))
+        except SystemExit as stop:
+            os._exit(stop.code)
+        finally:
+            os._exit(99)
+    time.sleep(seconds)
+    os.kill(child, number)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+@posix_only
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_a_run_that_is_killed_again_and_again_ends_as_one_that_is_not(run, n_envs):
+    importlib.import_module("sb3_per._cli.zoo")
+    replay = "replay_buffer_kwargs:dict(directory='work', compress=True)"
+    settings = [*SMALL, "learning_starts:2000", f"n_envs:{n_envs}", "train_freq:1", "normalize:True", replay]
+    command = [
+        "train",
+        "-n",
+        "6000",
+        "--seed",
+        "0",
+        "--eval-freq",
+        "500",
+        "--eval-episodes",
+        "2",
+        "--hyperparams",
+        *settings,
+    ]
+    start = time.perf_counter()
+    run(*command, "--run-dir", "undisturbed")
+    longest, rng, kills = (time.perf_counter() - start) / 5, np.random.default_rng(n_envs), 0
+    while status := attempt([*command, "--run-dir", "run"], rng.uniform(0, longest), rng.choice([9, 15])):
+        assert status in (-signal.SIGKILL, -signal.SIGTERM)
+        kills, longest = kills + 1, longest * 1.02  # it must end on a machine that slows down, too
+    assert kills >= 3
+
+    batch = everything(newest_buffer())
+    assert (
+        PrioritizedDQN.load("run/CartPole-v1.zip", replay_buffer_kwargs={}).num_timesteps == len(batch.indices) == 6000
+    )
+    assert len(batch.observations.unique(dim=0)) == 6000
+    assert len(batch.actions[:2000, 0].unfold(0, 48, 1).unique(dim=0)) == 2000 - 47
+    assert np.load("run/evaluations.npz")["timesteps"].tolist() == list(range(500, 6001, 500))
+    episodes = load_results("run")
+    assert (
+        0 <= len(episodes) - int(newest_buffer().dones[:].sum() - newest_buffer().timeouts[:].sum()) <= kills * n_envs
+    )
+    assert PrioritizedDQN.load("run/best_model", replay_buffer_kwargs={}).num_timesteps % 500 == 0
+    assert sorted(os.listdir("run")) == sorted(os.listdir("undisturbed"))
+    assert "is finished" in run(*command, "--run-dir", "run")
+    assert [name[:11] for name in os.listdir("run/checkpoints")] == ["checkpoint-"] * 2
+    gc.collect()  # the undisturbed run was this process's
+    assert not os.listdir("work")
+
+
+def test_a_finished_run_says_so_and_a_larger_n_goes_on_with_the_runs_settings(run):
+    run(*START, "--env", "Acrobot-v1")
+    assert "is finished" in run(*START)
+    assert "is finished" in run("train", "--run-dir", "run", "--device", "cpu")
+    assert "Resuming at step 80 with 80 transitions, for 20 more" in run("train", "--run-dir", "run", "-n", 100)
+    assert PrioritizedDQN.load("run/Acrobot-v1.zip").batch_size == 8
+    assert "Episode Reward" in run("enjoy", "--run-dir", "run", "--no-render", "-n", 500)
+    assert "100 transitions" in run("inspect", "run")
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--env Acrobot-v1", "--env 'CartPole-v1', not 'Acrobot-v1'"),
+        ("--algo dqn", "--algo"),
+        ("--seed 5", "--seed"),
+        ("--eval-freq 10", "--eval-freq"),
+        ("-n 40", "-n 80, not 40"),
+        ("--hyperparams batch_size:16", "batch_size 8, not 16"),
+        ("--hyperparams tau:0.5", "tau"),
+        ("--optimize", "--storage"),
+    ],
+)
+def test_a_setting_given_differently_is_an_error_that_names_it(run, flags, named):
+    run(*START)
+    assert named in run("train", "--run-dir", "run", *flags.split(), status=1)
+    assert "is finished" in run(*START)
+
+
+def test_the_run_keeps_the_settings_of_its_file(run):
+    Path("mine.yml").write_text("default: {n_timesteps: 8, policy: MlpPolicy, gamma: 0.5}")
+    command = ("train", "--run-dir", "run", "--conf-file", "mine.yml")
+    run(*command)
+    Path("mine.yml").write_text("default: {n_timesteps: 12, policy: MlpPolicy, gamma: 0.5}")
+    assert "for 4 more" in run(*command)
+    Path("mine.yml").write_text("default: {n_timesteps: 12, policy: MlpPolicy, gamma: 0.9}")
+    assert "gamma 0.5, not 0.9" in run(*command, status=1)
+    run("train", "--run-dir", "run", "-n", 16)
+    assert newest_buffer().gamma == 0.5
+
+
+def test_a_stock_algorithm_gets_a_buffer_that_can_be_checkpointed(run):
+    flags = ("--algo", "td3", "--env", "Pendulum-v1", "--hyperparams", "n_steps:3", "gamma:0.9", "--eval-freq", -1)
+    run("train", "--run-dir", "run", "-n", 20, *flags)
+    run("train", "--run-dir", "run", "-n", 30, *flags)
+    assert (newest_buffer().n_transitions, newest_buffer().n_steps, newest_buffer().gamma) == (30, 3, 0.9)
+
+
+def test_a_start_that_fails_pins_nothing(run):
+    assert "off-policy" in run("train", "--run-dir", "run", "--algo", "ppo", status=1)
+    assert "alhpa" in run(*START, "replay_buffer_kwargs:dict(alhpa=1)", status=1)
+    run(*START)
+    assert newest_buffer().n_transitions == 80
+
+
+def test_a_folder_that_is_taken(run):
+    running = RunFolder(Path("run"))
+    assert "another process" in run(*START, status=1)
+    running.close()
+    run("train", *START[3:], "--save-freq", 99)
+    assert "pass it as -i" in run("train", "--run-dir", "logs/per-dqn/CartPole-v1_1", status=1)
+    assert "Resuming at step 80" in run(*START, "-n", 100, "-i", "logs/per-dqn/CartPole-v1_1")
+    assert "is finished" in run(*START, "-n", 100, "-i", "logs/per-dqn/CartPole-v1_1")
