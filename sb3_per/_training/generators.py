@@ -37,8 +37,8 @@ def states(model: BaseAlgorithm) -> dict[str, Any]:
     return {
         "python": random.getstate(),
         "numpy": ("MT19937", np.asarray(words).tolist(), *rest),
-        "torch": th.get_rng_state().tolist(),
-        "cuda": th.cuda.get_rng_state(model.device).tolist() if model.device.type == "cuda" else None,
+        "torch": th.get_rng_state().numpy().tobytes(),
+        "cuda": th.cuda.get_rng_state(model.device).numpy().tobytes() if model.device.type == "cuda" else None,
         "actions": model.action_space.np_random.bit_generator.state,
     }
 
@@ -46,7 +46,7 @@ def states(model: BaseAlgorithm) -> dict[str, Any]:
 def restore(model: BaseAlgorithm, saved: dict[str, Any]) -> None:
     random.setstate(saved["python"])
     np.random.set_state(saved["numpy"])
-    th.set_rng_state(th.tensor(saved["torch"], dtype=th.uint8))
+    th.set_rng_state(th.tensor(list(saved["torch"]), dtype=th.uint8))
     if saved["cuda"] is not None and model.device.type == "cuda":
-        th.cuda.set_rng_state(th.tensor(saved["cuda"], dtype=th.uint8), model.device)
+        th.cuda.set_rng_state(th.tensor(list(saved["cuda"]), dtype=th.uint8), model.device)
     model.action_space.np_random.bit_generator.state = saved["actions"]

@@ -71,7 +71,7 @@ def test_any_damaged_or_missing_file_gives_way_to_the_checkpoint_before(tmp_path
     path = tmp_path / "checkpoint-000002-60-steps" / name
     whole = path.read_bytes()
     assert sorted(os.listdir(path.parent)) == sorted(FILES)
-    flips = [functools.partial(flip_a_bit, at=at) for at in np.linspace(0, 1, 7)]
+    flips = [functools.partial(flip_a_bit, at=at) for at in (*np.linspace(0, 1, 7), 0.0001, 0.999)]
     for damage in (*flips, lambda path: os.truncate(path, 20), os.remove):
         path.write_bytes(whole)
         damage(path)

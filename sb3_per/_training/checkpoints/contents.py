@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import pickle
 import secrets
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -70,21 +70,19 @@ def write(model: OffPolicyAlgorithm, folder: Path, notes: Mapping[str, Any]) -> 
     store, run = store_of(buffer), run_of(model)
     saving.warn_about_functions(store.functions().keys() - handover.function_schedules(model.replay_buffer_kwargs))
     state = {"generators": generators.states(model), "buffer": _pickled_attributes(model, buffer), "notes": notes}
-    pickles = {ALGORITHM: type(model), STATE: state, NORMALIZER: model.get_vec_normalize_env()}
+    pickles: dict[str, Any] = {ALGORITHM: type(model), STATE: state}
+    if (normalizer := model.get_vec_normalize_env()) is not None:
+        pickles[NORMALIZER] = normalizer
     folder.mkdir()
-    with ThreadPoolExecutor(1) as pool:  # reads the model back while the rest is written
-        with atomic.synced(folder / MODEL) as file:
-            model.save(file, exclude=["train"])  # type: ignore[arg-type]  # a callback may have a stand-in there
-            file.flush()
-            of_model = pool.submit(folders.fingerprint, folder / MODEL)
-        with atomic.synced(folder / BUFFER) as file:
-            store.save(file, saving.label_of(buffer))
+    with contextlib.ExitStack() as closing:  # synced together at the end, which the disk does sooner than one by one
+        files = {name: closing.enter_context(atomic.synced(folder / name)) for name in (MODEL, BUFFER, *pickles)}
+        model.save(files[MODEL], exclude=["train"])  # type: ignore[arg-type]  # a callback may have a stand-in there
+        store.save(files[BUFFER], saving.label_of(buffer))
         for name, thing in pickles.items():
-            if thing is not None:
-                with atomic.synced(folder / name) as file:
-                    cloudpickle.dump(thing, file)
-        files = {path.name: folders.fingerprint(path) for path in sorted(folder.iterdir()) if path.name != MODEL}
-        folders.write_manifest(folder, run, {MODEL: of_model.result(), **files})
+            cloudpickle.dump(thing, files[name])
+        for file in files.values():
+            file.flush()
+        folders.write_manifest(folder, run, {name: folders.fingerprint(folder / name) for name in files})
     atomic.sync_folder(folder)
 
 

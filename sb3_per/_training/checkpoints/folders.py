@@ -22,8 +22,7 @@ NORMALIZER = "vecnormalize.pkl"
 STATE = "state.pkl"  # version 0.1.0 wrote neither this nor the manifest
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"checkpoint-(\d+)-(\d+)-steps")
-_READ_BYTES = 2**20
-_SIGNS_OF_DAMAGE = (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+_SIGNS_OF_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)
 
 
 class Checkpoint(NamedTuple):
@@ -45,11 +44,17 @@ def next_folder(directory: Path, steps: int) -> Path:
 
 
 def fingerprint(path: Path) -> dict[str, int]:
+    """The two large files have checksums of their own for their data, which spares reading it again at each save."""
     with path.open("rb") as file:
-        checksum = last_checksum(file) if path.name == BUFFER else 0  # which spares reading gigabytes again
-        while data := file.read(_READ_BYTES):
-            checksum = zlib.crc32(data, checksum)
-        return {"bytes": file.tell(), "crc32": checksum}
+        checksum = last_checksum(file) if path.name == BUFFER else 0
+        if path.name == MODEL:
+            archive = zipfile.ZipFile(file)
+            ends = [member.header_offset for member in archive.infolist()[1:]] + [archive.start_dir]
+            for member, end in zip(archive.infolist(), ends, strict=False):
+                file.seek(member.header_offset)
+                checksum = zlib.crc32(file.read(max(end - member.compress_size - member.header_offset, 0)), checksum)
+            file.seek(archive.start_dir)
+        return {"crc32": zlib.crc32(file.read(), checksum), "bytes": file.tell()}
 
 
 def _checksum_of(content: dict[str, Any]) -> int:
@@ -92,7 +97,7 @@ def damage_of(folder: Path) -> str | None:
         try:
             if listed and fingerprint(folder / name) != listed[name]:
                 raise ValueError("it is damaged: its checksum does not match")
-            if not listed or name == BUFFER:
+            if not listed or name in (MODEL, BUFFER):
                 _check_contents(folder / name)
         except _SIGNS_OF_DAMAGE as error:
             return f"{folder / name} cannot be read: {getattr(error, 'strerror', None) or error}"
