@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
+from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._cli.runs import CHECKPOINTS
@@ -49,13 +50,30 @@ def save_best_whole(evaluation: EvalCallback, folder: Path) -> None:
 
 
 class RunCheckpoints(AtomicCheckpointCallback):
-    """:param copies: which checkpoints' models are copied out for ``enjoy``: "all", "regular" or "none" """
+    """``copies`` says which checkpoints' models are copied out for ``enjoy``: all, the regular ones, or none."""
+
+    model: Any
 
     def __init__(
         self, save_freq: int, folder: Path, evaluation: EvalCallback | None, copies: str, verbose: int
     ) -> None:
         super().__init__(save_freq, folder / CHECKPOINTS, verbose=verbose)
         self._folder, self._evaluation, self._copies = folder, evaluation, copies
+
+    def _on_training_start(self) -> None:
+        """A run that was stopped in mid-rollout first finishes that, so that training keeps to its steps."""
+        usual = self._train_freq = self.model.train_freq
+        super()._on_training_start()
+        if usual.unit == TrainFrequencyUnit.STEP:
+            self.model.train_freq = usual._replace(frequency=usual.frequency - self.n_calls % usual.frequency)
+
+    def _on_rollout_start(self) -> None:
+        self.model.train_freq = self._train_freq
+        super()._on_rollout_start()
+
+    def _save(self, unstored_steps: int) -> None:
+        self.model.train_freq = self._train_freq
+        super()._save(unstored_steps)
 
     def _notes(self) -> dict[str, Any]:
         # An evaluation at a step that is not stored yet will be made again.

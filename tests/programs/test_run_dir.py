@@ -44,7 +44,14 @@ def attempt(command, seconds, number):
 def test_a_run_that_is_killed_again_and_again_ends_as_one_that_is_not(run, n_envs):
     importlib.import_module("sb3_per._cli.zoo")
     replay = "replay_buffer_kwargs:dict(directory='work', compress=True)"
-    settings = [*SMALL, "learning_starts:2000", f"n_envs:{n_envs}", "train_freq:1", "normalize:True", replay]
+    settings = [
+        *SMALL,
+        "learning_starts:2000",
+        f"n_envs:{n_envs}",
+        f"train_freq:{n_envs * 2}",
+        "normalize:True",
+        replay,
+    ]
     command = [
         "train",
         "-n",
