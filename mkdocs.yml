@@ -4,6 +4,7 @@ nav:
   - options.md
   - algorithms.md
   - migrating.md
+  - hindsight.md
   - demonstrations.md
   - checkpoints.md
   - command-line.md

@@ -10,6 +10,17 @@ from pathlib import Path
 DOCS = Path(__file__).parents[1] / "docs"
 
 
+Row = tuple[str, str, str, str]
+
+
+def at_least(what: str, ratio: float, target: float) -> Row:
+    return what, f"{ratio:.2f}", f"at least {target:g}", "yes" if ratio >= target else "**no**"
+
+
+def at_most(what: str, ratio: float, target: float) -> Row:
+    return what, f"{ratio:.2f}", f"at most {target:g}", "yes" if ratio <= target else "**no**"
+
+
 def hardware() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None

@@ -14,23 +14,13 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from benchmarks import contenders
 from benchmarks.contenders import Cycle, Workload, ours, pong_workload, vector_workload
-from benchmarks.report import DOCS, hardware, publish, table
+from benchmarks.report import DOCS, Row, at_least, at_most, hardware, publish, table
 from benchmarks.timing import microseconds
 from sb3_per import MultiStreamReplayBuffer, PrioritizedReplayBuffer
 
 MILLION = 1_000_000
 PEERS = {"cpprb": contenders.cpprb, "Tianshou": contenders.tianshou, "TorchRL": contenders.torchrl}
 OURS, SB3 = "sb3-per", "SB3 uniform"
-
-Row = tuple[str, str, str, str]
-
-
-def at_least(what: str, ratio: float, target: float) -> Row:
-    return what, f"{ratio:.2f}", f"at least {target:g}", "yes" if ratio >= target else "**no**"
-
-
-def at_most(what: str, ratio: float, target: float) -> Row:
-    return what, f"{ratio:.2f}", f"at most {target:g}", "yes" if ratio <= target else "**no**"
 
 
 def peers_that_load() -> dict[str, Callable[[Workload], Cycle]]:

@@ -8,6 +8,7 @@ if _typing.TYPE_CHECKING:
     from sb3_per._algorithms.dqn import PrioritizedDQN as PrioritizedDQN
     from sb3_per._buffers.batches import ReplaySamples as ReplaySamples, SequenceSamples as SequenceSamples
     from sb3_per._buffers.buffer import SumTreeReplayBuffer as SumTreeReplayBuffer
+    from sb3_per._buffers.hindsight import HindsightReplayBuffer as HindsightReplayBuffer
     from sb3_per._buffers.presets import (
         FrameStackReplayBuffer as FrameStackReplayBuffer,
         MultiStepReplayBuffer as MultiStepReplayBuffer,
@@ -34,6 +35,7 @@ _EXPORTS = {
     "_algorithms.dqn": ("PrioritizedDQN",),
     "_buffers.batches": ("ReplaySamples", "SequenceSamples"),
     "_buffers.buffer": ("SumTreeReplayBuffer",),
+    "_buffers.hindsight": ("HindsightReplayBuffer",),
     "_buffers.presets": (
         "FrameStackReplayBuffer",
         "MultiStepReplayBuffer",

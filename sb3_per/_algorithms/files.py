@@ -77,8 +77,8 @@ class DQNFiles(DQNSetup):
             loaded = self._read_buffer(path, truncate_last_traj)
         finally:
             self.replay_buffer = current
-        if type(loaded) in migration.STOCK_BUFFERS and self._uses_our_buffer():
-            loaded = self._converted(loaded)
+        if migration.replaces(cast(type, self.replay_buffer_class), type(loaded)):
+            loaded = migration.copy_stock_buffer(loaded, self._new_buffer())
         if isinstance(loaded, SumTreeReplayBuffer):
             if loaded.n_envs != self.n_envs:
                 loaded = with_n_envs(loaded, self.n_envs)
@@ -95,17 +95,15 @@ class DQNFiles(DQNSetup):
             file.seek(start)
             if signature == SIGNATURE:
                 return SumTreeReplayBuffer.load(cast(BinaryIO, file), self.device, n_envs=self.n_envs)
+            before = self.replay_buffer
             try:
                 super().load_replay_buffer(file, truncate_last_traj)
             except (pickle.UnpicklingError, EOFError, AssertionError) as error:
-                raise ValueError(f"{path} is cut short or is no saved replay buffer: {error}") from error
+                # SB3 also asserts that a hindsight buffer has an env at once. Ours gets it from set_env.
+                if self.replay_buffer is before or not isinstance(self.replay_buffer, ReplayBuffer):
+                    raise ValueError(f"{path} is cut short or is no saved replay buffer: {error}") from error
+                self.replay_buffer.device = self.device
             return cast(ReplayBuffer, self.replay_buffer)
-
-    def _converted(self, stock: ReplayBuffer) -> SumTreeReplayBuffer:
-        cls = cast(type[SumTreeReplayBuffer], self.replay_buffer_class)
-        spaces = self.observation_space, self.action_space
-        buffer = cls(self.buffer_size, *spaces, device=self.device, n_envs=self.n_envs, **self._buffer_keywords())
-        return migration.copy_stock_buffer(stock, buffer)
 
     def _adopt_buffer(self, buffer: SumTreeReplayBuffer) -> None:
         check_same_spaces(buffer, self)

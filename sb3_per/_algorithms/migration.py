@@ -6,12 +6,20 @@ from collections.abc import Container
 from typing import Any
 
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.hindsight import HindsightReplayBuffer
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
 from sb3_per._util.warn import warn
 
 STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+
+
+def replaces(ours: type, stock: type) -> bool:
+    if stock is HerReplayBuffer:
+        return issubclass(ours, HindsightReplayBuffer)
+    return stock in STOCK_BUFFERS and issubclass(ours, SumTreeReplayBuffer)
 
 
 def take_over_stock_settings(model: Any, overridden: Container[str]) -> None:

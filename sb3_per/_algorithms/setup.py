@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_per._algorithms import migration, speedups
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
@@ -30,6 +31,9 @@ class DQNSetup(DQN, handover.PrioritizesItself):
         temporary: dict[str, Any] = {}
         if self._uses_our_buffer():
             temporary |= {"replay_buffer_kwargs": self._buffer_keywords(), "n_steps": 1}
+            if self.env is None and self.replay_buffer is None:  # SB3 would refuse to load a model with hindsight
+                self.set_random_seed(self.seed)
+                self.replay_buffer = self._new_buffer()
         else:
             warn(
                 f"{cast(type, self.replay_buffer_class).__name__} is not one of sb3-per's buffers, so "
@@ -58,6 +62,23 @@ class DQNSetup(DQN, handover.PrioritizesItself):
 
     def _uses_our_buffer(self) -> bool:
         return issubclass(cast(type, self.replay_buffer_class), SumTreeReplayBuffer)
+
+    def _new_buffer(self) -> SumTreeReplayBuffer:
+        cls = cast(type[SumTreeReplayBuffer], self.replay_buffer_class)
+        spaces, keywords = (self.observation_space, self.action_space), self._buffer_keywords()
+        return cls(
+            self.buffer_size,
+            *spaces,
+            device=self.device,
+            n_envs=self.n_envs,
+            optimize_memory_usage=self.optimize_memory_usage,
+            **keywords,
+        )
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As in SB3. A hindsight buffer gets the new env too."""
+        super().set_env(env, force_reset)
+        handover.give_env(self, self.replay_buffer)
 
     def _buffer_keywords(self) -> dict[str, Any]:
         keywords = {**self.replay_buffer_kwargs, **handover.return_settings(self)}

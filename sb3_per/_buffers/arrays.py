@@ -155,15 +155,11 @@ class _ReadOnlyDict(dict[Any, _Array]):
 
 
 def observations(store: Store, following: bool = False) -> Any:
-    def view(key: Any, field: Field) -> _Array:
-        def read(steps: Transitions) -> np.ndarray:
-            obs = steps.observations(steps)[following]
-            return obs if key is None else obs[key]
+    def view(key: int, field: Field) -> _Array:
+        return _Array(store, field.shape, field.dtype, lambda steps: steps.observation(key, following))
 
-        return _Array(store, field.shape, field.dtype, read)
-
-    keys, fields = store.layout.keys, store.layout.observations
-    return view(None, fields[0]) if keys is None else _ReadOnlyDict(zip(keys, map(view, keys, fields), strict=True))
+    keys, views = store.layout.keys, [view(*numbered) for numbered in enumerate(store.layout.observations)]
+    return views[0] if keys is None else _ReadOnlyDict(zip(keys, views, strict=True))
 
 
 def assign(array: Any, value: Any) -> None:

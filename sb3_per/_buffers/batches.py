@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_per._store.reading import Arrays
+from sb3_per._store.reading import Arrays, Normalize
 from sb3_per._util.public import public
 
 Observations = Any  # a tensor, or a dict of them for a Dict space
@@ -137,3 +137,9 @@ def _observations(obs: Any, env: VecNormalize | None, tensor: ToTensor) -> Obser
 
 def _tensors(arrays: dict[str, np.ndarray], tensor: ToTensor) -> dict[str, th.Tensor]:
     return {name: tensor(array) for name, array in arrays.items()}
+
+
+def reward_normalizer(env: Any) -> Normalize:
+    if env is not None and not (hasattr(env, "normalize_obs") and hasattr(env, "normalize_reward")):
+        raise TypeError(f"env must be a VecNormalize or None, got {type(env).__name__}")
+    return None if env is None else env.normalize_reward

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar, cast
 
 import numpy as np
 import torch as th
@@ -16,15 +17,24 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.her import HerReplayBuffer
 from typing_extensions import Unpack
 
 from sb3_per._buffers import arrays, saving
-from sb3_per._buffers.batches import ReplaySamples, SequenceSamples, ToTensor, as_sequences, as_transitions
+from sb3_per._buffers.batches import (
+    ReplaySamples,
+    SequenceSamples,
+    ToTensor,
+    as_sequences,
+    as_transitions,
+    reward_normalizer,
+)
 from sb3_per._core import Transitions
 from sb3_per._datasets.loading import load_from
 from sb3_per._store.files.saved import SavedStore
+from sb3_per._store.goals import Goals
 from sb3_per._store.options import Blueprint, Keywords, Options, parse_options
-from sb3_per._store.reading import Normalize
+from sb3_per._store.reading import Arrays, Normalize
 from sb3_per._store.schedule import ScheduleLike
 from sb3_per._store.store import Store
 from sb3_per._util import checks
@@ -109,7 +119,9 @@ class SumTreeReplayBuffer(ReplayBuffer):
         keeps_timeouts = checks.flag("handle_timeout_termination", handle_timeout_termination)
         parsed = self._parse(options, n_envs)
         device = _checked_device(device)
-        store = Store(Blueprint(capacity, observation_space, action_space, n_envs, keeps_timeouts, parsed))
+        store = Store(
+            Blueprint(capacity, observation_space, action_space, n_envs, keeps_timeouts, parsed, self._goals())
+        )
         self._attach(store, device, optimize_memory_usage)
         if self._has_own_reader and len(parsed.streams) > 1:
             raise TypeError(
@@ -120,6 +132,9 @@ class SumTreeReplayBuffer(ReplayBuffer):
     @classmethod
     def _parse(cls, keywords: Mapping[str, Any], n_envs: int) -> Options:
         return parse_options({**cls._defaults, **keywords}, n_envs)
+
+    def _goals(self) -> Goals | None:
+        return None
 
     def _attach(self, store: Store, device: th.device | str, optimize_memory_usage: bool) -> None:
         blueprint = store.blueprint
@@ -241,7 +256,7 @@ class SumTreeReplayBuffer(ReplayBuffer):
         """
         if self._has_own_reader:
             return self._sample_through_reader(batch_size, env, stream, uniform)
-        drawn = self._store.sample(batch_size, stream, uniform, None if env is None else _reward_normalizer(env))
+        drawn = self._store.sample(batch_size, stream, uniform, None if env is None else reward_normalizer(env))
         return as_transitions(drawn, env, self._to_tensor())
 
     def sample_sequences(
@@ -260,12 +275,12 @@ class SumTreeReplayBuffer(ReplayBuffer):
         :param exact: draw only transitions that have all their earlier steps. Weights are not corrected
             for this. If there is none, raises ``ValueError``.
         """
-        drawn = self._store.sample_sequences(batch_size, length, exact, stream, uniform, _reward_normalizer(env))
+        drawn = self._store.sample_sequences(batch_size, length, exact, stream, uniform, reward_normalizer(env))
         return as_sequences(drawn, env, self._to_tensor())
 
     def get(self, indices: ArrayLike, env: VecNormalize | None = None) -> ReplaySamples:
         """The transitions with these indices, with weights of 1. Raises ``IndexError`` for one that is gone."""
-        return as_transitions(self._store.get(indices, _reward_normalizer(env)), env, self._to_tensor())
+        return as_transitions(self._store.get(indices, reward_normalizer(env)), env, self._to_tensor())
 
     def stored_indices(self, stream: str | None = None) -> np.ndarray:
         """The indices of all transitions held, or of one stream's: stream by stream, oldest first."""
@@ -284,9 +299,15 @@ class SumTreeReplayBuffer(ReplayBuffer):
         """SB3's hook. For the rows that ``sample`` drew, the drawn batch; else a random env's step in each row."""
         store = self._store
         with store.lock:
-            if self._drawn is None or not np.array_equal(batch_inds, self._drawn[0]):
-                return self.get(arrays.drawn_from_rows(store, batch_inds), env)
-            return as_transitions(store.read(self._drawn[1], _reward_normalizer(env)), env, self._to_tensor())
+            if self._drawn is not None and np.array_equal(batch_inds, self._drawn[0]):
+                read = self._read(self._drawn[1], reward_normalizer(env))
+            else:
+                with store.locating(arrays.drawn_from_rows(store, batch_inds)) as chosen:
+                    read = self._read(chosen, reward_normalizer(env))
+        return as_transitions(read, env, self._to_tensor())
+
+    def _read(self, drawn: Transitions, normalize: Normalize) -> Arrays:
+        return self._store.read(drawn, normalize)
 
     def _to_tensor(self) -> ToTensor:
         # On the CPU, SB3's method comes down to from_numpy, which takes a third of the time.
@@ -478,12 +499,17 @@ def lap_threshold(buffer: object) -> float | None:
 
 def refill(buffer: SumTreeReplayBuffer, saved: SavedStore, device: th.device | str, changes: Mapping[str, Any]) -> None:
     """Give ``buffer`` a file's store in place of its own."""
-    buffer._attach(Store.load(saved, changes), device, saved.label.optimize_memory_usage)
+    takes_env = saved.blueprint.goals is not None and "env" in changes
+    store = Store.load(saved, {name: value for name, value in changes.items() if name != "env" or not takes_env})
+    buffer._attach(store, device, saved.label.optimize_memory_usage)
+    if takes_env:
+        cast(HerReplayBuffer, buffer).set_env(changes["env"])
 
 
 def added_attributes(buffer: SumTreeReplayBuffer) -> dict[str, Any]:
     """Those that a subclass or a user has set."""
-    return {name: value for name, value in vars(buffer).items() if name not in SumTreeReplayBuffer.__annotations__}
+    own = {name for cls in type(buffer).__mro__ if cls.__module__ == "sb3_per" for name in inspect.get_annotations(cls)}
+    return {name: value for name, value in vars(buffer).items() if name not in own}
 
 
 def with_n_envs(buffer: SumTreeReplayBuffer, n_envs: int) -> SumTreeReplayBuffer:
@@ -512,9 +538,3 @@ def _checked_device(device: th.device | str) -> th.device:
         return get_device(device)
     except (RuntimeError, TypeError):
         raise ValueError(f"device must be 'auto' or a torch device such as 'cpu' or 'cuda', got {device!r}") from None
-
-
-def _reward_normalizer(env: Any) -> Normalize:
-    if env is not None and not (hasattr(env, "normalize_obs") and hasattr(env, "normalize_reward")):
-        raise TypeError(f"env must be a VecNormalize or None, got {type(env).__name__}")
-    return None if env is None else env.normalize_reward

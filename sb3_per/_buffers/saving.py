@@ -63,6 +63,8 @@ def blank_buffer(saved: SavedStore, base: type[_Buffer], options: Mapping[str, A
     if cls.__init__ is base.__init__:
         return buffer, dict(options)
     ours = {*OPTION_NAMES, *inspect.signature(base).parameters}
+    if blueprint.goals is not None:
+        ours |= {"env", *vars(blueprint.goals)}
     theirs = {name: value for name, value in options.items() if name not in ours}
     try:
         with warnings.catch_warnings():

@@ -124,6 +124,7 @@ def inspect(file: str, as_json: bool, plot: str | None) -> None:
         streams = [_describe_stream(store, *stream) for stream in zip(store.router.names, store.fills(), strict=True)]
         options = blueprint.options.keywords() | {"alpha": store.alpha, "beta": store.beta}
         del options["streams"]
+        options |= {} if blueprint.goals is None else blueprint.goals.to_json()
         nbytes, count = store.nbytes + store.disk_bytes, store.n_transitions
         report = {
             "class": classes[0].rpartition(".")[2] if classes else "unknown",

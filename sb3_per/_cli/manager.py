@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per import _registry
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.hindsight import HindsightReplayBuffer
 from sb3_per._cli import history, runs
 from sb3_per._cli.plugins import ZOO_ALGORITHMS, nearest_base
 from sb3_per._cli.settings import merged, read_settings, with_numbers
@@ -117,6 +118,8 @@ class Manager(exp_manager.ExperimentManager):
 
     def objective(self, trial: Any) -> float:
         def sample(*args: Any) -> dict[str, Any]:
+            # The Zoo tunes hindsight only for its very own class.
+            args[-1]["using_her_replay_buffer"] |= self._hyperparams.get("replay_buffer_class") is HindsightReplayBuffer
             sampled = exp_manager.HYPERPARAMS_SAMPLER[self.algo](*args)
             return sampled if self.algo in ZOO_ALGORITHMS else merged(self._hyperparams, sampled)
 

@@ -201,6 +201,12 @@ cdef class Core:
             self.outliers.watch(transitions, self.rules)
         return transitions
 
+    def choose_goals(self, Transitions drawn not None, Strategy strategy, double share):
+        """(which rows get a new goal; for each of those, a step of its episode)"""
+        if not 0 <= share <= 1 or len(drawn.shape) != 1:
+            raise ValueError("goals need a share of a batch of single steps")
+        return choose_goals(drawn, strategy, share, self.generator)
+
     cdef inline bint find(self, int64_t index, Choice* choice) except -1:
         """False if the transition has been evicted."""
         cdef int64_t number = index >> COUNTER_BITS, counter = index & ((<int64_t>1 << COUNTER_BITS) - 1)

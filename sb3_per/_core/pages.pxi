@@ -28,6 +28,7 @@ cdef enum:
 
 @cython.final
 @cython.internal
+@cython.no_gc_clear  # an owner may read its items while it is being destroyed
 cdef class Pages:
     """Up to `limit` items, zeroed. Each page holds as many as all before it, so an index's top bit names its page.
 
@@ -35,11 +36,11 @@ cdef class Pages:
     """
 
     cdef size_t origins[32]  # where item 0 would be, if the page reached back that far
-    cdef list arrays
+    cdef tuple arrays
     cdef Py_ssize_t item_bytes, limit, size, room
 
     def __cinit__(self, Py_ssize_t item_bytes, Py_ssize_t limit):
-        self.item_bytes, self.limit, self.arrays = item_bytes, limit, []
+        self.item_bytes, self.limit, self.arrays = item_bytes, limit, ()
 
     cdef inline uint8_t* at(self, Py_ssize_t index) noexcept nogil:
         check_bounds(index, self.size)
@@ -53,7 +54,7 @@ cdef class Pages:
         while self.room < size:
             stop = min(max(2 * self.room, FIRST_PAGE), self.limit)
             page = np.zeros((stop - self.room) * self.item_bytes + CACHE_LINE, UINT8)
-            self.arrays.append(page)
+            self.arrays += (page,)
             start = (<size_t>view_of(page).data + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
             self.origins[top_bit(<uint32_t>self.room | (FIRST_PAGE - 1))] = start - self.room * self.item_bytes
             self.room = stop

@@ -15,6 +15,7 @@ cdef class Stream:
     cdef double share
     cdef readonly Ring ring
     cdef Selector selector
+    cdef EpisodeIndex episodes  # None until hindsight needs it
     cdef list writers
     cdef dict writer_by_source
     cdef list writers_by_env  # of all streams
@@ -110,6 +111,13 @@ cdef class Stream:
         self.selector.insert(slot, rewarded, priority)
         return slot
 
+    cdef inline int index_episodes(self) except -1:
+        if self.episodes is None:
+            self.episodes = EpisodeIndex(self.ring)
+        if self.episodes.indexed < self.ring.oldest + self.ring.count:
+            self.episodes.catch_up()
+        return 0
+
     cdef void set_reward(self, int64_t slot, float reward) noexcept:
         cdef Row* row = self.ring.row(slot)
         cdef int change = self.rules.is_rewarded(reward) - self.rules.is_rewarded(row.reward)
@@ -125,6 +133,7 @@ cdef class Stream:
         cdef Row* row = self.ring.row(slot)
         if row.ahead:
             self.ring.cut_after(slot)
+            self.episodes = None
         elif (<Writer>self.writers[row.writer]).open_step == self.ring.oldest + self.ring.older_than(slot):
             (<Writer>self.writers[row.writer]).open_step = -1
         row.ending = row.ending or CUT
@@ -157,7 +166,7 @@ cdef class Stream:
         for writer in self.writers:
             for log in writer.logs:
                 total += log.nbytes()
-        return total
+        return total + (0 if self.episodes is None else self.episodes.nbytes())
 
     # Checkpoints. A stream is restored in the order of these methods, and thrown away if one fails.
 

@@ -17,13 +17,16 @@ from sb3_per._util import checks
 INFO_KEYS = ("TimeLimit.truncated", "replay_stream", "final_obs")
 
 
-def infos_per_env(infos: Mapping[str, Any], n_envs: int, extras: Mapping[str, Field]) -> list[dict[str, Any]]:
-    """What the buffer reads of Gymnasium's vector infos, a dict of arrays, as SB3's list of dicts."""
+def infos_per_env(infos: Mapping[str, Any], n_envs: int, extras: Mapping[str, Field] | None) -> list[dict[str, Any]]:
+    """Gymnasium's dict of arrays as SB3's list of dicts: the keys that ``add`` reads, or all if ``extras`` is None."""
     split: list[dict[str, Any]] = [{} for _ in range(n_envs)]
-    wanted = {*INFO_KEYS, "final_info", *(key for name in extras for key in keys_of_extra(name))}
+    if extras is None:
+        wanted = {key for key in infos if not str(key).startswith("_")}
+    else:
+        wanted = {*INFO_KEYS, "final_info", *(key for name in extras for key in keys_of_extra(name))}
     for key in wanted & infos.keys():
         values = infos[key]
-        if key == "final_info" and isinstance(values, Mapping):
+        if (key == "final_info" or extras is None) and isinstance(values, Mapping):
             values = infos_per_env(values, n_envs, extras)
         try:
             for info, value, present in zip(split, values, infos.get(f"_{key}", [True] * n_envs), strict=True):

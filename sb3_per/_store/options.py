@@ -12,6 +12,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 from gymnasium import spaces
 
+from sb3_per._store.goals import Goals
 from sb3_per._store.routing import StreamSettings, parse_streams
 from sb3_per._store.schedule import Schedule, ScheduleLike
 from sb3_per._util import checks
@@ -144,3 +145,4 @@ class Blueprint:
     n_envs: int
     handle_timeout_termination: bool
     options: Options
+    goals: Goals | None = None  # with hindsight

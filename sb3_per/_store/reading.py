@@ -21,23 +21,26 @@ def read_batch(starts: Transitions, options: Options, gamma: float, normalize: N
         rewards = starts.rewards() if normalize is None else _rewards(starts, normalize)
     else:
         ends, rewards, discounts = starts.windows(options.n_steps, gamma, normalize)
+    first_step = (_rewards(starts, normalize), starts.dones()) if options.one_step else None
+    return read_windows(starts, ends, rewards, ends.dones(), discounts, first_step, options.extras)
+
+
+def read_windows(
+    starts: Transitions,
+    ends: Transitions,
+    rewards: np.ndarray,
+    dones: np.ndarray,
+    discounts: np.ndarray | None,
+    first_step: tuple[np.ndarray, np.ndarray] | None,
+    names: Collection[str],
+) -> Arrays:
+    """The batch around rewards and dones that are known. ``first_step`` has those of the 1-step view."""
     obs, next_obs = starts.observations(ends)
     weights, indices, streams = starts.identities()
-    extras = _extras(starts, ends, options.extras) if options.extras else {}
-    one_step = _one_step(starts, options.extras, normalize) if options.one_step else None
-    return (
-        obs,
-        starts.column(0),
-        next_obs,
-        ends.dones(),
-        rewards,
-        discounts,
-        weights,
-        indices,
-        streams,
-        extras,
-        one_step,
-    )
+    extras, one_step = _extras(starts, ends, names) if names else {}, None
+    if first_step is not None:
+        one_step = first_step[0], starts.observations(starts)[1], first_step[1], _extras(starts, starts, names)
+    return obs, starts.column(0), next_obs, dones, rewards, discounts, weights, indices, streams, extras, one_step
 
 
 def read_sequences(ends: Transitions, length: int, extras: Collection[str], normalize: Normalize) -> Arrays:
@@ -46,10 +49,6 @@ def read_sequences(ends: Transitions, length: int, extras: Collection[str], norm
     obs, next_obs = steps.observations(steps)
     rows = obs, steps.column(0), next_obs, steps.dones(), _rewards(steps, normalize), _extras(steps, steps, extras)
     return *rows, mask, *ends.identities()
-
-
-def _one_step(steps: Transitions, extras: Collection[str], normalize: Normalize) -> Arrays:
-    return _rewards(steps, normalize), steps.observations(steps)[1], steps.dones(), _extras(steps, steps, extras)
 
 
 def _rewards(steps: Transitions, normalize: Normalize) -> np.ndarray:

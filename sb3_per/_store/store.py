@@ -10,12 +10,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from sb3_per._core import Core, Prioritization, PriorityRules, Source, Steps, Transitions, info_values
+from sb3_per._core import Core, Prioritization, PriorityRules, Source, Steps, Strategy, Transitions, info_values
 from sb3_per._store import footprint, inputs, reading, routing, stats
 from sb3_per._store.advice import FALLBACK_GAMMA, Advice
 from sb3_per._store.disk import StreamFiles, new_workspace
 from sb3_per._store.exponents import SCHEDULED, Exponents
 from sb3_per._store.files.saved import Label, SavedStore, write_file
+from sb3_per._store.goals import ASSIGNABLE, check_goal_space
+from sb3_per._store.infos import Infos
 from sb3_per._store.layout import build_layout, flags, stack_depths
 from sb3_per._store.options import Blueprint, parse_option
 from sb3_per._store.reading import Arrays, Normalize
@@ -46,6 +48,8 @@ class Store:
         """Loading passes the counters, and sets the generator itself."""
         self.blueprint, self.options, self.n_envs = blueprint, blueprint.options, blueprint.n_envs
         options = self.options
+        if blueprint.goals is not None:
+            check_goal_space(blueprint.observation_space, options.extras)
         self.layout = build_layout(blueprint.observation_space, blueprint.action_space, options.extras)
         self.extras = inputs.extra_fields(self.layout, blueprint)
         self.depths = stack_depths(blueprint.observation_space, options.frame_stack)
@@ -92,6 +96,8 @@ class Store:
         )
         self._core = Core(self.layout, rules, self.depths, options.compress, list(streams), generator)
         self._files = files
+        goals = self.blueprint.goals
+        self.infos = Infos(len(self.capacities)) if goals is not None and goals.copy_info_dict else None
         self._last_draw: Transitions | None = None
 
     def reset(self) -> None:
@@ -123,7 +129,7 @@ class Store:
     ) -> None:
         layout, n_envs = self.layout, self.n_envs
         if type(infos) is not list and isinstance(infos, Mapping):
-            infos = inputs.infos_per_env(infos, n_envs, self.extras)
+            infos = inputs.infos_per_env(infos, n_envs, None if self.infos is not None else self.extras)
         kept = None if mask is None else flags(mask, n_envs, "mask")
         timeouts, names, finals = _NO_INFOS if infos is None else info_values(infos, n_envs, inputs.INFO_KEYS)
         if finals is not None:
@@ -137,7 +143,12 @@ class Store:
         columns = inputs.read_extras(self.extras, n_envs, extras, infos, kept) if has_extras else ()
         steps = Steps(layout, n_envs, obs, next_obs, action, reward, endings, errors, columns)
         with self.lock:
-            if self._core.add(steps, targets):
+            if self.infos is None:
+                needs_review = self._core.add(steps, targets)
+            else:
+                with self.infos.keeping(self._core, [{}] * n_envs if infos is None else infos, targets):
+                    needs_review = self._core.add(steps, targets)
+            if needs_review:
                 self._review()
 
     def _review(self) -> None:
@@ -167,6 +178,8 @@ class Store:
     def add_consecutive(self, steps: Steps, stream: int, source: Source) -> None:
         with self.lock:
             needs_review = self._core.add(steps, stream, source)
+            if self.infos is not None:
+                self.infos.drop_unheld(self._core, stream)
             # The steps are stored. If packing them fails, this source's next add tries again and says so.
             with contextlib.suppress(OSError, MemoryError):
                 self._core.seal(stream, source)
@@ -196,7 +209,7 @@ class Store:
         if type(batch_size) is not int or not 0 < batch_size <= self._batch_limit.surely_fits:
             batch_size = self._batch_limit.checked_size(batch_size)
         with self.lock:
-            return self.read(self._draw(batch_size, 1, stream, uniform), normalize)
+            return reading.read_batch(self._draw(batch_size, 1, stream, uniform), self.options, self.gamma(), normalize)
 
     def sample_sequences(
         self, batch_size: Any, length: Any, exact: Any, stream: Any, uniform: Any, normalize: Normalize
@@ -241,6 +254,9 @@ class Store:
             self._advice.is_dominated()
         return drawn
 
+    def choose_goals(self, drawn: Transitions, strategy: Strategy, share: float) -> tuple[np.ndarray, Transitions]:
+        return self._core.choose_goals(drawn, strategy, share)
+
     def get(self, indices: Any, normalize: Normalize) -> Arrays:
         with self.locating(indices) as transitions:
             self._batch_limit.check(len(transitions))
@@ -254,12 +270,14 @@ class Store:
             yield self._core.locate(indices)
 
     def read(self, transitions: Transitions, normalize: Normalize) -> Arrays:
-        gamma = self.options.gamma
-        if gamma is None:
-            gamma = FALLBACK_GAMMA
-            if self.options.n_steps > 1:
-                self._advice.lacks_gamma()
-        return reading.read_batch(transitions, self.options, gamma, normalize)
+        return reading.read_batch(transitions, self.options, self.gamma(), normalize)
+
+    def gamma(self) -> float:
+        if self.options.gamma is not None:
+            return self.options.gamma
+        if self.options.n_steps > 1:
+            self._advice.lacks_gamma()
+        return FALLBACK_GAMMA
 
     def stored_indices(self, stream: Any = None) -> np.ndarray:
         fills = self.fills() if stream is None else [self.fills()[self.router.number(stream)]]
@@ -283,7 +301,10 @@ class Store:
             self._advice.awaits_progress = False
 
     def assign(self, name: str, value: Any) -> None:
-        """Change ``alpha``, ``beta``, ``n_steps`` or ``gamma``."""
+        """Change ``alpha``, ``beta``, ``n_steps``, ``gamma``, or a setting of hindsight."""
+        if self.blueprint.goals is not None and name in ASSIGNABLE:
+            with self.lock:
+                return self.blueprint.goals.assign(name, value)
         parsed = parse_option(name, value)
         with self.lock:
             if name in SCHEDULED:
@@ -339,17 +360,18 @@ class Store:
 
     def save(self, file: BinaryIO, label: Label) -> None:
         with self.lock:
-            write_file(file, label, self.blueprint, self._exponents, self._core, self.nbytes + self.disk_bytes)
+            size = self.nbytes + self.disk_bytes
+            write_file(file, label, self.blueprint, self._exponents, self._core, self.infos, size)
 
     @classmethod
     def load(cls, saved: SavedStore, replacements: Mapping[str, Any]) -> Store:
         blueprint = saved.adapted_blueprint(replacements)
         with saved.reporting_damage():
             store = cls(blueprint, saved.first_counters)
-            saved.fill(store._core, store._exponents)
+            saved.fill(store._core, store._exponents, store.infos)
         if blueprint.n_envs != saved.blueprint.n_envs:
             store.end_episodes()
-        for name in SCHEDULED:
+        for name in (*SCHEDULED, *ASSIGNABLE):
             if name in replacements:
                 store.assign(name, replacements[name])
         store.is_newly_loaded = True

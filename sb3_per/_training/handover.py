@@ -10,8 +10,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, options_of, store_of
+from sb3_per._buffers.hindsight import HindsightReplayBuffer
+from sb3_per._store.exponents import SCHEDULED
+from sb3_per._store.goals import FUNCTIONS, Goals
 from sb3_per._store.layout import can_be_stack, subspaces
-from sb3_per._store.options import OPTION_NAMES
+from sb3_per._store.options import OPTION_NAMES, Blueprint
 from sb3_per._training.stock.resets import has_reset_its_env
 from sb3_per._util.warn import warn
 
@@ -32,21 +35,29 @@ def return_settings(model: OffPolicyAlgorithm) -> dict[str, Any]:
     return settings
 
 
-def function_schedules(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: keywords[name] for name in ("alpha", "beta") if callable(keywords.get(name))}
+def functions_in(keywords: Mapping[str, Any], blueprint: Blueprint) -> dict[str, Any]:
+    """The buffer's keywords that its file cannot hold, though the model's can."""
+    names = SCHEDULED if blueprint.goals is None else SCHEDULED + FUNCTIONS
+    return {name: keywords[name] for name in names if callable(keywords.get(name))}
 
 
 def hand_over(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer, keywords: Mapping[str, Any]) -> None:
     """Make ``buffer`` serve ``model``, which would build a buffer of its own with ``keywords``."""
-    settings = return_settings(model)
-    if store_of(buffer).is_newly_loaded:
-        settings |= function_schedules(keywords)
-        store_of(buffer).is_newly_loaded = False
+    settings, store = return_settings(model), store_of(buffer)
+    if store.is_newly_loaded:
+        settings |= functions_in(keywords, store.blueprint)
+        store.is_newly_loaded = False
         _warn_about_differences(
             model, buffer, keywords, ignored={*settings, "seed", *{"frame_stack"} - keywords.keys()}
         )
     for name, value in settings.items():
         setattr(buffer, name, value)
+    give_env(model, buffer)
+
+
+def give_env(model: OffPolicyAlgorithm, buffer: object) -> None:
+    if isinstance(buffer, HindsightReplayBuffer) and model.env is not None and buffer.env is not model.env:
+        buffer.set_env(model.env)
 
 
 def _warn_about_differences(
@@ -54,6 +65,12 @@ def _warn_about_differences(
 ) -> None:
     cls = model.replay_buffer_class
     if cls is None or not issubclass(cls, SumTreeReplayBuffer):
+        return
+    if issubclass(cls, HindsightReplayBuffer) != isinstance(buffer, HindsightReplayBuffer):
+        warn(
+            f"The loaded replay buffer stays a {type(buffer).__name__}, though the model has {cls.__name__}. "
+            "To use that instead, copy the data into a new buffer with add_from()."
+        )
         return
     timeouts = keywords.get("handle_timeout_termination", True)
     wanted = {name: value for name, value in keywords.items() if name in OPTION_NAMES}  # the rest are a subclass's
@@ -63,6 +80,12 @@ def _warn_about_differences(
         model.n_envs, model.buffer_size // 100
     ):  # not rounding
         wanted["buffer_size"], kept["buffer_size"] = model.buffer_size, store_of(buffer).blueprint.buffer_size
+    if (goals := store_of(buffer).blueprint.goals) is not None:
+        planned = Goals(keywords.get("copy_info_dict", False))
+        for name in keywords.keys() & {"n_sampled_goal", "goal_selection_strategy", *FUNCTIONS}:
+            planned.assign(name, keywords[name])
+        wanted |= {name: value for name, value in vars(planned).items() if name != "her_ratio"}
+        kept |= vars(goals)
     differences = [
         f"{name}={kept[name]!r:.80} (the model has {wanted[name]!r:.80})"
         for name in wanted

@@ -10,11 +10,12 @@ import tempfile
 import numpy as np
 import pytest
 from gymnasium import spaces
+from helpers import assert_same
 from hypothesis import HealthCheck, settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from twin import Twin
 
-from sb3_per import SumTreeReplayBuffer
+from sb3_per import HindsightReplayBuffer, SumTreeReplayBuffer
 
 # (shape of a frame, dtype, the axis it is stacked along)
 FRAMES = [((3,), np.float32, 0), ((1, 24, 24), np.uint8, 0), ((20, 18, 1), np.uint8, 2), ((2, 3, 2), np.int16, 1)]
@@ -25,6 +26,18 @@ STREAMS = [
 ]
 EXTRAS = {"goal": spaces.Box(-9, 9, (2,), np.float64), "next_mask": spaces.MultiBinary(3)}
 seeds = st.integers(0, 2**32 - 1)
+
+
+def is_reached(achieved, goal):
+    return bool(achieved.sum() % 3 == goal.sum() % 3)
+
+
+def reward_for(achieved, goal, info):
+    return is_reached(achieved, goal) - float(info.get("mask", [0])[0])
+
+
+def batched(function):
+    return lambda *batches: np.array(list(map(function, *batches)))
 
 
 class Actor:
@@ -74,6 +87,19 @@ class BufferMachine(RuleBasedStateMachine):
         self.n_envs, self.depth, size = pick(1, 2, 3), pick(1, 2, 4), pick(1, 4, 7, 30, 90)
         self.is_dict = pick(False, True)
         self.frames = {key: pick(*FRAMES) for key in (["x", "y"] if self.is_dict else ["x"])}
+        self.goals = {}
+        if self.is_dict and pick(False, True):
+            self.frames = {
+                "observation": pick(*FRAMES),
+                **dict.fromkeys(("achieved_goal", "desired_goal"), pick(*FRAMES)),
+            }
+            self.goals = {
+                "n_sampled_goal": pick(1, 4, np.inf),
+                "goal_selection_strategy": pick("future", "final", "episode"),
+                "copy_info_dict": pick(False, True),
+                "compute_reward": batched(reward_for),
+                "compute_terminated": pick(None, "success", batched(lambda *goals: is_reached(*goals[:2]))),
+            }
         self.actors = {}
         example = Actor(self.frames, self.depth, rng).obs()
         boxes = {key: spaces.Box(0, 100, array.shape, array.dtype) for key, array in example.items()}
@@ -83,12 +109,13 @@ class BufferMachine(RuleBasedStateMachine):
         epsilon, rewarded_share = 0.5 if prioritization == "lap" else pick(0, 0.01), pick(None, None, 0.5, 0.3, 1.0)
         cap = pick(None, None, 0.4, 4)
         self.directory = tempfile.mkdtemp() if pick(False, False, True) else None
-        self.buffer = SumTreeReplayBuffer(
+        self.buffer = (HindsightReplayBuffer if self.goals else SumTreeReplayBuffer)(
             size,
             spaces.Dict(boxes) if self.is_dict else boxes["x"],
             spaces.Box(-1, 1, (2,)),
-            "cpu",
-            self.n_envs,
+            device="cpu",
+            n_envs=self.n_envs,
+            **self.goals,
             handle_timeout_termination=self.handles_timeouts,
             prioritization=prioritization,
             epsilon=epsilon,
@@ -169,6 +196,8 @@ class BufferMachine(RuleBasedStateMachine):
                     for row in rows
                 ]
                 self.buffer.add(*step, terminated | truncated, infos, errors=errors)
+                for row, info in zip(rows, infos, strict=True):
+                    row["info"] = info if self.goals.get("copy_info_dict") else {}
             self.add_to_twin(rows)
 
     @rule(seed=seeds, count=st.integers(1, 40), with_errors=st.booleans())
@@ -243,10 +272,11 @@ class BufferMachine(RuleBasedStateMachine):
             self.n_envs = n_envs
         else:
             self.buffer = pickle.loads(pickle.dumps(original)) if how == "pickle" else copy.deepcopy(original)
+        for name in ("compute_reward", "compute_terminated") if self.goals and how != "deepcopy" else ():
+            setattr(self.buffer, name, self.goals[name])
         if self.twin.steps:
             expected, batch = original.sample(9), self.buffer.sample(9)
-            assert batch.indices.tolist() == expected.indices.tolist()
-            assert batch.weights.tolist() == expected.weights.tolist()
+            assert_same(batch, expected)
 
     def assert_observations(self, tensors, expected):
         for key, tensor in (tensors if self.is_dict else {"x": tensors}).items():
@@ -271,10 +301,16 @@ class BufferMachine(RuleBasedStateMachine):
     def assert_transitions(self, batch):
         steps = self.steps_of(batch)
         windows = [self.twin.window(step, self.buffer.n_steps) for step in steps]
-        self.assert_observations(batch.observations, [step.obs for step in steps])
+        for row in np.flatnonzero(batch.extras.get("is_relabelled", ())):
+            goal = batch.observations["desired_goal"][row].numpy()
+            allowed = self.twin.goal_steps(steps[row], self.goals["goal_selection_strategy"])
+            assert goal.tobytes() in {step.next_obs["achieved_goal"].tobytes() for step in allowed}
+            ends = self.goals["compute_terminated"] and is_reached
+            windows[row] = self.twin.relabelled(steps[row], goal, self.buffer.n_steps, reward_for, ends)
+        self.assert_observations(batch.observations, [window[0].obs for window in windows])
         assert batch.actions.tolist() == [step.action.tolist() for step in steps]
         self.assert_windows(batch, windows)
-        self.assert_windows(batch.one_step, [[step] for step in steps])
+        self.assert_windows(batch.one_step, [window[:1] for window in windows])
         if self.buffer.n_steps == 1:
             assert batch.discounts is None
         else:
@@ -290,6 +326,8 @@ class BufferMachine(RuleBasedStateMachine):
         }
         batch = self.buffer.sample(batch_size, uniform=uniform)
         self.assert_transitions(batch)
+        if self.goals:
+            assert abs(batch.extras["is_relabelled"].sum() - self.buffer.her_ratio * batch_size) < 1
         self.seen += batch.indices[:10].tolist()
         steps = self.steps_of(batch)
         for name, share in twin.stream_shares().items():

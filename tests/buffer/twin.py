@@ -1,7 +1,7 @@
 """A replay buffer made of lists: slow, and short enough to be obviously right."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ class Step:
     terminated: bool
     extras: dict
     priority: float
+    info: dict = field(default_factory=dict)
     before: "Step | None" = None
     after: "Step | None" = None
 
@@ -86,6 +87,27 @@ class Twin:
         while len(steps) < length and steps[0].before in self.streams[step.stream]:
             steps.insert(0, steps[0].before)
         return steps
+
+    def goal_steps(self, step, strategy):
+        """The steps whose achieved goal may become this one's."""
+        later = self.window(step, 10**9)
+        return {"future": later, "final": later[-1:], "episode": self.history(step, 10**9)[:-1] + later}[strategy]
+
+    def relabelled(self, step, goal, n_steps, reward_for, is_reached):
+        """The step's window, as if this had been its goal. Without `is_reached`, its ends stay."""
+        window = []
+        for one in self.window(step, n_steps):
+            achieved, terminated = one.next_obs["achieved_goal"], one.terminated
+            if is_reached is not None:
+                terminated = is_reached(achieved, goal) or (
+                    terminated and not is_reached(achieved, one.obs["desired_goal"])
+                )
+            obs, next_obs = ({**part, "desired_goal": goal} for part in (one.obs, one.next_obs))
+            reward = reward_for(achieved, goal, one.info)
+            window.append(replace(one, obs=obs, next_obs=next_obs, reward=reward, terminated=terminated))
+            if terminated:
+                break
+        return window
 
     def groups(self, name):
         """A stream's non-empty groups, each with its share."""

@@ -309,3 +309,18 @@ def test_a_really_installed_plugin(run, tmp_path, monkeypatch):
     assert "not a subclass" in listed["wrong"]
     run("train", "--algo", "mine", "-n", 20, "--save-freq", 999, *QUICK, "--hyperparams", "replay_buffer_class:'long'")
     assert type(newest_buffer(tmp_path / "logs" / "mine" / "CartPole-v1_1")).__name__ == "Long"
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_hindsight_from_yaml(run, tmp_path):
+    (tmp_path / "her.yml").write_text(
+        "default: {n_timesteps: 60, policy: MultiInputPolicy, learning_starts: 50, normalize: true, batch_size: 8, "
+        "replay_buffer_class: hindsight, replay_buffer_kwargs: {goal_selection_strategy: final}}"
+    )
+    flags = ("--algo", "sac", "--env", "FetchReach-v4", "--conf-file", "her.yml", *QUICK)
+    flags += ("--gym-packages", "gymnasium_robotics")
+    run("train", "--run-dir", "run", *flags)
+    assert "Resuming at step 60" in run("train", "--run-dir", "run", "-n", 70)
+    assert "goal_selection_strategy=final" in run("inspect", "run")
+    assert "Success rate" in run("enjoy", "--run-dir", "run", "--no-render", "-n", 50)
+    assert "    n_sampled_goal: " in run("train", "--optimize", "--n-trials", 1, "-n", 20, "--no-optim-plots", *flags)

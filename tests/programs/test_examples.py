@@ -37,6 +37,13 @@ def test_short_examples(run, command, expected):
     assert re.search(expected, run(command))
 
 
+def test_hindsight_resumes_on_a_real_robotics_env(run):
+    assert "after 50 steps" in run("hindsight_reach.py --steps 50 --episodes 1")
+    assert re.search(
+        r"Resuming at step 50(?s:.*)after 1,010 steps: -\d", run("hindsight_reach.py --steps 1010 --episodes 1")
+    )
+
+
 @posix_only
 def test_atari_is_interrupted_resumed_and_played(run, monkeypatch):
     train, command = (

@@ -110,6 +110,56 @@ cdef class Transitions:
                     break
         return np.asarray(rewards)[:seen]
 
+    def unfold(self, Py_ssize_t n_steps):
+        """(the steps of all windows, one window after the other; the number of the window that each is in)"""
+        cdef Transitions steps = self.sibling(self.count * n_steps, ())
+        cdef View windows = blank(self.count * n_steps, INT64)
+        cdef Py_ssize_t i, _, seen = 0
+        cdef Choice choice
+        self.prefetch_windows(n_steps)
+        for i in range(self.count):
+            choice = self.choices[i]
+            for _ in range(n_steps):
+                steps.choices[seen], (<int64_t*>windows.data)[seen] = choice, i
+                seen += 1
+                choice.slot = (<Stream>choice.stream).ring.next_step(choice.slot)
+                if choice.slot < 0:
+                    break
+        steps.count, steps.shape = seen, (seen,)
+        return steps, windows.array[:seen]
+
+    def fold(self, const int64_t[::1] windows, const float[:, ::1] rewards, const float[:, ::1] dones, double gamma):
+        """(last steps, returns, dones, discounts) of unfolded windows, each stopping at its first done."""
+        if not self.count or not (
+            windows.shape[0] == rewards.shape[0] == dones.shape[0] == self.count and rewards.shape[1] and dones.shape[1]
+        ):
+            raise ValueError("every step needs a window, a reward and a done")
+        cdef Py_ssize_t i, at = -1, count = 1
+        for i in range(1, self.count):
+            count += windows[i] != windows[i - 1]
+        cdef Transitions ends = self.sibling(count, (count,))
+        cdef View returns = ends.blank_column(), last_dones = ends.blank_column(), discounts = ends.blank_column()
+        cdef double total = 0, discount = 1
+        for i in range(self.count):
+            if i == 0 or windows[i] != windows[i - 1]:
+                at, total, discount = at + 1, 0, 1
+            elif (<float*>last_dones.data)[at]:
+                continue
+            total += discount * rewards[i, 0]
+            discount *= gamma
+            ends.choices[at], (<float*>last_dones.data)[at] = self.choices[i], dones[i, 0]
+            (<float*>returns.data)[at], (<float*>discounts.data)[at] = total, discount
+        return ends, returns.array, last_dones.array, discounts.array
+
+    def take(self, const int64_t[::1] positions):
+        cdef Py_ssize_t i
+        cdef Transitions taken = self.sibling(positions.shape[0], (positions.shape[0],))
+        for i in range(taken.count):
+            if not 0 <= positions[i] < self.count:
+                raise IndexError(positions[i])
+            taken.choices[i] = self.choices[positions[i]]
+        return taken
+
     def histories(self, Py_ssize_t length):
         """(steps, mask): for each choice, the `length` steps of its episode that end with it."""
         cdef View mask = blank((self.count, length), BOOL)
@@ -139,6 +189,27 @@ cdef class Transitions:
         for key, name in enumerate(self.layout.keys):
             obs[name], next_obs[name] = self.read_key(key, ends)
         return obs, next_obs
+
+    def observation(self, Py_ssize_t key, bint following):
+        """One key of obs, or of next_obs, of steps of which none is missing."""
+        if not 0 <= key < self.layout.n_keys:
+            raise IndexError(key)
+        cdef Field field = self.layout.observations[key]
+        cdef View out = blank(self.shape + field.shape, field.dtype)
+        cdef Py_ssize_t i
+        cdef Row* row
+        cdef FrameLog log
+        for i in range(-LOOKAHEAD, self.count):
+            if i + LOOKAHEAD < self.count:
+                row = row_of(&self.choices[i + LOOKAHEAD])
+                log = (<Stream>self.choices[i + LOOKAHEAD].stream).log_of(row, key)
+                log.prefetch_frames(log.start_of(references_in(row)[key], following), 1)
+            if i >= 0:
+                row = row_of(&self.choices[i])
+                log = (<Stream>self.choices[i].stream).log_of(row, key)
+                log.read_stack(log.start_of(references_in(row)[key], following), axis_of(references_in(row)[key]),
+                               out.data + i * field.nbytes)
+        return out.array
 
     cdef tuple read_key(self, Py_ssize_t key, Transitions ends):
         cdef Field field = self.layout.observations[key]

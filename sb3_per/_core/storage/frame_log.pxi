@@ -108,6 +108,9 @@ cdef class FrameLog:
     cdef inline int64_t next_position_of(self, int64_t reference) noexcept nogil:
         return position_of(reference) + (self.depth if is_apart(reference) else 1)
 
+    cdef inline int64_t start_of(self, int64_t reference, bint following) noexcept nogil:
+        return self.next_position_of(reference) if following else position_of(reference)
+
     cdef int64_t nbytes(self) noexcept:
         return self.chunk_bytes + self.room * sizeof(Chunk) + (self.tail_copy is not None) * self.stacking.nbytes
 

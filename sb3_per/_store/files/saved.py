@@ -13,8 +13,11 @@ from sb3_per._core import Core
 from sb3_per._store.disk import new_workspace
 from sb3_per._store.exponents import SCHEDULED, Exponents
 from sb3_per._store.files.container import BlockReader, BlockWriter, UnreadableFileError
+from sb3_per._store.files.infos import read_infos, write_infos
 from sb3_per._store.files.spaces import space_from_json, space_to_json
 from sb3_per._store.files.streams import describe_stream, read_stream, write_stream
+from sb3_per._store.goals import ASSIGNABLE, Goals
+from sb3_per._store.infos import Infos
 from sb3_per._store.options import Blueprint, parse_option, parse_options
 from sb3_per._util import checks
 from sb3_per._util.progress import progress_bar
@@ -32,7 +35,9 @@ class Label(NamedTuple):
     optimize_memory_usage: bool
 
 
-def write_file(file: BinaryIO, label: Label, blueprint: Blueprint, exponents: Exponents, core: Core, size: int) -> None:
+def write_file(
+    file: BinaryIO, label: Label, blueprint: Blueprint, exponents: Exponents, core: Core, infos: Infos | None, size: int
+) -> None:
     options, state = blueprint.options, exponents.state(core)
     keywords = options.keywords()
     keywords["extras"] = {name: space_to_json(space) for name, space in options.extras.items()}
@@ -53,11 +58,16 @@ def write_file(file: BinaryIO, label: Label, blueprint: Blueprint, exponents: Ex
         "generator": core.bit_generator.state,
         "streams": [describe_stream(core, stream) for stream in core.streams],
     }
+    if blueprint.goals is not None:
+        header["hindsight"] = blueprint.goals.to_json()
     with progress_bar("Saving replay buffer", size, "B") as bar:
         writer = BlockWriter(file, bar.update)
         writer.block(json.dumps(header).encode())
         for stream, described in zip(core.streams, header["streams"], strict=True):
             write_stream(writer, core, stream, described)
+        dropped = set() if infos is None else write_infos(writer, infos)
+    if dropped:
+        warn(f"A file keeps only the numbers, strings and arrays of infos, so it lacks {', '.join(sorted(dropped))}.")
 
 
 class SavedStore:
@@ -83,6 +93,7 @@ class SavedStore:
                 n_envs,
                 checks.flag("a flag", header["handle_timeout_termination"]),
                 parse_options(keywords, n_envs),
+                Goals.from_json(header["hindsight"]) if "hindsight" in header else None,
             )
 
     @contextlib.contextmanager
@@ -96,9 +107,10 @@ class SavedStore:
 
     def adapted_blueprint(self, replacements: Mapping[str, Any]) -> Blueprint:
         """With another ``n_envs`` or ``directory``. New schedules are only checked: they apply once it is filled."""
+        replaceable = _REPLACEABLE + (() if self.blueprint.goals is None else ASSIGNABLE)
         for name, value in replacements.items():
-            if name not in _REPLACEABLE:
-                raise TypeError(f"load() cannot replace {name!r}.{checks.suggestion(name, _REPLACEABLE)}")
+            if name not in replaceable:
+                raise TypeError(f"load() cannot replace {name!r}.{checks.suggestion(name, replaceable)}")
             if name in SCHEDULED:
                 parse_option(name, value)
         saved, options = self.blueprint, dataclasses.replace(self.blueprint.options)
@@ -114,7 +126,7 @@ class SavedStore:
             options.directory = _if_still_usable(options.directory)
         return dataclasses.replace(saved, n_envs=n_envs, options=options)
 
-    def fill(self, core: Core, exponents: Exponents) -> None:
+    def fill(self, core: Core, exponents: Exponents, infos: Infos | None) -> None:
         """Read the rest of the file into an empty store's parts."""
         header, reader = self._header, self._reader
         with progress_bar("Loading replay buffer", reader.remaining, "B") as bar:
@@ -123,6 +135,8 @@ class SavedStore:
             core.bit_generator.state = header["generator"]
             for stream, described in zip(core.streams, header["streams"], strict=True):
                 read_stream(reader, core, stream, described)
+            if infos is not None:
+                read_infos(reader, infos, core)
             reader.finish()
 
 

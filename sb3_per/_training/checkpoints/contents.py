@@ -68,7 +68,9 @@ def write(model: OffPolicyAlgorithm, folder: Path, notes: Mapping[str, Any]) -> 
     """``notes_of`` gives the ``notes`` back."""
     buffer = cast(SumTreeReplayBuffer, model.replay_buffer)
     store, run = store_of(buffer), run_of(model)
-    saving.warn_about_functions(store.functions().keys() - handover.function_schedules(model.replay_buffer_kwargs))
+    saving.warn_about_functions(
+        store.functions().keys() - handover.functions_in(model.replay_buffer_kwargs, store.blueprint)
+    )
     state = {"generators": generators.states(model), "buffer": _pickled_attributes(model, buffer), "notes": notes}
     pickles: dict[str, Any] = {ALGORITHM: type(model), STATE: state}
     if (normalizer := model.get_vec_normalize_env()) is not None:
@@ -142,10 +144,11 @@ def notes_of(folder: Path) -> Mapping[str, Any]:
 def _restore_buffer(model: OffPolicyAlgorithm, path: Path) -> None:
     """The model has just built an empty buffer, with the arguments and on the device that its own should have."""
     buffer: Any = model.replay_buffer
-    changes = {"n_envs": model.n_envs, **handover.function_schedules(model.replay_buffer_kwargs)}
     with saving.reading(path) as saved:
+        changes = {"n_envs": model.n_envs, **handover.functions_in(model.replay_buffer_kwargs, saved.blueprint)}
         if saved.label.classes[:1] != saving.label_of(buffer).classes[:1]:  # the user had put another in its place
             buffer = saving.blank_buffer(saved, SumTreeReplayBuffer, {})[0]
         refill(buffer, saved, cast(Any, model.replay_buffer).device, changes)
     buffer.end_episodes()
+    handover.give_env(model, buffer)
     model.replay_buffer = buffer

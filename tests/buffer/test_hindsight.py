@@ -1,0 +1,213 @@
+import copy
+import io
+import pickle
+from collections import Counter
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import LINE, assert_same, everything, flat
+from scipy.stats import chisquare
+from stable_baselines3.her import GoalSelectionStrategy
+
+from sb3_per import HindsightReplayBuffer, SumTreeReplayBuffer
+
+KEYS = ("observation", "achieved_goal", "desired_goal")
+SPACE = spaces.Dict(dict.fromkeys(KEYS, LINE))
+
+
+def sparse(achieved, desired, infos):
+    return -(achieved != desired).any(axis=1).astype(np.float32)
+
+
+class Goals(gym.Env):
+    observation_space, action_space, calls = SPACE, spaces.Discrete(2), 0
+
+    def compute_reward(self, *arguments):
+        self.calls += 1
+        return sparse(*arguments)
+
+
+def make(size=100, n_envs=1, space=SPACE, cls=HindsightReplayBuffer, **options):
+    defaults = {"n_sampled_goal": np.inf, "seed": 0} | ({} if "env" in options else {"compute_reward": sparse})
+    return cls(size, space, spaces.Discrete(2), device="cpu", n_envs=n_envs, **defaults | options)
+
+
+def walk(buffer, t, goal=-5, done=False, infos=None):
+    """Step `t` of every env achieves t + 1, plus 1000 times the env's number."""
+    here = (t + 1000 * np.arange(buffer.n_envs))[:, None]
+    obs, next_obs = (dict(zip(KEYS, (at, at, at * 0 + goal), strict=True)) for at in (here, here + 1))
+    buffer.add(obs, next_obs, [0] * buffer.n_envs, -1.0 * (t + 1 != goal), done, infos)
+
+
+def reloaded(buffer, **options):
+    buffer.save(file := io.BytesIO())
+    return SumTreeReplayBuffer.load(io.BytesIO(file.getvalue()), "cpu", **options)
+
+
+@pytest.mark.parametrize("sampled_meanwhile", [False, True])
+@pytest.mark.parametrize("strategy", ["future", "FINAL", GoalSelectionStrategy.EPISODE])
+def test_goals_follow_their_closed_form_across_eviction_with_interleaved_envs(strategy, sampled_meanwhile):
+    buffer, lengths = make(3 * 11, 3, goal_selection_strategy=strategy), np.array([4, 7, 999])
+    for t in range(30):
+        walk(buffer, t, done=(t + 1) % lengths == 0)
+        if sampled_meanwhile:
+            buffer.sample(1)
+    chances = {}
+    for env, t in ((env, t) for env in range(3) for t in range(19, 30)):
+        start = t - t % lengths[env]
+        first, past = max(start, 19), min(start + lengths[env], 30)
+        steps = {"FUTURE": range(t, past), "FINAL": [past - 1], "EPISODE": range(first, past)}
+        steps = steps[buffer.goal_selection_strategy.name]
+        chances |= {(1000 * env + t, 1000 * env + step + 1): 1 / 33 / len(steps) for step in steps}
+    obs = buffer.sample(66_000).observations
+    counts = Counter(zip(flat(obs["observation"]), flat(obs["desired_goal"]), strict=True))
+    assert counts.keys() == chances.keys()
+    assert chisquare([counts[pair] for pair in chances], 66_000 * np.array([*chances.values()])).pvalue > 1e-3
+
+
+def test_the_share_is_exact_on_average_and_falls_on_any_row():
+    buffer = make(n_sampled_goal=4)
+    walk(buffer, 0)
+    marks = np.array([buffer.sample(3).extras["is_relabelled"].numpy() for _ in range(3000)])
+    assert marks.mean(axis=0) == pytest.approx([0.8] * 3, abs=0.03)
+    buffer.her_ratio = 0
+    assert_same(buffer.sample(1)[:6], everything(buffer)[:6])
+
+
+@pytest.mark.parametrize(
+    ("rule", "old_goal", "expected"),
+    [
+        (None, 2, {(0, 1): 0, (0, 2): 0, (1, 1): 1, (1, 2): 1}),
+        ("success", 2, {(0, 1): 1, (0, 2): 0, (1, 1): 0, (1, 2): 1}),
+        ("success", 9, {(0, 1): 1, (0, 2): 0, (1, 1): 1, (1, 2): 1}),  # a crash
+    ],
+)
+def test_dones(rule, old_goal, expected):
+    buffer = make(env=(env := Goals()), goal_selection_strategy="episode", compute_terminated=rule)
+    for t in range(2):
+        walk(buffer, t, old_goal, done=t == 1)
+    batch = buffer.sample(99)
+    pairs = zip(flat(batch.observations["observation"]), flat(batch.next_observations["desired_goal"]), strict=True)
+    assert set(zip(pairs, flat(batch.dones), strict=True)) == set(expected.items())
+    assert env.calls == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"space": LINE}, "keys 'observation', 'achieved_goal' and 'desired_goal'"),
+        ({"space": spaces.Dict(achieved_goal=LINE, desired_goal=LINE)}, "keys"),
+        ({"space": spaces.Dict({**SPACE, "desired_goal": spaces.Box(0, 1, (2,))})}, "shape of desired_goal"),
+        ({"goal_selection_strategy": "futur"}, "Did you mean 'future'"),
+        ({"n_sampled_goal": -1}, "n_sampled_goal"),
+        ({"n_sampled_goal": np.nan}, "n_sampled_goal"),
+        ({"env": gym.make("CartPole-v1")}, "no method compute_reward"),
+        ({"env": "cpu"}, "device="),
+        ({"compute_reward": "sparse"}, "must be a function"),
+        ({"compute_terminated": True}, "'success'"),
+        ({"extras": {"is_relabelled": LINE}}, "another name"),
+        ({"cls": type("Mine", (HindsightReplayBuffer,), {"_sample_goals": print})}, "overrides _sample_goals"),
+    ],
+)
+def test_bad_settings(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make(**options)
+
+
+@pytest.mark.parametrize("name", ["compute_reward", "compute_terminated"])
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda achieved, desired, infos: np.linalg.norm(achieved - desired), "one value for each"),
+        (lambda achieved, desired, infos: np.zeros((len(achieved), 2)), "one value for each"),
+        (lambda achieved, desired, infos: achieved[:, 0] * np.nan, "finite"),
+        (lambda achieved, desired, infos: None, "real numbers"),
+        (lambda achieved, desired, infos: int("mine"), "mine"),
+    ],
+)
+def test_a_bad_function_leaves_the_buffer_as_it_was(name, function, message):
+    buffer, untouched = (make(prioritization="proportional", alpha=(1, 0, 3), beta=(0, 1, 3)) for _ in range(2))
+    for t in range(9):
+        walk(buffer, t), walk(untouched, t)
+    setattr(buffer, name, function)
+    with pytest.raises((ValueError, TypeError), match=message):
+        buffer.sample(8)
+    setattr(buffer, name, getattr(untouched, name))
+    assert buffer.stats() | {"nbytes": 0} == untouched.stats() | {"nbytes": 0}
+    assert_same(buffer.sample(8), untouched.sample(8))
+
+
+def test_a_function_may_change_its_arguments():
+    def spoiling(achieved, desired, infos):
+        rewards = sparse(achieved, desired, infos)
+        achieved[:] = desired[:] = -77
+        infos[0]["list"].clear()
+        return rewards
+
+    buffers = [make(compute_reward=one, compute_terminated=sparse, copy_info_dict=True) for one in (spoiling, sparse)]
+    for buffer in buffers:
+        walk(buffer, 0, infos=[{"list": [1]}])
+    assert_same(*(buffer.sample(2) for buffer in buffers))
+
+
+def test_files_record_that_a_function_was_given():
+    buffer = make(n_sampled_goal=2, goal_selection_strategy="final", compute_terminated=sparse)
+    walk(buffer, 0)
+    for loaded in (reloaded(buffer, env=Goals()), pickle.loads(pickle.dumps(buffer))):
+        assert (loaded.n_sampled_goal, loaded.goal_selection_strategy) == (2, GoalSelectionStrategy.FINAL)
+        loaded.set_env(Goals())
+        for name in ("compute_reward", "compute_terminated"):
+            with pytest.raises(ValueError, match=f"function as {name}.*set_env"):
+                reloaded(loaded).sample(1) if name == "compute_reward" else loaded.sample(1)
+            setattr(loaded, name, sparse)
+    expected = copy.deepcopy(buffer).sample(9)
+    assert_same(reloaded(buffer, compute_reward=sparse, compute_terminated=sparse).sample(9), expected)
+
+
+def test_files_hold_no_env():
+    buffer = make(env=Goals())
+    walk(buffer, 0)
+    assert b"Goals" not in pickle.dumps(buffer)
+    with pytest.raises(ValueError, match="set_env"):
+        reloaded(buffer).sample(1)
+    assert flat(reloaded(buffer, env=Goals()).sample(1).rewards) == [0]
+
+
+def test_files_keep_the_plain_values_of_infos():
+    seen, kept = [], {"a": np.float32(2), "b": np.eye(2), "c": "text", "d": {"e": (1, [None, np.nan])}, 7: True}
+    buffer = make(3, copy_info_dict=True, compute_reward=lambda *given: seen.append(given[2]) or sparse(*given))
+    for t in range(5):
+        walk(buffer, t, infos=[{**kept, "t": t, "other": object(), "set": {1}}])
+    with pytest.warns(UserWarning, match="lacks 'other', 'set'") as caught:
+        batch = reloaded(buffer, compute_reward=buffer.compute_reward).sample(3)
+    assert len(caught) == 1
+    assert repr(list(seen[0])) == repr([{**kept, "t": index} for index in batch.indices.tolist()])
+
+
+def test_gymnasiums_infos_are_kept_for_each_env():
+    buffer = make(9, 2, copy_info_dict=True, compute_reward=lambda _, __, infos: [one.get("cost", -1) for one in infos])
+    walk(buffer, 0, infos={"cost": np.array([3, 0]), "_cost": np.array([True, False])})
+    batch = buffer.sample(2)
+    assert dict(zip(batch.indices, flat(batch.rewards), strict=True)) == {0: 3, 1: -1}
+
+
+def test_an_override_of_get_samples_sees_the_relabelled_batch():
+    class Bonus(HindsightReplayBuffer):
+        def _get_samples(self, batch_inds, env=None):
+            batch = super()._get_samples(batch_inds, env)
+            return batch._replace(rewards=batch.rewards + 100)
+
+    buffer = make(cls=Bonus)
+    walk(buffer, 0)
+    assert flat(buffer.sample(2).rewards) == [100, 100]
+
+
+def test_the_index_of_an_endless_episode_stays_small():
+    buffer, sizes = make(50), []
+    for t in range(3000):
+        walk(buffer, t)
+        assert buffer.sample(1).observations["desired_goal"] > t - 49
+        sizes.append(buffer.nbytes)
+    assert max(sizes[1500:]) <= max(sizes[:1500])
