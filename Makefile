@@ -31,6 +31,7 @@ bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.hindsight
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.rainbow
 
 bench-memory: $(VENV)/.built
 	$(BIN)/python -m benchmarks.memory

@@ -4,6 +4,8 @@ nav:
   - options.md
   - algorithms.md
   - migrating.md
+  - rainbow.md
+  - masks.md
   - hindsight.md
   - demonstrations.md
   - checkpoints.md

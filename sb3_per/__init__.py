@@ -6,6 +6,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from sb3_per._algorithms.dqfd import DQfD as DQfD
     from sb3_per._algorithms.dqn import PrioritizedDQN as PrioritizedDQN
+    from sb3_per._algorithms.rainbow import Rainbow as Rainbow
     from sb3_per._buffers.batches import ReplaySamples as ReplaySamples, SequenceSamples as SequenceSamples
     from sb3_per._buffers.buffer import SumTreeReplayBuffer as SumTreeReplayBuffer
     from sb3_per._buffers.hindsight import HindsightReplayBuffer as HindsightReplayBuffer
@@ -21,11 +22,18 @@ if _typing.TYPE_CHECKING:
         DuelingMlpPolicy as DuelingMlpPolicy,
         DuelingMultiInputPolicy as DuelingMultiInputPolicy,
     )
+    from sb3_per._policies.images import DataEfficientCNN as DataEfficientCNN
+    from sb3_per._policies.rainbow import (
+        RainbowCnnPolicy as RainbowCnnPolicy,
+        RainbowMlpPolicy as RainbowMlpPolicy,
+        RainbowMultiInputPolicy as RainbowMultiInputPolicy,
+    )
     from sb3_per._registry import get_algorithm_class as get_algorithm_class, get_buffer_class as get_buffer_class
     from sb3_per._sum_tree import SumTree as SumTree
     from sb3_per._training.callback import PrioritizedReplayCallback as PrioritizedReplayCallback
     from sb3_per._training.checkpoints.callback import AtomicCheckpointCallback as AtomicCheckpointCallback
     from sb3_per._training.checkpoints.contents import load_checkpoint as load_checkpoint
+    from sb3_per._training.evaluation import MaskedEvalCallback as MaskedEvalCallback
 
 __version__ = "0.1.0"
 
@@ -44,6 +52,10 @@ _EXPORTS = {
         "RewardBalancedReplayBuffer",
     ),
     "_policies.dueling": ("DuelingCnnPolicy", "DuelingMlpPolicy", "DuelingMultiInputPolicy"),
+    "_algorithms.rainbow": ("Rainbow",),
+    "_policies.images": ("DataEfficientCNN",),
+    "_policies.rainbow": ("RainbowCnnPolicy", "RainbowMlpPolicy", "RainbowMultiInputPolicy"),
+    "_training.evaluation": ("MaskedEvalCallback",),
     "_registry": ("get_algorithm_class", "get_buffer_class"),
     "_sum_tree": ("SumTree",),
     "_training.checkpoints.callback": ("AtomicCheckpointCallback",),
@@ -51,7 +63,12 @@ _EXPORTS = {
     "_training.callback": ("PrioritizedReplayCallback",),
 }
 # Saved files name these as ``sb3_per.X`` too, but they are no part of the interface.
-_SAVED = {"_buffers.batches": ("OneStep",), "_policies.dueling": ("DuelingHead", "DuelingQNetwork", "_blank_policy")}
+_SAVED = {
+    "_buffers.batches": ("OneStep",),
+    "_policies.dueling": ("DuelingHead", "DuelingQNetwork", "_blank_policy"),
+    "_policies.noisy": ("NoisyLinear",),
+    "_policies.rainbow": ("RainbowQNetwork",),
+}
 
 if not _typing.TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
     __all__ = sorted(name for names in _EXPORTS.values() for name in names)

@@ -1,5 +1,7 @@
 """Ten-bit flipping with stock DQN: SB3's hindsight buffer beside ours."""
 
+import itertools
+
 import numpy as np
 import torch as th
 from stable_baselines3 import DQN, HerReplayBuffer
@@ -10,7 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from benchmarks.report import hardware, publish, table
 from sb3_per import HindsightReplayBuffer
 
-N_BITS, STEPS, SEEDS, TRIALS = 10, 30_000, range(8), 200
+N_BITS, STEPS, SEEDS, TRIALS = 10, (5_000, 15_000), range(8), 200
 SETTINGS = {
     "learning_rate": 1e-3,
     "batch_size": 128,
@@ -26,9 +28,9 @@ ARMS = {
 }
 
 
-def success_rate(cls: type, keywords: dict[str, str], seed: int) -> float:
-    replay = {"replay_buffer_class": cls, "replay_buffer_kwargs": keywords, "buffer_size": STEPS}
-    model = DQN("MultiInputPolicy", BitFlippingEnv(N_BITS), seed=seed, **replay, **SETTINGS).learn(STEPS)
+def success_rate(cls: type, keywords: dict[str, str], steps: int, seed: int) -> float:
+    replay = {"replay_buffer_class": cls, "replay_buffer_kwargs": keywords, "buffer_size": steps}
+    model = DQN("MultiInputPolicy", BitFlippingEnv(N_BITS), seed=seed, **replay, **SETTINGS).learn(steps)
     env = Monitor(BitFlippingEnv(N_BITS))
     env.reset(seed=1_000 + seed)
     returns, lengths = evaluate_policy(model, env, TRIALS, return_episode_rewards=True)
@@ -38,10 +40,10 @@ def success_rate(cls: type, keywords: dict[str, str], seed: int) -> float:
 def main() -> None:
     th.set_num_threads(1)
     rows = []
-    for name, arm in ARMS.items():
-        rates = [success_rate(*arm, seed) for seed in SEEDS]
-        rows.append((name, f"{np.mean(rates):.2f}", " ".join(f"{rate:.2f}" for rate in rates)))
-    publish("hindsight.md", "bits", f"{table(('buffer', 'mean success', 'by seed'), rows)}\n\n{hardware()}.")
+    for steps, (name, arm) in itertools.product(STEPS, ARMS.items()):
+        rates = [success_rate(*arm, steps, seed) for seed in SEEDS]
+        rows.append((f"{steps:,}", name, f"{np.mean(rates):.2f}", " ".join(f"{rate:.2f}" for rate in rates)))
+    publish("hindsight.md", "bits", f"{table(('steps', 'buffer', 'mean success', 'by seed'), rows)}\n\n{hardware()}.")
 
 
 if __name__ == "__main__":

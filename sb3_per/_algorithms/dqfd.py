@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 import gymnasium as gym
 import torch as th
-from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import configure_logger, polyak_update
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._algorithms.dqn import PrioritizedDQN
+from sb3_per._algorithms.setup import with_defaults
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._training import handover
@@ -64,11 +63,7 @@ class DQfD(PrioritizedDQN):
     ) -> None:
         self.demo_size, self.demo_share, self.margin = demo_size, demo_share, margin
         self.n_step_weight, self.margin_weight, self.l2_weight = n_step_weight, margin_weight, l2_weight
-        positional = list(inspect.signature(DQN.__init__).parameters)[3 : 3 + len(args)]
-        defaults = {name: value for name, value in _DEFAULTS.items() if name not in positional}
-        if "n_steps" in (kwargs.get("replay_buffer_kwargs") or ()):
-            defaults.pop("n_steps", None)
-        super().__init__(policy, env, *args, **{**defaults, **kwargs})
+        super().__init__(policy, env, *args, **with_defaults(_DEFAULTS, args, kwargs))
 
     def _setup_model(self) -> None:
         self.demo_size = checks.size("demo_size", self.demo_size)

@@ -15,10 +15,12 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional
 
 from sb3_per._algorithms import speedups
-from sb3_per._algorithms.files import DQNFiles
+from sb3_per._algorithms.augmentation import image_keys, on_images
+from sb3_per._algorithms.masking import DQNMasking, without_forbidden
 from sb3_per._buffers.batches import ReplaySamples, check_has_weights
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold, store_of
-from sb3_per._training import logs
+from sb3_per._policies import images
+from sb3_per._training import logs, masks
 from sb3_per._util import checks
 from sb3_per._util.public import public
 
@@ -28,7 +30,7 @@ _REDUCIBLE_EPSILON = 0.01
 
 
 @public
-class PrioritizedDQN(DQNFiles):
+class PrioritizedDQN(DQNMasking):
     """SB3's ``DQN`` with importance weights, TD errors fed back as priorities, and Double Q-learning.
 
     It takes all of ``DQN``'s arguments, and gives its buffer ``gamma``, ``n_steps`` and the env's stack depth.
@@ -41,6 +43,9 @@ class PrioritizedDQN(DQNFiles):
     :param env: the environment, or its id
     :param double_q: whether the online network chooses the action that the target network values
     :param priority_signal: ``"td"``, or ``"reducible"``: the online network's loss less the target network's
+    :param action_masking: never explore, choose or bootstrap from a forbidden action. The mask comes from the env's
+        ``action_masks()``, else a Dict observation's ``"action_mask"``, else ``info["action_mask"]``.
+    :param augment_images: DrQ's random shift and intensity on the images of training batches
     """
 
     def __init__(
@@ -50,15 +55,22 @@ class PrioritizedDQN(DQNFiles):
         *args: Any,
         double_q: bool = True,
         priority_signal: str = "td",
+        action_masking: bool = False,
+        augment_images: bool = False,
         **kwargs: Any,
     ) -> None:
         self.double_q = double_q
         self.priority_signal = priority_signal
+        self.action_masking = action_masking
+        self.augment_images = augment_images
         super().__init__(policy, env, *args, **kwargs)
 
     def _setup_model(self) -> None:
         self.double_q = checks.flag("double_q", self.double_q)
         checks.choice("priority_signal", self.priority_signal, ("td", "reducible"))
+        self._image_keys = []
+        if checks.flag("augment_images", self.augment_images):
+            self._image_keys = image_keys(self.observation_space, not self.policy_kwargs.get("normalize_images", True))
         super()._setup_model()
 
     def _buffer_keywords(self) -> dict[str, Any]:
@@ -70,13 +82,28 @@ class PrioritizedDQN(DQNFiles):
     def compute_target(self, batch: ReplaySamples) -> th.Tensor:
         """The values, ``(B, 1)``, towards which the Q-values of the batch's actions move. Runs without gradients."""
         next_values = self.q_net_target(batch.next_observations)
-        if self.double_q:
-            with self._without_batch_statistics():
-                best = next_values.gather(1, self.q_net(batch.next_observations).argmax(dim=1, keepdim=True))
+        if self.double_q or self.action_masking:
+            best = next_values.gather(1, self._next_actions(batch, next_values))
         else:
             best = next_values.amax(dim=1, keepdim=True)
-        discounts = self.gamma if batch.discounts is None else batch.discounts
-        return th.addcmul(batch.rewards, best, (1 - batch.dones) * discounts)
+        return th.addcmul(batch.rewards, best, self._discounts(batch))
+
+    def _next_actions(self, batch: ReplaySamples, target_values: th.Tensor) -> th.Tensor:
+        """``(B, 1)``: those to bootstrap from."""
+        values = target_values
+        if self.double_q:
+            with self._without_batch_statistics():
+                values = self.q_net(batch.next_observations)
+        if self.action_masking:
+            values = without_forbidden(values, batch.extras[masks.EXTRA])
+        return values.argmax(dim=1, keepdim=True)
+
+    def _discounts(self, batch: ReplaySamples) -> th.Tensor:
+        return (1 - batch.dones) * (self.gamma if batch.discounts is None else batch.discounts)
+
+    def _outputs(self, network: th.nn.Module, obs: Any) -> th.Tensor:
+        """What ``compute_loss`` and ``compute_priority`` are given."""
+        return network(obs)
 
     def compute_loss(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
         """Each row's loss, ``(B, 1)``, before importance weights.
@@ -97,7 +124,7 @@ class PrioritizedDQN(DQNFiles):
     ) -> th.Tensor:
         if self.priority_signal == "td":
             return targets - q_values.gather(1, batch.actions.long())
-        irreducible = loss(batch, self.q_net_target(batch.observations), targets)
+        irreducible = loss(batch, self._outputs(self.q_net_target, batch.observations), targets)
         losses = loss(batch, q_values, targets)
         return (losses - irreducible).clamp(min=0).masked_fill(losses.isinf(), 0)
 
@@ -138,9 +165,13 @@ class PrioritizedDQN(DQNFiles):
         total_loss = 0.0
         for _ in range(gradient_steps):
             batch = buffer.sample(batch_size, env=self._vec_normalize_env, **sampling)
+            if self._image_keys:
+                batch = on_images(batch, self._image_keys, images.shifted)
             if is_ours:
                 check_has_weights(batch, buffer)
                 batch = speedups.channels_last(batch, self.q_net.features_extractor)
+            if self._image_keys:  # last, since floats are slower to move
+                batch = on_images(batch, self._image_keys, images.with_random_intensity)
             total_loss += self._gradient_step(batch, parameters, feeds_back)
             self._n_updates += 1
 
@@ -152,7 +183,7 @@ class PrioritizedDQN(DQNFiles):
     def _gradient_step(self, batch: ReplaySamples, parameters: list[th.Tensor], feeds_back: bool) -> float:
         with th.no_grad():
             targets = self.compute_target(batch)
-        q_values = self.q_net(batch.observations)
+        q_values = self._outputs(self.q_net, batch.observations)
         loss = self._batch_loss(batch, self.compute_loss(batch, q_values, targets))
         for parameter in parameters:
             parameter.grad = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 from stable_baselines3 import DQN
@@ -17,6 +19,13 @@ from sb3_per._training import handover, logs
 from sb3_per._training.stock.patching import temporarily
 from sb3_per._util import checks
 from sb3_per._util.warn import warn
+
+
+def with_defaults(defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords for ``DQN``, with other defaults than its own. Those yield to ``replay_buffer_kwargs``."""
+    given = dict(zip(list(inspect.signature(DQN.__init__).parameters)[3:], args, strict=False)) | dict(kwargs)
+    taken = given.keys() | ({"n_steps"} & (given.get("replay_buffer_kwargs") or {}).keys())
+    return {name: value for name, value in defaults.items() if name not in taken} | dict(kwargs)
 
 
 class DQNSetup(DQN, handover.PrioritizesItself):
@@ -39,13 +48,14 @@ class DQNSetup(DQN, handover.PrioritizesItself):
                 f"{cast(type, self.replay_buffer_class).__name__} is not one of sb3-per's buffers, so "
                 f"{type(self).__name__} trains without priorities or importance weights."
             )
-        if "dueling" in self.policy_kwargs:
-            checks.flag("policy_kwargs['dueling']", self.policy_kwargs["dueling"])
-            temporary["policy_class"] = with_dueling_option(self.policy_class)
-        with temporarily(self, **temporary):
+        checks.flag("policy_kwargs['dueling']", self.policy_kwargs.get("dueling", True))
+        with temporarily(self, **temporary, **self._policy_settings()):
             super()._setup_model()
         self._tune_optimizer()
         self._sb3_per_format = 1
+
+    def _policy_settings(self) -> dict[str, Any]:
+        return {"policy_class": with_dueling_option(self.policy_class)} if "dueling" in self.policy_kwargs else {}
 
     def _tune_optimizer(self) -> None:
         if not {"optimizer_class", "optimizer_kwargs"} & self.policy_kwargs.keys():

@@ -6,6 +6,7 @@ import torch as th
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_per._buffers.batches import ReplaySamples
+from sb3_per._policies.images import DataEfficientCNN
 
 
 def fuse_where_possible(optimizer: th.optim.Optimizer, device: th.device) -> None:
@@ -26,7 +27,7 @@ def channels_last(batch: ReplaySamples, extractor: th.nn.Module | None) -> Repla
 
     The weights keep theirs, so saved models stay plain. A custom network may rely on the usual layout.
     """
-    if type(extractor) is not NatureCNN or batch.observations.device.type != "cpu":
+    if type(extractor) not in (NatureCNN, DataEfficientCNN) or batch.observations.device.type != "cpu":
         return batch
     return batch._replace(
         observations=_interleaved(batch.observations), next_observations=_interleaved(batch.next_observations)

@@ -17,8 +17,9 @@ _ZOO_COMMANDS = {
     "train": (
         "train with RL Zoo",
         """common flags:
-  --algo NAME           per-dqn (the default), dqfd, or any of the Zoo's
+  --algo NAME           per-dqn (the default), rainbow, dqfd, or any of the Zoo's
   --env ID              such as CartPole-v1 (the default) or PongNoFrameskip-v4
+  --preset NAME         der or drq: published settings, with the Atari-100k protocol
   -n STEPS              the length of the whole run
   -f FOLDER             where runs go (default: logs)
   --run-dir DIR         starts the run there or goes on with it: repeat the command until it exits 0

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from rl_zoo3 import ALGOS, exp_manager
+from rl_zoo3.utils import get_wrapper_class
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -23,6 +24,7 @@ from sb3_per import _registry
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.hindsight import HindsightReplayBuffer
 from sb3_per._cli import history, runs
+from sb3_per._cli.evaluation import Evaluation, TrialEvaluation
 from sb3_per._cli.plugins import ZOO_ALGORITHMS, nearest_base
 from sb3_per._cli.settings import merged, read_settings, with_numbers
 from sb3_per._training import generators
@@ -30,9 +32,10 @@ from sb3_per._training.callback import PrioritizedReplayCallback
 from sb3_per._training.checkpoints import contents
 from sb3_per._training.checkpoints.folders import MODEL
 from sb3_per._training.handover import PrioritizesItself
-from sb3_per._training.stock.patching import Overlay, with_globals
+from sb3_per._training.stock.patching import Overlay, temporarily, with_globals
 
 _SETTINGS = Path(__file__).parent / "hyperparams"
+_PRESETS = Path(__file__).parent / "presets.yml"
 # With --run-dir and no --save-freq
 _CHECKPOINTS_PER_RUN = 20
 _MOST_STEPS_UNSAVED = 100_000
@@ -92,8 +95,7 @@ class Manager(exp_manager.ExperimentManager):
         if record is not None and self.args.conf_file is None:
             settings = dict(record.settings)
         else:
-            print(f"Loading hyperparameters from: {self.config}")
-            settings = read_settings(self.config, self.env_name.gym_id, self._is_atari)
+            settings = self._read_settings()
             if self.storage and self.study_name and self.trial_id is not None:
                 settings |= merged(settings, self.load_trial(self.storage, self.study_name, self.trial_id))
             if record is not None:
@@ -103,8 +105,23 @@ class Manager(exp_manager.ExperimentManager):
             settings["env_kwargs"] = self.env_kwargs
         return settings
 
+    def _read_settings(self) -> dict[str, Any]:
+        if self.args.preset is None:
+            print(f"Loading hyperparameters from: {self.config}")
+            return read_settings(self.config, self.env_name.gym_id, self._is_atari)
+        if not self._is_atari:
+            raise ValueError(
+                f"--preset is for Atari games, not {self.env_name.gym_id}: pass --env MsPacmanNoFrameskip-v4"
+            )
+        return read_settings(str(_PRESETS), self.args.preset, False)
+
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        self._eval_epsilon = hyperparams.pop("eval_epsilon", None)
+        self._eval_env_wrapper = get_wrapper_class({"env_wrapper": hyperparams.pop("eval_env_wrapper", None)})
         hyperparams, env_wrapper, callbacks, vec_env_wrapper = super()._preprocess_hyperparams(hyperparams)
+        self.eval_env_kwargs: dict[str, Any] = (
+            self.eval_env_kwargs or self.env_kwargs
+        )  # the Zoo forgets those of a file
         if any(isinstance(callback, PrioritizedReplayCallback) for callback in callbacks):
             warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")  # the callback hands it to the buffer
         algorithm = ALGOS[self.algo]
@@ -124,9 +141,11 @@ class Manager(exp_manager.ExperimentManager):
             return sampled if self.algo in ZOO_ALGORITHMS else merged(self._hyperparams, sampled)
 
         try:
-            return with_globals(exp_manager.ExperimentManager.objective, HYPERPARAMS_SAMPLER={self.algo: sample})(
-                self, trial
-            )
+            return with_globals(
+                exp_manager.ExperimentManager.objective,
+                HYPERPARAMS_SAMPLER={self.algo: sample},
+                TrialEvalCallback=TrialEvaluation,
+            )(self, trial)
         except KeyboardInterrupt:
             self._is_interrupted = True
             raise
@@ -142,9 +161,16 @@ class Manager(exp_manager.ExperimentManager):
         if self._is_interrupted:
             raise KeyboardInterrupt
 
+    def create_callbacks(self) -> None:
+        evaluation = functools.partial(Evaluation, epsilon=self._eval_epsilon)
+        with_globals(exp_manager.ExperimentManager.create_callbacks, EvalCallback=evaluation)(self)
+
     # Resuming
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        if eval_env and self._eval_env_wrapper is not None:
+            with temporarily(self, env_wrapper=self._eval_env_wrapper):
+                return super().create_envs(n_envs, eval_env, no_log)
         if eval_env or no_log or not history.rewind_monitors(Path(self.save_path), self._notes):
             return super().create_envs(n_envs, eval_env, no_log)
 

@@ -28,7 +28,8 @@ def register() -> None:
         if (relative := nearest_base(name, ZOO_ALGORITHMS)) in HYPERPARAMS_SAMPLER:
             HYPERPARAMS_SAMPLER[name] = HYPERPARAMS_SAMPLER[relative]
             HYPERPARAMS_CONVERTER[name] = HYPERPARAMS_CONVERTER[relative]
-    HYPERPARAMS_SAMPLER["per-dqn"], HYPERPARAMS_CONVERTER["per-dqn"] = search.sample, search.convert
+    for name in ("per-dqn", "rainbow"):
+        HYPERPARAMS_SAMPLER[name], HYPERPARAMS_CONVERTER[name] = search.sample, search.convert
 
 
 def nearest_base(name: str, known: dict[str, type]) -> str | None:

@@ -17,7 +17,16 @@ _NUMBER = re.compile(r"\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _NUMBER_WITH_SEPARATORS = re.compile(r"(lin_)?[-+]?\d+([,. '\u00a0\u202f]\d+)+([eE][-+]?\d+)?")
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
 # What is in quotes under these may be meant as text.
-_TEXT_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "callback", "monitor_kwargs", "directory", "streams")
+_TEXT_KEYS = (
+    "env_kwargs",
+    "env_wrapper",
+    "eval_env_wrapper",
+    "vec_env_wrapper",
+    "callback",
+    "monitor_kwargs",
+    "directory",
+    "streams",
+)
 
 
 def _read(source: str) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_zoo3 import ALGOS
-from rl_zoo3.utils import get_model_path
+from rl_zoo3.utils import create_test_env, get_model_path
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._algorithms.dqfd import DQfD
@@ -20,6 +20,7 @@ from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._cli import plugins, runs
 from sb3_per._cli.manager import Manager, Start
 from sb3_per._training.checkpoints.folders import MODEL, newest_whole
+from sb3_per._training.evaluation import MaskingEnv
 from sb3_per._training.stock.patching import Overlay, with_globals
 
 _DEFAULTS = {"train": {"algo": "per-dqn"}, "enjoy": {"algo": "per-dqn", "folder": "logs"}}
@@ -34,6 +35,7 @@ _PATHS = (
     "reward_log",
     "storage",
 )
+_PRESET_FLAGS = {"algo": "rainbow", "eval_freq": 100_000, "eval_episodes": 100}
 _NOT_GIVEN = object()
 
 Adjust = Callable[[argparse.Namespace, Mapping[str, Any]], None]
@@ -49,6 +51,8 @@ def run(command: str, flags: list[str], parser_class: type[argparse.ArgumentPars
             def parse_args(self) -> argparse.Namespace:
                 self.prog = f"sb3-per {command}"
                 self.add_argument("--run-dir", help="the run's own folder")
+                if command == "train":
+                    self.add_argument("--preset", choices=("der", "drq"), help="published settings for Atari-100k")
                 self.set_defaults(**_DEFAULTS[command])
                 args = super().parse_args(flags)
                 marked = super().parse_args(flags, argparse.Namespace(**dict.fromkeys(vars(args), _NOT_GIVEN)))
@@ -68,6 +72,10 @@ def _train(run_script: Callable[..., None]) -> None:
     start = Start()
 
     def adjust(args: argparse.Namespace, given: Mapping[str, Any]) -> None:
+        if args.preset is not None:
+            if args.conf_file is not None or given.get("algo", "rainbow") != "rainbow":
+                raise ValueError("--preset has its own settings, for --algo rainbow: change them with --hyperparams")
+            vars(args).update({name: value for name, value in _PRESET_FLAGS.items() if name not in given})
         if args.run_dir is not None:
             if args.optimize_hyperparameters or not args.run_dir:
                 raise ValueError("--run-dir needs a folder for one run; a search is resumed with --storage instead")
@@ -91,6 +99,7 @@ def _train(run_script: Callable[..., None]) -> None:
 
 def _enjoy(run_script: Callable[..., None]) -> None:
     run_dir = None
+    envs: list[MaskingEnv] = []
 
     def adjust(args: argparse.Namespace, given: Mapping[str, Any]) -> None:
         nonlocal run_dir
@@ -105,8 +114,15 @@ def _enjoy(run_script: Callable[..., None]) -> None:
             get_model_path(number, folder, algo, *rest) if run_dir is None else get_model_path(-1, run_dir, "", *rest)
         )
 
-    players = {name: Overlay(cls, load=functools.partial(_load_to_play, cls)) for name, cls in ALGOS.items()}
-    run_script(adjust, ALGOS=players, get_model_path=find_model)
+    def make_env(*args: Any, **kwargs: Any) -> MaskingEnv:
+        envs.append(MaskingEnv(create_test_env(*args, **kwargs)))
+        return envs[0]
+
+    def load(algorithm: Any, path: str, **kwargs: Any) -> Any:
+        return envs[0].serve(_load_to_play(algorithm, path, **kwargs))
+
+    players = {name: Overlay(cls, load=functools.partial(load, cls)) for name, cls in ALGOS.items()}
+    run_script(adjust, ALGOS=players, get_model_path=find_model, create_test_env=make_env)
 
 
 def _load_to_play(algorithm: Any, path: str, **kwargs: Any) -> Any:

@@ -82,6 +82,7 @@ class Field:
     shape: tuple[int, ...]
     dtype: np.dtype
     nbytes: int
+    default: Any
     conform: Callable[[Any, int, str], np.ndarray]
     def __new__(cls, shape: tuple[int, ...], dtype: DTypeLike, conform: Callable[..., np.ndarray]) -> Self: ...
 

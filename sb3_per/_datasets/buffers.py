@@ -11,6 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_per._core import Ending
 from sb3_per._datasets.blocks import Block, Load, by_episode, for_each_key, steps_per_block
+from sb3_per._store.inputs import defaults_of
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
 
@@ -47,6 +48,8 @@ def check_same_spaces(source: Any, target: Any) -> None:
 
 def _check_extras(offered: dict[str, spaces.Space], target: Store) -> None:
     for name, space in target.options.extras.items():
+        if name not in offered and target.extras[name].default is not None:
+            continue
         if name not in offered or not _means_the_same(offered[name], space):
             raise ValueError(f"the source has no extra {name!r} that fits {space}: use add_rollout with extras=")
 
@@ -89,7 +92,12 @@ def stock_loads(source: ReplayBuffer, target: Store, stream: str | None) -> list
             here = slots[start : start + size]
             after = (here + n_envs) % len(rewards) if source.optimize_memory_usage else here
             yield Block(
-                take(obs, here), take(next_obs, after), take(actions, here), rewards[here], endings[start:][:size], []
+                take(obs, here),
+                take(next_obs, after),
+                take(actions, here),
+                rewards[here],
+                endings[start:][:size],
+                [defaults_of(field, len(here)) for field in target.extras.values()],
             )
 
     return [Load(number, len(slots), blocks())]
@@ -113,7 +121,7 @@ def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
 
 
 def _own_blocks(source: Store, stream: int, target: Store, indices: np.ndarray, endings: np.ndarray) -> Iterator[Block]:
-    columns = [1 + list(source.options.extras).index(name) for name in target.options.extras]
+    columns = {name: number for number, name in enumerate(source.extras, start=1)}
     size = steps_per_block(target.layout)
     for start in range(0, len(indices), size):
         wanted = indices[start : start + size]
@@ -122,5 +130,8 @@ def _own_blocks(source: Store, stream: int, target: Store, indices: np.ndarray, 
             held = wanted >= source.fills()[stream].first_index
             with source.locating(wanted[held]) as steps:
                 arrays = *steps.observations(steps), steps.column(0), steps.rewards()
-                extras = [steps.column(number) for number in columns]
+                extras = [
+                    steps.column(columns[name]) if name in columns else defaults_of(field, len(steps))
+                    for name, field in target.extras.items()
+                ]
         yield Block(*arrays, endings[start : start + size][held], extras, follows_a_gap=not held[0])

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecTransposeImage
 from sb3_per._core import Ending
 from sb3_per._datasets.blocks import Block, Load, for_each_key
 from sb3_per._datasets.buffers import check_same_spaces
-from sb3_per._store.inputs import keys_of_extra, stored_actions
+from sb3_per._store.inputs import defaults_of, keys_of_extra, stored_actions
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
 from sb3_per._util.progress import progress_bar
@@ -89,6 +89,9 @@ def _block(episode: Any, action_space: spaces.Space, transposed: list[Any], targ
     extras = []
     for name, field in target.extras.items():
         key = next((key for key in keys_of_extra(name) if key in (episode.infos or ())), None)
+        if key is None and field.default is not None:
+            extras.append(defaults_of(field, count))
+            continue
         if key is None:
             raise ValueError(f"the extra {name!r} is missing from the infos of episode {episode.id}")
         # The first info, if there is one more than there are steps, came from reset().

@@ -17,21 +17,26 @@ from sb3_per._util.public import public
 class DuelingHead(nn.Module):
     """Q = V + A - mean(A), with one stream of layers for each."""
 
-    def __init__(self, network: QNetwork) -> None:
+    def __init__(self, advantage: nn.Module, value: nn.Module) -> None:
         super().__init__()
-        self.advantage = network.q_net
-        self.value = nn.Sequential(*create_mlp(network.features_dim, 1, network.net_arch, network.activation_fn))
+        self.advantage, self.value = advantage, value
 
     def forward(self, features: th.Tensor) -> th.Tensor:
-        advantages = self.advantage(features)
-        return self.value(features) + advantages - advantages.mean(dim=1, keepdim=True)
+        values, advantages = self.value(features), self.advantage(features)
+        if values.shape[1] > 1:  # one for each atom of a distribution
+            values, advantages = values.unsqueeze(1), advantages.unflatten(1, (-1, values.shape[1]))
+        return values + advantages - advantages.mean(dim=1, keepdim=True)
+
+
+def layers_for(network: QNetwork, n_outputs: int) -> nn.Sequential:
+    return nn.Sequential(*create_mlp(network.features_dim, n_outputs, network.net_arch, network.activation_fn))
 
 
 @public
 class DuelingQNetwork(QNetwork):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.q_net = DuelingHead(self)  # type: ignore[assignment]
+        self.q_net = DuelingHead(self.q_net, layers_for(self, 1))  # type: ignore[assignment]
 
 
 class _DuelingOption(DQNPolicy):

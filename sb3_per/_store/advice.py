@@ -50,8 +50,8 @@ class Advice:
     def is_dominated(self) -> None:
         self._warn(
             "A few transitions keep most of this buffer's draws, with errors far beyond any reward, so the rest are "
-            "hardly replayed. Do the Q-values of forbidden actions hold a huge number? Limit the priorities with "
-            "priority_cap, or ignore their scale with prioritization='rank'."
+            "hardly replayed. Do the Q-values of forbidden actions hold a huge number? Use action_masking=True in our "
+            "algorithms, limit the priorities with priority_cap, or ignore their scale with prioritization='rank'."
         )
 
     def evicts_loaded_data(self, name: str, capacity: int) -> None:

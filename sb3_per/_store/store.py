@@ -111,6 +111,11 @@ class Store:
                 self.depths, self.options.frame_stack = stack_depths(self.blueprint.observation_space, depth), depth
                 self.reset()
 
+    def default_extra(self, name: str, value: float) -> None:
+        """Let steps come without this extra. Files do not keep that."""
+        field = self.extras[name]
+        field.default = np.full(field.shape, value, field.dtype)
+
     # Adding
 
     def add(

@@ -254,7 +254,7 @@ RARE = np.arange(2000) % 110 == 0
 
 @pytest.mark.parametrize("prioritization", ["proportional", "lap"])
 def test_a_few_transitions_that_keep_most_draws_get_one_warning(prioritization):
-    with pytest.warns(UserWarning, match="most of this buffer's draws.*priority_cap.*rank") as caught:
+    with pytest.warns(UserWarning, match="most of this buffer's draws.*action_masking.*priority_cap.*rank") as caught:
         replay(np.where(RARE, 1e8, 1), prioritization=prioritization)
     assert [warning.filename for warning in caught] == [__file__]
 

@@ -15,9 +15,10 @@ from gymnasium import spaces
 from helpers import LINE, ROOT, add, atari, make, play, posix_only, python, succeeds
 from PIL import Image
 from stable_baselines3 import SAC
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_per import DQfD, PrioritizedDQN, PrioritizedReplayBuffer, SumTreeReplayBuffer, __version__
+from sb3_per import DQfD, PrioritizedDQN, PrioritizedReplayBuffer, Rainbow, SumTreeReplayBuffer, __version__
 from sb3_per._cli.main import main
 
 QUICK = ["--eval-freq", "-1", "--seed", "0", "--verbose", "0", "--device", "cpu"]
@@ -220,6 +221,9 @@ def test_inspect_plots_names_as_text(run):
         ("train --conf-file broken.yml", "not valid YAML"),
         ("train --hyperparams replay_buffer_kwargs:dict(alhpa=1)", "Did you mean 'alpha'"),
         ("train --hyperparams replay_buffer_class:'prioritised'", "Did you mean 'prioritized'"),
+        ("train --preset dre", "invalid choice"),
+        ("train --preset der", "for Atari games"),
+        ("train --preset der --algo dqn", "its own settings"),
         ("train -i .", "no checkpoint"),
         ("enjoy", "not found"),
         ("inspect missing", "missing"),
@@ -324,3 +328,41 @@ def test_hindsight_from_yaml(run, tmp_path):
     assert "goal_selection_strategy=final" in run("inspect", "run")
     assert "Success rate" in run("enjoy", "--run-dir", "run", "--no-render", "-n", 50)
     assert "    n_sampled_goal: " in run("train", "--optimize", "--n-trials", 1, "-n", 20, "--no-optim-plots", *flags)
+
+
+@pytest.mark.parametrize(("preset", "env"), [("der", "MsPacmanNoFrameskip-v4"), ("drq", "ALE/MsPacman-v5")])
+def test_presets_follow_the_protocol_and_resume(run, preset, env, monkeypatch):
+    evaluated = []
+
+    def evaluate(model, env, **_):
+        evaluated.append((model.exploration_rate, env.env_is_wrapped(EpisodicLifeEnv), env.get_attr("ale")[0]))
+        return [0.0], [1]
+
+    monkeypatch.setattr("sb3_per._training.evaluation.evaluate_policy", evaluate)
+    flags = (
+        "--preset",
+        preset,
+        "--env",
+        env,
+        "--run-dir",
+        "run",
+        "--eval-freq",
+        64,
+        "--hyperparams",
+        "learning_starts:60",
+    )
+    run("train", "-n", 62, *flags)
+    assert "Resuming at step 62" in run("train", "-n", 64, *flags)
+    ((epsilon, ends_at_lost_life, ale),) = evaluated
+    assert (epsilon, ends_at_lost_life, ale.getFloat("repeat_action_probability")) == (0.001, [False], 0)
+    assert ale.getInt("max_num_frames_per_episode") == 4 * 27_000
+    model = Rainbow.load(f"run/{env.replace('/', '-')}.zip")
+    found = model._n_updates, model.n_steps, model.noisy, model.augment_images, model.q_net.features_dim
+    assert found == {"der": (4, 20, True, False, 576), "drq": (4, 10, False, True, 512)}[preset]
+    run("enjoy", "--run-dir", "run", "--no-render", "-n", 5)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Acrobot-v1", "PongNoFrameskip-v4"])
+def test_rainbows_settings(run, env):
+    run("train", "--algo", "rainbow", "--env", env, "-n", 12, *QUICK, "--hyperparams", "learning_starts:8")
+    assert Rainbow.load(f"logs/rainbow/{env}_1/{env}.zip")._n_updates == 1

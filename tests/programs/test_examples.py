@@ -30,6 +30,7 @@ def run(tmp_path, monkeypatch, capsys):
         ("sac_with_prior_data.py --episodes 2 --steps 110", r"prior data: 50%(?s:.*)after 110 steps: -\d+"),
         ("own_loop.py --iterations 200", r"800 steps: mean return \d+, beta 0\.70"),
         ("own_loop.py --iterations 200 --n-steps 1", r"800 steps: mean return \d+"),
+        ("masked_connect_four.py --steps 520 --games 20", r"Rainbow wins \d+% .* random play [3-7]\d%"),
         ("dqfd_mountain_car.py --pretraining-steps 5 --steps 16", r"Recorded 1\d\d\d steps(?s:.*)after 16 env steps"),
     ],
 )

@@ -1,0 +1,34 @@
+"""Which parts of a batch are images, and changing just those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_per._store.layout import subspaces
+
+
+def image_keys(space: spaces.Space, are_normalized: bool) -> list[Any]:
+    """``[None]`` if the whole observation is an image."""
+    keys = [key for key, part in subspaces(space).items() if is_image_space(part, normalized_image=are_normalized)]
+    if not keys:
+        raise ValueError(
+            f"augment_images=True needs images: uint8 from 0 to 255, of three axes, or any Box of three axes with "
+            f"policy_kwargs={{'normalize_images': False}}. The observations are {space}"
+        )
+    return keys
+
+
+def on_images(batch: Any, keys: Collection[Any], change: Callable[[th.Tensor], th.Tensor]) -> Any:
+    def changed(obs: Any) -> Any:
+        return change(obs) if None in keys else obs | {key: change(obs[key]) for key in keys}
+
+    if getattr(batch, "one_step", None) is not None:
+        batch = batch._replace(
+            one_step=batch.one_step._replace(next_observations=changed(batch.one_step.next_observations))
+        )
+    return batch._replace(observations=changed(batch.observations), next_observations=changed(batch.next_observations))

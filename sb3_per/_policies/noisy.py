@@ -1,0 +1,56 @@
+"""Linear layers with factorised Gaussian noise (Fortunato et al. 2018)."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch as th
+from torch import nn
+from torch.nn import functional
+
+from sb3_per._util.public import public
+
+
+@public
+class NoisyLinear(nn.Module):
+    """Has noise only inside ``fresh_noise``. ``weight`` and ``bias`` are the means, under a plain layer's names."""
+
+    def __init__(self, plain: nn.Linear, noise_std: float) -> None:
+        super().__init__()
+        self.weight, self.bias = plain.weight, plain.bias  # torch starts them in the paper's range
+        scale = noise_std / plain.in_features**0.5
+        self.weight_std = nn.Parameter(th.full_like(plain.weight, scale))
+        self.bias_std = nn.Parameter(th.full_like(plain.bias, scale))
+        self.noise: tuple[th.Tensor, ...] | None = None  # of the outputs, and of the inputs
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        means = functional.linear(inputs, self.weight, self.bias)
+        if self.noise is None:
+            return means
+        # The weights' noise is an outer product, which need not be built.
+        return th.addcmul(
+            means, functional.linear(inputs * self.noise[1], self.weight_std, self.bias_std), self.noise[0]
+        )
+
+
+def make_noisy(module: nn.Module, noise_std: float) -> list[NoisyLinear]:
+    """Replace all of its linear layers."""
+    for parent in list(module.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear:
+                setattr(parent, name, NoisyLinear(child, noise_std))
+    return [layer for layer in module.modules() if isinstance(layer, NoisyLinear)]
+
+
+@contextlib.contextmanager
+def fresh_noise(layers: Iterable[NoisyLinear]) -> Iterator[None]:
+    before = [(layer, layer.noise) for layer in layers]
+    try:
+        for layer, _ in before:
+            normal = th.randn(sum(layer.weight.shape), dtype=layer.weight.dtype, device=layer.weight.device)
+            vars(layer)["noise"] = normal.abs().sqrt_().copysign_(normal).split_with_sizes(layer.weight.shape)
+        yield
+    finally:
+        for layer, noise in before:
+            vars(layer)["noise"] = noise  # a module's own assignment is ten times slower

@@ -1,0 +1,183 @@
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from helpers import Every, assert_same, everything
+from sb3_contrib.common.maskable.evaluation import evaluate_policy
+from sb3_contrib.common.wrappers import ActionMasker
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
+
+from sb3_per import AtomicCheckpointCallback, DQfD, MaskedEvalCallback, PrioritizedDQN, Rainbow, load_checkpoint
+from sb3_per._cli.main import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:DQfD is learning without")
+SOURCES = ["method", "observation", "info"]
+N_ACTIONS = 4
+
+
+def mask_of(state):
+    return (int(state) >> np.arange(N_ACTIONS) & 1).astype(np.int8)
+
+
+class Strict(gym.Env):
+    """Its state's bits are its mask. An episode's last state may allow nothing."""
+
+    observation_space, action_space = spaces.Box(0, 15, (1,)), spaces.Discrete(N_ACTIONS)
+
+    def __init__(self, has_info=True):
+        self.has_info = has_info
+
+    def move(self, least):
+        self.state = self.np_random.integers(least, 16)
+        return np.float32([self.state]), {"action_mask": mask_of(self.state)} if self.has_info else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.move(1)
+
+    def step(self, action):
+        assert mask_of(self.state)[action], "a forbidden action"
+        ending = self.np_random.random()
+        obs, info = self.move(int(0.1 <= ending <= 0.8))
+        return obs, float(action), ending < 0.1, ending > 0.8, info
+
+
+def strict(source):
+    env = Strict(source == "info")
+    if source == "method":
+        return ActionMasker(env, lambda env: mask_of(env.state))
+    if source == "observation":
+        space = spaces.Dict(state=env.observation_space, action_mask=spaces.Box(0, 1, (N_ACTIONS,)))
+        return gym.wrappers.TransformObservation(
+            env, lambda obs: {"state": obs, "action_mask": np.float32(mask_of(obs[0]))}, space
+        )
+    return env
+
+
+def envs(source, n_envs=3, **more):
+    return make_vec_env(functools.partial(strict, source), n_envs, **more)
+
+
+def model_of(env, cls=PrioritizedDQN, **settings):
+    defaults = {
+        "action_masking": True,
+        "learning_starts": 60,
+        "batch_size": 8,
+        "n_steps": 3,
+        "seed": 0,
+        "device": "cpu",
+    }
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
+    return cls(policy, env, **defaults | {"buffer_size": 999, "exploration_final_eps": 0.3} | settings)
+
+
+@pytest.mark.parametrize("cls", [PrioritizedDQN, DQfD, Rainbow])
+@pytest.mark.parametrize("source", SOURCES)
+def test_no_forbidden_action_is_taken_and_each_window_has_its_last_states_mask(source, cls):
+    in_processes = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}} if cls is Rainbow else {}
+    env = VecNormalize(VecFrameStack(envs(source, **in_processes), 2))
+    buffer = model_of(env, cls).learn(240).learn(60, reset_num_timesteps=False).replay_buffer
+    env.close()
+    batch = everything(buffer)
+    states = (batch.next_observations["state"] if source == "observation" else batch.next_observations)[:, -1].round()
+    expected = np.array([mask_of(state or 15) for state in states])
+    found = batch.extras["next_action_mask"].numpy()
+    differs = (found != expected).any(axis=1)
+    if source == "method":  # the env has been reset before it can be asked about an episode's last state
+        assert found[differs].all()
+        assert 0.2 < differs.mean() < 0.8
+    else:
+        assert not differs.any()
+
+
+@pytest.mark.parametrize("cls", [PrioritizedDQN, Rainbow])
+@pytest.mark.parametrize("double_q", [True, False])
+def test_targets_bootstrap_from_allowed_actions_only(cls, double_q):
+    model = model_of(envs("info"), cls, double_q=double_q, learning_rate=0.01).learn(120)
+    batch = model.replay_buffer.sample(99)
+    batch.extras["next_action_mask"][:5] = 0
+    with th.no_grad():
+        targets, values = model.compute_target(batch), model.q_net_target(batch.next_observations)
+        choosing = model.q_net(batch.next_observations) if double_q else values
+        for row, mask in enumerate(batch.extras["next_action_mask"]):
+            best = max(np.flatnonzero(mask) if mask.any() else range(N_ACTIONS), key=choosing[row].__getitem__)
+            only_best = batch._replace(extras={"next_action_mask": th.eye(N_ACTIONS)[best].expand(99, -1)})
+            assert_same(targets[row], model.compute_target(only_best)[row])
+            if cls is PrioritizedDQN:
+                expected = batch.rewards[row] + (1 - batch.dones[row]) * batch.discounts[row] * values[row, best]
+                th.testing.assert_close(targets[row], expected)
+    assert not choosing.argmax(1).equal((choosing + batch.extras["next_action_mask"].log()).argmax(1))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_evaluating_stopping_and_resuming(source, tmp_path):
+    evaluation = MaskedEvalCallback(VecNormalize(envs(source, 2)), eval_freq=20, verbose=0)
+    model = model_of(VecNormalize(envs(source)))
+    model.learn(999, [evaluation, AtomicCheckpointCallback(99, tmp_path), Every(lambda step: step < 90)])
+    assert evaluation.last_mean_reward > 0
+    for _ in range(9):
+        model.learn(99, Every(lambda step: step % 2), reset_num_timesteps=False)
+    assert load_checkpoint(tmp_path, envs(source, 2)).learn(40, reset_num_timesteps=False).num_timesteps > 120
+
+
+def test_predict():
+    model = model_of(envs("method"), Rainbow).learn(90)
+    assert evaluate_policy(model, envs("method"), 5)[0] > 0
+    for deterministic in (True, False):
+        action, _ = model.predict(np.float32([3]), deterministic=deterministic, action_masks=[0, 0, 1, 0])
+        actions, _ = model.predict(np.ones((4, 1)), deterministic=deterministic, action_masks=np.eye(4, dtype=bool))
+        assert (action.shape, action, actions.tolist()) == ((), 2, [0, 1, 2, 3])
+    for mask, message in (([1, 1], "each of 4 actions"), ([0] * 4, "allows nothing")):
+        with pytest.raises(ValueError, match=message):
+            model.predict(np.float32([3]), action_masks=mask)
+    with pytest.warns(UserWarning, match="no action mask") as caught:
+        model.predict(np.float32([3])), model.predict(np.float32([3]))
+    assert len(caught) == 1
+    obs = {"state": np.float32([2]), "action_mask": np.float32(mask_of(2))}
+    assert model_of(envs("observation")).predict(obs)[0] == 1
+
+
+def test_data_without_masks_allows_all_actions(tmp_path):
+    unmasked = PrioritizedDQN("MlpPolicy", "CartPole-v1").learn(8)
+    unmasked.save_replay_buffer(tmp_path / "buffer")
+    stock = ReplayBuffer(9, unmasked.observation_space, unmasked.action_space)
+    stock.add(*np.zeros((2, 1, 4)), np.zeros(1), 0, 0, [{}])
+    model = PrioritizedDQN("MlpPolicy", "CartPole-v1", action_masking=True)
+    with pytest.warns(UserWarning, match="no action masks"):
+        model.load_replay_buffer(tmp_path / "buffer")
+    model.replay_buffer.add_from(stock)
+    model.replay_buffer.add_rollout(*np.zeros((2, 3, 4)), *np.zeros((4, 3)))
+    assert everything(model.replay_buffer).extras["next_action_mask"].tolist() == [[1, 1]] * 12
+
+
+def test_bad_masks():
+    with pytest.raises(ValueError, match=r"action_masks\(\).*Dict observation.*info"):
+        model_of(gym.make("CartPole-v1")).learn(1)
+    with pytest.raises(ValueError, match="each of 4 actions"):
+        model_of(ActionMasker(Strict(), lambda env: [1, 1]))
+    space = spaces.Dict(action_mask=spaces.MultiBinary(3))
+    with pytest.raises(ValueError, match="each of 4 actions"):
+        model_of(gym.wrappers.TransformObservation(Strict(), lambda obs: None, space))
+    with pytest.raises(ValueError, match="allows nothing, though its episode goes on"):
+        model_of(ActionMasker(Strict(), lambda env: mask_of(env.state) * (env.state != 7))).learn(999)
+    with pytest.raises(TypeError, match="one of sb3-per's buffers"), pytest.warns(UserWarning, match="priorities"):
+        model_of(Strict(), replay_buffer_class=ReplayBuffer, n_steps=1)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("source", ["method", "info"])
+def test_the_command_trains_evaluates_and_plays_with_masks(source, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    spec = gym.envs.registration.EnvSpec("Strict-v0", lambda **_: strict(source), disable_env_checker=True)
+    monkeypatch.setitem(gym.registry, "Strict-v0", spec)
+    flags = ["--env", "Strict-v0", "-n", "60", "--hyperparams", "action_masking:True", "learning_starts:20"]
+    assert main(["train", "--run-dir", "run", "--eval-freq", "30", *flags]) == 0
+    assert main(["enjoy", "--run-dir", "run", "--no-render", "-n", "99"]) == 0
+    assert main(["train", "--optimize", "--n-trials", "1", "--no-optim-plots", *flags]) == 0
+    output = capsys.readouterr().out
+    assert all(text in output for text in ("Eval num_timesteps=60", "Mean reward", "Best trial"))
