@@ -5,13 +5,16 @@ CORE := $(wildcard sb3_per/_core/*.pyx sb3_per/_core/*.pxi sb3_per/_core/*/*.pxi
 # Development only: users may have any torch that SB3 takes.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint docs test-bounds test-wheel test-installs test-oldest bench bench-memory
+.PHONY: demo test test-ray lint docs test-bounds test-wheel test-installs test-oldest bench bench-memory
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/train_atari.py --game Pong --data-efficient --minutes 3 --directory runs/demo --resume
 
 test: $(VENV)/.built
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not ray"
+
+test-ray: $(VENV)/.built
+	bash .ci/loopback $(BIN)/pytest -q -m ray tests/actors
 
 lint: $(VENV)/.built
 	$(BIN)/ruff check .
@@ -32,6 +35,7 @@ bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python -m benchmarks.hindsight
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.rainbow
+	$(BIN)/python -m benchmarks.actors
 
 bench-memory: $(VENV)/.built
 	$(BIN)/python -m benchmarks.memory

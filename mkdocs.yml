@@ -8,6 +8,7 @@ nav:
   - masks.md
   - hindsight.md
   - demonstrations.md
+  - actors.md
   - checkpoints.md
   - command-line.md
   - performance.md

@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
+    from sb3_per._actors.learner import learn_with_actors as learn_with_actors
     from sb3_per._algorithms.dqfd import DQfD as DQfD
     from sb3_per._algorithms.dqn import PrioritizedDQN as PrioritizedDQN
     from sb3_per._algorithms.rainbow import Rainbow as Rainbow
@@ -39,6 +40,7 @@ __version__ = "0.1.0"
 
 # The same for Python, which imports them on first use, so that the command line can answer without loading torch.
 _EXPORTS = {
+    "_actors.learner": ("learn_with_actors",),
     "_algorithms.dqfd": ("DQfD",),
     "_algorithms.dqn": ("PrioritizedDQN",),
     "_buffers.batches": ("ReplaySamples", "SequenceSamples"),

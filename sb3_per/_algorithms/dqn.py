@@ -128,6 +128,12 @@ class PrioritizedDQN(DQNMasking):
         losses = loss(batch, q_values, targets)
         return (losses - irreducible).clamp(min=0).masked_fill(losses.isinf(), 0)
 
+    def _first_errors(self, batch: ReplaySamples) -> np.ndarray:
+        with th.no_grad():
+            outputs = self._outputs(self.q_net, batch.observations)
+            errors = self.compute_priority(batch, outputs, self.compute_target(batch)).reshape(-1)
+        return errors.masked_fill(errors.isinf(), 0).numpy(force=True)
+
     def _batch_loss(self, batch: ReplaySamples, row_losses: th.Tensor) -> th.Tensor:
         if row_losses.numel() != len(batch.rewards):
             raise ValueError(f"compute_loss must return one loss per row, got shape {tuple(row_losses.shape)}")

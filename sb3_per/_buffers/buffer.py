@@ -196,18 +196,20 @@ class SumTreeReplayBuffer(ReplayBuffer):
         stream: str | None = None,
         extras: Mapping[str, ArrayLike] | None = None,
         scale_actions: bool | None = None,
+        actor: int = 0,
     ) -> None:
         """Store ``T`` consecutive steps of one actor. If this raises, nothing was stored.
 
-        They may be an episode, several, or a piece that continues the last rollout to this stream.
+        They may be an episode, several, or a piece that continues this actor's last rollout to this stream.
         Each array has ``T`` rows; the rest is as in ``add``.
 
         :param stream: needed if there are several
         :param scale_actions: whether to map Box actions from the env's bounds to [-1, 1], where SB3 stores
             them. Needed unless those are the bounds.
+        :param actor: from 0 to 9,999
         """
         steps = obs, next_obs, actions, rewards, terminated, truncated
-        self._store.add_rollout(steps, errors, stream, extras, scale_actions)
+        self._store.add_rollout(steps, errors, stream, extras, scale_actions, actor)
 
     def add_from(self, source: Any, *, stream: str | None = None) -> None:
         """Copy another store's transitions: oldest first, whole episodes at a time, each ended.

@@ -27,6 +27,8 @@ _ZOO_COMMANDS = {
   --conf-file FILE      your own settings
   --save-freq STEPS     checkpoints with the buffer; also at the end, on SIGTERM and on Ctrl-C
   -i PATH               resume from a run's folder, or from a model in it
+  --actors N            play in that many processes, while this one learns
+  --ray ADDRESS         put the actors on that Ray cluster
   --optimize            search for settings with Optuna
   -tb FOLDER            log to TensorBoard
   -P                    show a progress bar""",

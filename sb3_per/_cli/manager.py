@@ -21,9 +21,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per import _registry
+from sb3_per._actors.learner import learn_with_actors
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.hindsight import HindsightReplayBuffer
 from sb3_per._cli import history, runs
+from sb3_per._cli.actors import ActorEnvs
 from sb3_per._cli.evaluation import Evaluation, TrialEvaluation
 from sb3_per._cli.plugins import ZOO_ALGORITHMS, nearest_base
 from sb3_per._cli.settings import merged, read_settings, with_numbers
@@ -126,8 +128,8 @@ class Manager(exp_manager.ExperimentManager):
             warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")  # the callback hands it to the buffer
         algorithm = ALGOS[self.algo]
         is_stock = issubclass(algorithm, OffPolicyAlgorithm) and not issubclass(algorithm, PrioritizesItself)
-        if self._run is not None and is_stock and hyperparams.get("replay_buffer_class") is None:
-            # Checkpoints need one of our buffers. This one samples as SB3's would.
+        if (self._run is not None or self.args.actors) and is_stock and hyperparams.get("replay_buffer_class") is None:
+            # Checkpoints and actors need one of our buffers. This one samples as SB3's would.
             returns = {"n_steps": hyperparams.pop("n_steps", 1), "gamma": hyperparams.get("gamma", 0.99)}
             hyperparams |= merged(hyperparams, {"replay_buffer_kwargs": returns})
             hyperparams["replay_buffer_class"] = SumTreeReplayBuffer
@@ -213,7 +215,11 @@ class Manager(exp_manager.ExperimentManager):
 
         def learn(_: int, **kwargs: Any) -> None:
             try:
-                model.learn(remaining, **options, **kwargs)
+                if self.args.actors is None:
+                    model.learn(remaining, **options, **kwargs)
+                else:
+                    where = {"n_actors": self.args.actors, "backend": "process" if self.args.ray is None else "ray"}
+                    learn_with_actors(model, ActorEnvs(self), remaining, **where, **options, **kwargs)
             except KeyboardInterrupt:
                 self._is_interrupted = True
                 raise
@@ -252,6 +258,7 @@ class Manager(exp_manager.ExperimentManager):
     def _record(self, working_directory: str | None) -> None:
         if self._run is not None:
             flags = self._run.record.flags if self._run.record else {**self._start.flags, "seed": self.seed}
+            flags = {**flags, "actors": self.args.actors, "ray": self.args.ray}
             self._run.write(runs.Record(flags, self._settings, self.n_timesteps, working_directory))
 
     def save_trained_model(self, model: Any) -> None:

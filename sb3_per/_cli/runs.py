@@ -26,6 +26,7 @@ CHECKPOINTS = "checkpoints"
 _RECORD = "run.pkl"
 # These describe the machine or the terminal, or are compared by what they make of the settings.
 _FREE_FLAGS = {"device", "num_threads", "progress", "verbose", "run_dir", "n_timesteps", "conf_file", "hyperparams"}
+_ACTOR_FLAGS = ("actors", "ray")  # kept, unless given anew
 
 
 def checkpoints_in(folder: Path) -> list[Checkpoint]:
@@ -112,7 +113,7 @@ class RunFolder:
                 )
             return
         for name, kept in self.record.flags.items():
-            if name not in _FREE_FLAGS:
+            if name not in _FREE_FLAGS and not (name in _ACTOR_FLAGS and name in given):
                 if name in given and (name != "seed" or given[name] >= 0):  # a negative one asks for any
                     self._check_same(f"--{name.replace('_', '-')}", given[name], kept)
                 setattr(args, name, kept)

@@ -13,14 +13,12 @@ from typing import Any
 
 from rl_zoo3 import ALGOS
 from rl_zoo3.utils import create_test_env, get_model_path
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_per._algorithms.dqfd import DQfD
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
-from sb3_per._cli import plugins, runs
+from sb3_per._cli import actors, plugins, runs
 from sb3_per._cli.manager import Manager, Start
 from sb3_per._training.checkpoints.folders import MODEL, newest_whole
 from sb3_per._training.evaluation import MaskingEnv
+from sb3_per._training.playing import load_to_play
 from sb3_per._training.stock.patching import Overlay, with_globals
 
 _DEFAULTS = {"train": {"algo": "per-dqn"}, "enjoy": {"algo": "per-dqn", "folder": "logs"}}
@@ -53,6 +51,8 @@ def run(command: str, flags: list[str], parser_class: type[argparse.ArgumentPars
                 self.add_argument("--run-dir", help="the run's own folder")
                 if command == "train":
                     self.add_argument("--preset", choices=("der", "drq"), help="published settings for Atari-100k")
+                    self.add_argument("--actors", type=int, help="train through learn_with_actors, with this many")
+                    self.add_argument("--ray", metavar="ADDRESS", help="of the Ray cluster for the actors")
                 self.set_defaults(**_DEFAULTS[command])
                 args = super().parse_args(flags)
                 marked = super().parse_args(flags, argparse.Namespace(**dict.fromkeys(vars(args), _NOT_GIVEN)))
@@ -83,6 +83,10 @@ def _train(run_script: Callable[..., None]) -> None:
             start.run.keep_flags(args, given)
             start.run.clear_remains()
             start.is_own_checkpoint = bool(runs.checkpoints_in(start.run.path))
+        if args.actors is not None and args.optimize_hyperparameters:
+            raise ValueError("--actors is for one run: a search runs its trials side by side with --n-jobs")
+        if args.ray is not None:
+            closing.callback(actors.join_cluster(args.ray, args.actors))
         start.flags = dict(vars(args))
         source = args.run_dir if start.is_own_checkpoint else args.trained_agent
         if os.path.isdir(source):
@@ -119,20 +123,7 @@ def _enjoy(run_script: Callable[..., None]) -> None:
         return envs[0]
 
     def load(algorithm: Any, path: str, **kwargs: Any) -> Any:
-        return envs[0].serve(_load_to_play(algorithm, path, **kwargs))
+        return envs[0].serve(load_to_play(algorithm, path, **kwargs))
 
     players = {name: Overlay(cls, load=functools.partial(load, cls)) for name, cls in ALGOS.items()}
     run_script(adjust, ALGOS=players, get_model_path=find_model, create_test_env=make_env)
-
-
-def _load_to_play(algorithm: Any, path: str, **kwargs: Any) -> Any:
-    if issubclass(algorithm, OffPolicyAlgorithm):
-        kwargs |= {
-            "replay_buffer_class": SumTreeReplayBuffer,
-            "replay_buffer_kwargs": {},
-            "buffer_size": 1,
-            "n_steps": 1,
-        }
-    if issubclass(algorithm, DQfD):
-        kwargs["demo_size"] = 1
-    return algorithm.load(path, **kwargs)

@@ -47,8 +47,8 @@ cdef class Stream:
         cdef Writer writer = self.writer_by_source.get(source)
         if writer is not None:
             return writer
-        if not BULK_LOADS <= source < MOST_ENVS:
-            raise ValueError(f"there is no env {source}")
+        if not <int>BULK_LOADS - MOST_ACTORS <= source < MOST_ENVS:
+            raise ValueError(f"there is no env or actor {source}")
         writer = Writer()
         writer.source, writer.number, writer.open_step, writer.newest_slot = source, len(self.writers), -1, -1
         writer.logs = [FrameLog(stacking, codec, self.files, self.ring.capacity // self.expected_writers)

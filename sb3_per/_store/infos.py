@@ -38,13 +38,13 @@ class Infos:
             yield
         finally:
             for number in following:
-                self.drop_unheld(core, number)
+                self._drop_unheld(core, number)
 
     @staticmethod
     def _past(core: Core, number: int) -> int:
         return core.streams[number].first_index + core.streams[number].ring.count
 
-    def drop_unheld(self, core: Core, number: int) -> None:
+    def _drop_unheld(self, core: Core, number: int) -> None:
         kept, first, past = self.streams[number], core.streams[number].first_index, self._past(core, number)
         while kept and next(iter(kept)) < first:
             kept.popitem(last=False)

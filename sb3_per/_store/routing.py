@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_per._core import Source
 from sb3_per._util import checks
 
 StreamSettings = dict[str, dict[str, Any]]
@@ -75,6 +76,12 @@ def shares(streams: StreamSettings) -> list[float]:
     return [settings.get("share", rest) for settings in streams.values()]
 
 
+def source_of(actor: Any) -> int:
+    """The core's name for an actor's steps."""
+    actor = checks.integer("actor", actor, 0, checks.MAX_ACTOR)
+    return Source.BULK_LOADS - actor if actor else Source.ROLLOUTS
+
+
 class Router:
     """Turns names, infos and env numbers into stream numbers."""
 
@@ -100,6 +107,17 @@ class Router:
                 f"with several streams, pass stream= to say where to load.{checks.suggestion('', self.names)}"
             )
         return 0 if stream is None else self.number(stream)
+
+    def for_actor(self, actor: int, name: Any) -> int:
+        """As for an env of that number. ``name`` is the one in the step's info."""
+        if name is not None:
+            return self.number(name, "info['replay_stream']")
+        if (usual := self._by_env[actor] if actor < len(self._by_env) else self.fallback) is None:
+            raise ValueError(
+                f"no stream takes the steps of actor {actor}: set info['replay_stream'], list the actor in a stream's "
+                "'envs', or give every stream but one a 'size'"
+            )
+        return usual
 
     def for_envs(self, stream: Any, names: list[Any] | None, mask: np.ndarray | None) -> list[Any]:
         """One stream number per env, or -1 where the mask is false. ``names`` are those in the infos."""

@@ -10,12 +10,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from sb3_per._core import Core, Prioritization, PriorityRules, Source, Steps, Strategy, Transitions, info_values
+from sb3_per._core import Core, Prioritization, PriorityRules, Steps, Strategy, Transitions, info_values
 from sb3_per._store import footprint, inputs, reading, routing, stats
 from sb3_per._store.advice import FALLBACK_GAMMA, Advice
 from sb3_per._store.disk import StreamFiles, new_workspace
 from sb3_per._store.exponents import SCHEDULED, Exponents
 from sb3_per._store.files.saved import Label, SavedStore, write_file
+from sb3_per._store.files.streams import pack_streams, unpack_streams
 from sb3_per._store.goals import ASSIGNABLE, check_goal_space
 from sb3_per._store.infos import Infos
 from sb3_per._store.layout import build_layout, flags, stack_depths
@@ -162,11 +163,13 @@ class Store:
         if self._core.steps_until_review <= 0:
             self._footprint.review(self._core)
 
-    def add_rollout(self, arrays: Sequence[Any], errors: Any, stream: Any, extras: Any, scale_actions: Any) -> None:
-        number = self.router.for_bulk(stream)
+    def add_rollout(
+        self, arrays: Sequence[Any], errors: Any, stream: Any, extras: Any, scale_actions: Any, actor: Any
+    ) -> None:
+        number, source = self.router.for_bulk(stream), routing.source_of(actor)
         steps = inputs.rollout_steps(self.layout, self.blueprint, arrays, errors, extras, scale_actions)
         self.expect_load(number, steps.count)
-        self.add_consecutive(steps, number, Source.ROLLOUTS)
+        self.add_consecutive(steps, number, source)
 
     def expect_load(self, stream: int, count: int) -> None:
         """Warn if a load of ``count`` steps will not be kept whole, or evicts data that was meant to stay."""
@@ -180,11 +183,13 @@ class Store:
         elif "size" in settings and "envs" not in settings and self._core.streams[stream].ring.count + count > capacity:
             self._advice.evicts_loaded_data(name, capacity)
 
-    def add_consecutive(self, steps: Steps, stream: int, source: Source) -> None:
+    def add_consecutive(self, steps: Steps, stream: int, source: int, infos: Sequence[Any] = ()) -> None:
         with self.lock:
-            needs_review = self._core.add(steps, stream, source)
-            if self.infos is not None:
-                self.infos.drop_unheld(self._core, stream)
+            if self.infos is None:
+                needs_review = self._core.add(steps, stream, source)
+            else:
+                with self.infos.keeping(self._core, infos or [{}], [stream] * (len(infos) or 1)):
+                    needs_review = self._core.add(steps, stream, source)
             # The steps are stored. If packing them fails, this source's next add tries again and says so.
             with contextlib.suppress(OSError, MemoryError):
                 self._core.seal(stream, source)
@@ -204,7 +209,7 @@ class Store:
                 rewards = self.layout.reward.conform(rewards, count, "rewards").copy()
             transitions.edit(rewards, columns)
 
-    def end_episodes(self, source: Source | None = None) -> None:
+    def end_episodes(self, source: int | None = None) -> None:
         with self.lock:
             self._core.end_episodes(source)
 
@@ -381,6 +386,17 @@ class Store:
                 store.assign(name, replacements[name])
         store.is_newly_loaded = True
         return store
+
+    def packed(self) -> bytes:
+        """The transitions alone, for ``unpack`` of a store with the same blueprint."""
+        with self.lock:
+            return pack_streams(self._core)
+
+    def unpack(self, data: bytes) -> None:
+        """In place of what it holds."""
+        with self.lock:
+            self._start_empty(self._core.rules, self._core.bit_generator, [0] * len(self.capacities))
+            unpack_streams(data, self._core)
 
     def functions(self) -> dict[str, Any]:
         """The schedules that a file cannot hold."""

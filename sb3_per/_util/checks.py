@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 MAX_CAPACITY = 2**31 - 1
+MAX_ACTOR = 9_999
 MAX_ENVS = 50_000
 MAX_N_STEPS = 10_000
 MAX_FRAME_STACK = 1_024

@@ -1,17 +1,19 @@
 # Who sends steps to a stream.
 # Needs: frame_log, ring.
 
-cpdef enum Source:  # an env is its own number
+cpdef enum Source:  # an env is its own number, and actor a > 0 is BULK_LOADS - a
     ROLLOUTS = -1
     BULK_LOADS = -2
 
 cdef enum:
-    MOST_ENVS = 65_000  # a writer's number must fit in Row.writer
+    # Together they must fit in Row.writer.
+    MOST_ENVS = 55_000
+    MOST_ACTORS = 10_000
 
 
 @cython.final
 cdef class Writer:
-    """Whatever sends consecutive steps: an env, `add_rollout` or `add_from`."""
+    """Whatever sends consecutive steps: an env, an actor of `add_rollout`, or `add_from`."""
 
     cdef int source
     cdef uint16_t number

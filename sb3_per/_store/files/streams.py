@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import json
 import struct
 from typing import Any
 
@@ -90,3 +92,18 @@ def _read_ranking(reader: BlockReader, described: dict[str, Any]) -> tuple[np.nd
     for start in range(0, count, _RANKS_PER_BLOCK):
         ascending[start : start + _RANKS_PER_BLOCK] = reader.array(np.float64, min(_RANKS_PER_BLOCK, count - start))
     return ascending, checks.integer("a count of writes", described["writes"], 0, 2**62)
+
+
+def pack_streams(core: Core) -> bytes:
+    """A file's streams without its header, which would be larger than a few dozen packed frames."""
+    writer = BlockWriter(file := io.BytesIO(), int)
+    for stream in core.streams:
+        writer.block(json.dumps(described := describe_stream(core, stream)).encode())
+        write_stream(writer, core, stream, described)
+    return file.getvalue()
+
+
+def unpack_streams(data: bytes, core: Core) -> None:
+    reader = BlockReader(io.BytesIO(data), "an actor's chunk")
+    for stream in core.streams:
+        read_stream(reader, core, stream, json.loads(reader.block()))

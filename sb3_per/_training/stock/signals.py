@@ -20,8 +20,8 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# The moments known to be safe, by what SB3's collect_rollouts() is calling. One comes before every env step.
-_AGREEING = {"on_rollout_start", "_sample_action", "step", "on_rollout_end"}
+# Moments known to be safe, by what SB3's or loop.py's collect_rollouts() calls. One comes before every env step.
+_AGREEING = {"on_rollout_start", "_sample_action", "step", "ration", "on_rollout_end"}
 _COUNTED_BUT_NOT_STORED = {"update_locals", "on_step", "_update_info_buffer"}
 
 

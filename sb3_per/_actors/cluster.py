@@ -1,0 +1,45 @@
+"""Actors on the Ray cluster that the caller has joined. Placement, transport and finding dead nodes are Ray's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from sb3_per._actors.actor import Actor
+from sb3_per._util.optional import require
+
+
+def joined_ray() -> Any:
+    ray = require("ray", "ray")
+    if not ray.is_initialized():  # Ray would start a cluster by itself
+        raise RuntimeError("backend='ray' uses the cluster that you have joined: call ray.init(address=...) first")
+    return ray
+
+
+class RayActor:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._ray = joined_ray()
+        # A restart by Ray would lose the briefing, and hide that the actor's episodes were cut.
+        self._handle = self._ray.remote(Actor).options(**{"max_restarts": 0, **options}).remote()
+        self._closing: Any = None
+
+    def share(self, weights: bytes) -> Any:
+        return self._ray.put(weights)
+
+    def play(self, *messages: Any) -> Future[bytes]:
+        return self._handle.play.remote(*messages).future()
+
+    def has_died(self) -> bool:
+        """Ray fails a dead actor's call, so there is nothing more to ask."""
+        return False
+
+    def ask_to_stop(self) -> None:
+        self._closing = self._handle.close.remote()
+
+    def stop(self, patience: float) -> None:
+        if self._closing is not None:
+            with contextlib.suppress(Exception):
+                self._ray.get(self._closing, timeout=patience)
+        self._ray.kill(self._handle)
