@@ -39,6 +39,7 @@ bench: $(VENV)/.built $(VENV)/.peers
 
 bench-memory: $(VENV)/.built
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.episodes
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

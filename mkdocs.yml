@@ -9,6 +9,7 @@ nav:
   - hindsight.md
   - demonstrations.md
   - actors.md
+  - episodes.md
   - checkpoints.md
   - command-line.md
   - performance.md

@@ -16,7 +16,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._algorithms import migration
 from sb3_per._algorithms.setup import DQNSetup
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, with_n_envs
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._buffers.state import with_n_envs
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._store.files.container import SIGNATURE
 from sb3_per._training import generators, handover

@@ -61,7 +61,7 @@ class SequenceSamples(NamedTuple):
     The fields are those of ``ReplaySamples``, with a ``length`` axis after the first.
     ``weights``, ``indices`` and ``streams`` have no such axis: they are the drawn step's.
 
-    :ivar mask: ``(B, length)`` bool: false where the episode has no such earlier step, and the row is zeros
+    :ivar mask: ``(B, length)`` bool: false where the episode has too few earlier steps, and the row is zeros
     """
 
     observations: Observations

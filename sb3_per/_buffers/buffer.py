@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
-import io
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, BinaryIO, ClassVar, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, ClassVar, Literal
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
-from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.utils import get_device
-from stable_baselines3.common.vec_env import VecNormalize
-from stable_baselines3.her import HerReplayBuffer
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from typing_extensions import Unpack
 
-from sb3_per._buffers import arrays, saving
+from sb3_per._buffers import arrays, saving, state
+from sb3_per._buffers.attributes import StockAttributes
 from sb3_per._buffers.batches import (
     ReplaySamples,
     SequenceSamples,
@@ -31,8 +30,10 @@ from sb3_per._buffers.batches import (
 )
 from sb3_per._core import Transitions
 from sb3_per._datasets.loading import load_from
-from sb3_per._store.files.saved import SavedStore
+from sb3_per._datasets.to_minari import write_dataset
+from sb3_per._store.episodes import Episode, each_episode, read_episode
 from sb3_per._store.goals import Goals
+from sb3_per._store.inputs import sequence_errors
 from sb3_per._store.options import Blueprint, Keywords, Options, parse_options
 from sb3_per._store.reading import Arrays, Normalize
 from sb3_per._store.schedule import ScheduleLike
@@ -45,14 +46,8 @@ _CPU = th.device("cpu")
 _STOCK_TO_TORCH = BaseBuffer.to_torch
 
 
-def _view(make: Callable[[Store], Any]) -> property:
-    return property(
-        lambda buffer: make(store_of(buffer)), lambda buffer, value: arrays.assign(make(store_of(buffer)), value)
-    )
-
-
 @public
-class SumTreeReplayBuffer(ReplayBuffer):
+class SumTreeReplayBuffer(StockAttributes):
     """A replay buffer for SB3's off-policy algorithms, whose options all combine.
 
     A schedule is a number; ``(start, end)``, linear over training; ``(start, end, n)``, linear over
@@ -270,14 +265,16 @@ class SumTreeReplayBuffer(ReplayBuffer):
         env: VecNormalize | None = None,
         stream: str | None = None,
         uniform: bool = False,
+        pad: Literal["start", "end"] = "start",
     ) -> SequenceSamples:
         """Draw transitions as ``sample`` does, each with the steps of its episode that led to it.
 
         :param length: the number of steps, the drawn one being the last
         :param exact: draw only transitions that have all their earlier steps. Weights are not corrected
             for this. If there is none, raises ``ValueError``.
+        :param pad: where the zeros of a short sequence go. With ``"end"``, position 0 is always a real step.
         """
-        drawn = self._store.sample_sequences(batch_size, length, exact, stream, uniform, reward_normalizer(env))
+        drawn = self._store.sample_sequences(batch_size, length, exact, pad, stream, uniform, reward_normalizer(env))
         return as_sequences(drawn, env, self._to_tensor())
 
     def get(self, indices: ArrayLike, env: VecNormalize | None = None) -> ReplaySamples:
@@ -287,6 +284,25 @@ class SumTreeReplayBuffer(ReplayBuffer):
     def stored_indices(self, stream: str | None = None) -> np.ndarray:
         """The indices of all transitions held, or of one stream's: stream by stream, oldest first."""
         return self._store.stored_indices(stream)
+
+    def episodes(self, stream: str | None = None) -> Iterator[Episode]:
+        """The episodes held now, one in memory at a time: stream by stream, by their oldest stored step.
+
+        Adds may go on meanwhile. What they evict before it is reached is left out.
+        """
+        return each_episode(self._store, stream, read_episode)
+
+    def to_minari(
+        self, dataset_id: str, *, stream: str | None = None, env: str | gym.Env | VecEnv | None = None, **metadata: Any
+    ) -> Any:
+        """Write and return a Minari dataset, the inverse of ``add_from``. If this raises, there is none.
+
+        :param dataset_id: such as ``"pong/replay-v0"``
+        :param stream: export this stream alone
+        :param env: images are laid out as it has them
+        :param metadata: for Minari, such as ``description`` or ``author``
+        """
+        return write_dataset(self._store, dataset_id, stream, env, metadata)
 
     def _sample_through_reader(self, batch_size: int, env: VecNormalize | None, stream: Any, uniform: Any) -> Any:
         with self._store.drawing(batch_size, stream, uniform) as drawn:
@@ -319,13 +335,25 @@ class SumTreeReplayBuffer(ReplayBuffer):
 
     # Priorities and schedules
 
-    def update_priorities(self, indices: ArrayLike | th.Tensor, errors: ArrayLike | th.Tensor) -> None:
+    def update_priorities(
+        self,
+        indices: ArrayLike | th.Tensor,
+        errors: ArrayLike | th.Tensor,
+        *,
+        mask: ArrayLike | th.Tensor | None = None,
+        eta: float = 0.9,
+    ) -> None:
         """Set priorities from errors. If this raises, none was changed.
 
         :param indices: a batch's ``indices``. Evicted ones are passed over; among duplicates the last wins.
         :param errors: ``(B,)`` or ``(B, 1)``, signed, not weighted; an array, or a tensor on any device
+        :param mask: for sequences: ``(B, T)``, as ``errors`` then is, and true for the steps that count. A row with
+            none keeps its priority.
+        :param eta: a sequence's error is ``eta * max + (1 - eta) * mean`` of its steps' sizes
         """
-        if type(errors) is th.Tensor and errors.dtype is th.float32:
+        if mask is not None:
+            indices, errors = sequence_errors(indices, errors, mask, eta)
+        elif type(errors) is th.Tensor and errors.dtype is th.float32:
             errors = errors.numpy(force=True)
         self._store.update_priorities(indices, errors)
 
@@ -401,42 +429,6 @@ class SumTreeReplayBuffer(ReplayBuffer):
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.n_transitions:,} transitions in {readable(self.nbytes)}>"
 
-    # SB3's attributes
-
-    @property
-    def handle_timeout_termination(self) -> bool:
-        """Whether steps added from now on have ``dones`` of 0 at a timeout."""
-        return self._store.blueprint.handle_timeout_termination
-
-    @handle_timeout_termination.setter
-    def handle_timeout_termination(self, value: bool) -> None:
-        self._store.blueprint.handle_timeout_termination = value
-
-    @property
-    def full(self) -> bool:
-        """Whether every stream is full."""
-        return arrays.is_full(self._store)
-
-    @full.setter
-    def full(self, value: bool) -> None:
-        _refuse_assignment(self, "full")
-
-    @property
-    def pos(self) -> int:
-        """The row, of ``n_envs`` transitions, that SB3's buffer would write next."""
-        return arrays.next_row(self._store)
-
-    @pos.setter
-    def pos(self, value: int) -> None:
-        _refuse_assignment(self, "pos")
-
-    observations: Any = _view(arrays.observations)
-    next_observations: Any = _view(functools.partial(arrays.observations, following=True))
-    actions: Any = _view(arrays.Actions)
-    rewards: Any = _view(arrays.Rewards)
-    dones: Any = _view(arrays.Dones)
-    timeouts: Any = _view(arrays.Timeouts)
-
     # Saving
 
     def save(self, path: str | os.PathLike[str] | BinaryIO) -> None:
@@ -460,20 +452,20 @@ class SumTreeReplayBuffer(ReplayBuffer):
         device = _checked_device(device)
         with saving.reading(path) as saved:
             buffer, changes = saving.blank_buffer(saved, SumTreeReplayBuffer, options)
-            refill(buffer, saved, device, changes)
+            state.refill(buffer, saved, device, changes)
         return buffer
 
     def __getstate__(self) -> dict[str, Any]:
         saving.warn_about_functions(self._store.functions())
-        return _state_of(self)
+        return state.state_of(self)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        _restore(self, state)
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        state.restore(self, pickled)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SumTreeReplayBuffer:
         twin = memo[id(self)] = object.__new__(type(self))
         with self._store.lock:
-            _restore(twin, copy.deepcopy(_state_of(self), memo))
+            state.restore(twin, copy.deepcopy(state.state_of(self), memo))
             options = self._store.options
             twin._store.options.alpha, twin._store.options.beta = copy.copy(options.alpha), copy.copy(options.beta)
             twin._store.is_newly_loaded = self._store.is_newly_loaded
@@ -497,42 +489,6 @@ def lap_threshold(buffer: object) -> float | None:
     if isinstance(buffer, SumTreeReplayBuffer) and store_of(buffer).options.prioritization == "lap":
         return store_of(buffer).options.epsilon
     return None
-
-
-def refill(buffer: SumTreeReplayBuffer, saved: SavedStore, device: th.device | str, changes: Mapping[str, Any]) -> None:
-    """Give ``buffer`` a file's store in place of its own."""
-    takes_env = saved.blueprint.goals is not None and "env" in changes
-    store = Store.load(saved, {name: value for name, value in changes.items() if name != "env" or not takes_env})
-    buffer._attach(store, device, saved.label.optimize_memory_usage)
-    if takes_env:
-        cast(HerReplayBuffer, buffer).set_env(changes["env"])
-
-
-def added_attributes(buffer: SumTreeReplayBuffer) -> dict[str, Any]:
-    """Those that a subclass or a user has set."""
-    own = {name for cls in type(buffer).__mro__ if cls.__module__ == "sb3_per" for name in inspect.get_annotations(cls)}
-    return {name: value for name, value in vars(buffer).items() if name not in own}
-
-
-def with_n_envs(buffer: SumTreeReplayBuffer, n_envs: int) -> SumTreeReplayBuffer:
-    twin = object.__new__(type(buffer))
-    _restore(twin, _state_of(buffer), n_envs=n_envs)
-    return twin
-
-
-def _state_of(buffer: SumTreeReplayBuffer) -> dict[str, Any]:
-    store_of(buffer).save(file := io.BytesIO(), saving.label_of(buffer))
-    return {"file": file.getvalue(), "device": str(buffer.device), "attributes": added_attributes(buffer)}
-
-
-def _restore(buffer: SumTreeReplayBuffer, state: dict[str, Any], **changes: Any) -> None:
-    refill(buffer, SavedStore(io.BytesIO(state["file"]), "the pickled buffer"), state["device"], changes)
-    vars(buffer).update(state["attributes"])
-
-
-def _refuse_assignment(buffer: SumTreeReplayBuffer, name: str) -> None:
-    if hasattr(buffer, "_store"):  # before that, it is BaseBuffer's constructor
-        raise AttributeError(f"{name} follows from what the buffer holds and cannot be set: use reset() to empty it")
 
 
 def _checked_device(device: th.device | str) -> th.device:

@@ -2,69 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import json
-import pickle
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sb3_per._cli.runs import checkpoints_in
+from sb3_per._cli.opening import opened
 from sb3_per._core import Ending
-from sb3_per._store.files.saved import SavedStore
 from sb3_per._store.store import Fill, Store
-from sb3_per._training.checkpoints.folders import BUFFER, newest_whole
 from sb3_per._util import checks
 from sb3_per._util.memory import readable
-
-_PICKLE_MARK = b"\x80"
-
-
-class _Wrapper:
-    """Stands in for whatever a pickle names, so that looking into one runs none of its code."""
-
-    state: Any = None
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def _ignore(self, *args: Any) -> None:
-        pass
-
-    __setitem__ = append = extend = _ignore
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return _Wrapper
-
-
-def _wrapped_file(path: Path, file: Any) -> bytes:
-    try:
-        return bytes(memoryview(_InertUnpickler(file).load().state["file"]))
-    except Exception:
-        raise ValueError(
-            f"{path} is a pickle, but not a whole one of an sb3-per buffer. A stock SB3 buffer can be converted "
-            "with add_from()"
-        ) from None
-
-
-def _load(path: Path, resources: contextlib.ExitStack) -> tuple[Store, SavedStore]:
-    file: Any = resources.enter_context(path.open("rb"))
-    if file.peek(1)[:1] == _PICKLE_MARK:
-        file = io.BytesIO(_wrapped_file(path, file))
-    saved = SavedStore(file, str(path))
-    # Looking at a file must not create the folders that it names.
-    scratch = (
-        None if saved.blueprint.options.directory is None else resources.enter_context(tempfile.TemporaryDirectory())
-    )
-    return Store.load(saved, {"directory": scratch}), saved
 
 
 def _describe_stream(store: Store, name: str, fill: Fill) -> dict[str, Any]:
@@ -115,11 +62,7 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def inspect(file: str, as_json: bool, plot: str | None) -> None:
-    path = checks.path("file", file)
-    if path.is_dir():
-        path = (newest_whole(found).folder if (found := checkpoints_in(path)) else path) / BUFFER
-    with contextlib.ExitStack() as resources:
-        store, saved = _load(path, resources)
+    with opened(file) as (store, saved, path):
         blueprint, classes = saved.blueprint, saved.label.classes
         streams = [_describe_stream(store, *stream) for stream in zip(store.router.names, store.fills(), strict=True)]
         options = blueprint.options.keywords() | {"alpha": store.alpha, "beta": store.beta}

@@ -70,6 +70,12 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("file", help="from save() or save_replay_buffer(), or a checkpoint's folder")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     inspect.add_argument("--plot", metavar="OUT.png", help="draw priorities, their ages, and surprising transitions")
+    inspect.add_argument("--episode", type=int, metavar="K", help="show that one alone; --plot then writes a GIF too")
+    export = commands.add_parser("export", help="write a saved buffer as a Minari dataset")
+    export.add_argument("file", metavar="BUFFER", help="a buffer's file, a checkpoint, or a run's folder")
+    export.add_argument("dataset_id", metavar="DATASET_ID", help="such as cartpole/replay-v0")
+    export.add_argument("--stream", help="export this stream alone")
+    export.add_argument("--env", metavar="ID", help="record this env, and lay images out as it does")
     return parser
 
 
@@ -107,6 +113,20 @@ def _run(args: argparse.Namespace, zoo_flags: list[str]) -> None:
     if args.command == "list":
         with _reader_may_leave():
             _list()
+    elif args.command == "export":
+        from sb3_per._cli.opening import opened
+        from sb3_per._datasets.to_minari import write_dataset
+
+        with opened(args.file) as (store, _, _):
+            dataset = write_dataset(store, args.dataset_id, args.stream, args.env, {})
+        print(
+            f"Wrote {dataset.total_steps:,} steps in {dataset.total_episodes:,} episodes to {dataset.storage.data_path}"
+        )
+    elif args.command == "inspect" and args.episode is not None:
+        from sb3_per._cli.episode import show_episode
+
+        with _reader_may_leave():
+            show_episode(args.file, args.episode, args.json, args.plot)
     elif args.command == "inspect":
         from sb3_per._cli.inspection import inspect
 

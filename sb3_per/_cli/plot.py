@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_per._store.episodes import Episode
 from sb3_per._store.store import Store
 from sb3_per._util.optional import require
 
@@ -14,6 +15,8 @@ _MOST_POINTS = 20_000
 _MOST_COLOURS = 10
 _N_SURPRISES = 6
 _SMALLEST_SIDE = 5
+_GIF_SIDE = 256
+_GIF_MILLISECONDS = 70
 
 
 def draw(store: Store, title: str, path: Path) -> None:
@@ -73,8 +76,7 @@ def _draw_surprises(figure: Any, store: Store, indices: np.ndarray) -> None:
     with store.locating(indices) as transitions:
         pairs = transitions.observations(transitions)
         figures = transitions.priorities(), transitions.rewards(), transitions.dones()
-    fields = store.layout.observations
-    largest = max(range(len(fields)), key=lambda number: fields[number].nbytes)
+    largest = _largest_key(store)
     if (keys := store.layout.keys) is not None:
         pairs = pairs[0][keys[largest]], pairs[1][keys[largest]]
     depth = store.depths[largest]
@@ -92,3 +94,37 @@ def _draw_surprises(figure: Any, store: Store, indices: np.ndarray) -> None:
             ax.set_xticks([])
     for ax, priority, reward, done in zip(axes[0], *figures, strict=True):
         ax.set_title(f"priority {priority:.3g}\nreward {reward[0]:.3g}{', terminal' if done[0] else ''}", fontsize=10)
+
+
+def draw_episode(store: Store, episode: Episode, priorities: np.ndarray, title: str, path: Path) -> list[Path]:
+    """A chart, and a GIF beside it if there are images. Returns what it wrote."""
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(10, 5), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    axes = figure.subplots(2, sharex=True)
+    for ax, label, values in zip(axes, ("reward", "priority"), (episode.rewards, priorities), strict=True):
+        ax.stairs(values, baseline=None)
+        ax.set_ylabel(label)
+        ax.spines[["top", "right"]].set_visible(False)
+    axes[1].set_xlabel("step")
+    written = [path.with_suffix(".png") if path.suffix.lower() == ".gif" else path]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(written[0], dpi=100)
+
+    largest = _largest_key(store)
+    observations = (
+        episode.observations if store.layout.keys is None else episode.observations[store.layout.keys[largest]]
+    )
+    if _picture(observations[0], store.depths[largest]) is not None:
+        frames = np.array([_picture(obs, store.depths[largest]) for obs in observations])
+        if frames.dtype != np.uint8:
+            frames = np.nan_to_num(frames.astype(np.float32))
+            frames = (255 * (frames - frames.min()) / (np.ptp(frames) or 1)).astype(np.uint8)
+        zoom = max(_GIF_SIDE // max(frames.shape[1:3]), 1)
+        first, *rest = (require("PIL.Image", "plot").fromarray(one.repeat(zoom, 0).repeat(zoom, 1)) for one in frames)
+        written.append(path.with_suffix(".gif"))
+        first.save(written[1], save_all=True, append_images=rest, duration=_GIF_MILLISECONDS, loop=0)
+    return written
+
+
+def _largest_key(store: Store) -> int:
+    return int(np.argmax([field.nbytes for field in store.layout.observations]))

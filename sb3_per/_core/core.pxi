@@ -224,6 +224,38 @@ cdef class Core:
                 raise IndexError(f"the transition with index {indices[i]} is no longer in the buffer")
         return transitions
 
+    def next_episode(self, Py_ssize_t number, int64_t start, int64_t past, dict given not None):
+        """(its steps, its `Ending`) of the first episode that begins from index `start` up to `past`, or None.
+
+        `given` has each source's last step so far, and is kept up to date. Without it, the rest of an episode
+        whose start has been evicted since would look like a new one.
+        """
+        cdef Stream stream = self.stream(number)
+        cdef Ring ring = stream.ring
+        cdef Writer writer
+        cdef int64_t base = <int64_t>number << COUNTER_BITS, counter, first, slot, count = 0, i
+        past = min(past - base, ring.oldest + ring.count)
+        for counter in range(max(start - base, ring.oldest), past):
+            first = ring.slot_of(counter)
+            if ring.previous_step(first) < 0:
+                writer = stream.writers[ring.row(first).writer]
+                if counter > given.get(writer.source, -1):
+                    break
+        else:
+            return None
+        slot = first
+        while slot >= 0 and ring.oldest + ring.older_than(slot) < past:
+            slot, count = ring.next_step(slot), count + 1
+        cdef Transitions steps = new_transitions(self.streams, self.layout, count, (count,))
+        for i in range(count):
+            slot = first if i == 0 else ring.next_step(slot)
+            steps.choices[i] = Choice(stream=<void*>stream, slot=slot, weight=1)
+        given[writer.source] = counter = ring.oldest + ring.older_than(slot)
+        cdef Row* last = ring.row(slot)
+        if last.ending == GOES_ON and not last.ahead and writer.open_step != counter:  # the observations jumped
+            return steps, CUT
+        return steps, last.ending
+
     # Priorities
 
     def update(self, indices, errors):

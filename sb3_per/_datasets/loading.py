@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_per._core import Ending, Source
 from sb3_per._datasets.blocks import Load
 from sb3_per._datasets.buffers import own_loads, stock_loads
-from sb3_per._datasets.minari import is_minari_dataset, minari_loads
+from sb3_per._datasets.from_minari import is_minari_dataset, minari_loads
 from sb3_per._store.store import Store
 from sb3_per._util.progress import progress_bar
 

@@ -152,3 +152,20 @@ def stored_actions(action_space: spaces.Space, field: Field, actions: Any, rows:
         raise ValueError(f"scale_actions=True needs float actions with finite, distinct bounds, got {action_space}")
     unscaled = checks.numeric_array("actions", actions).reshape(stored.shape)
     return field.conform((unscaled - low) / (high - low) * 2 - 1, rows, "actions")
+
+
+def sequence_errors(indices: Any, errors: Any, mask: Any, eta: Any) -> tuple[np.ndarray, np.ndarray]:
+    """R2D2's mix of each row's largest and mean error, and the indices of the rows that have any."""
+    indices, eta = checks.column("indices", indices, np.int64), checks.number("eta", eta, 0, 1)
+    errors, mask = checks.numeric_array("errors", errors), checks.numeric_array("mask", mask)
+    errors = errors[..., 0] if errors.shape[2:] == (1,) else errors
+    if mask.ndim != 2 or errors.shape != mask.shape or len(mask) != len(indices):
+        raise ValueError(
+            f"for {len(indices)} indices, errors and mask must both have shape ({len(indices)}, T), "
+            f"got {errors.shape} and {mask.shape}"
+        )
+    mask = flags(mask.reshape(-1), mask.size, "mask").reshape(mask.shape)
+    sizes, counts = np.abs(np.where(mask, errors, 0).astype(np.float64)), mask.sum(axis=1)
+    with np.errstate(invalid="ignore", over="ignore"):  # the core refuses what is not finite
+        mixed = eta * sizes.max(axis=1, initial=0) + (1 - eta) * sizes.sum(axis=1) / np.maximum(counts, 1)
+    return indices[counts > 0], mixed[counts > 0]

@@ -43,9 +43,11 @@ def read_windows(
     return obs, starts.column(0), next_obs, dones, rewards, discounts, weights, indices, streams, extras, one_step
 
 
-def read_sequences(ends: Transitions, length: int, extras: Collection[str], normalize: Normalize) -> Arrays:
+def read_sequences(
+    ends: Transitions, length: int, pads_end: bool, extras: Collection[str], normalize: Normalize
+) -> Arrays:
     """In the order of ``SequenceSamples``."""
-    steps, mask = ends.histories(length)
+    steps, mask = ends.histories(length, pads_end)
     obs, next_obs = steps.observations(steps)
     rows = obs, steps.column(0), next_obs, steps.dones(), _rewards(steps, normalize), _extras(steps, steps, extras)
     return *rows, mask, *ends.identities()

@@ -222,13 +222,14 @@ class Store:
             return reading.read_batch(self._draw(batch_size, 1, stream, uniform), self.options, self.gamma(), normalize)
 
     def sample_sequences(
-        self, batch_size: Any, length: Any, exact: Any, stream: Any, uniform: Any, normalize: Normalize
+        self, batch_size: Any, length: Any, exact: Any, pad: Any, stream: Any, uniform: Any, normalize: Normalize
     ) -> Arrays:
         length = checks.integer("length", length, 1, checks.MAX_SEQUENCE_LENGTH)
         batch_size = self._batch_limit.checked_size(batch_size, length)
+        pads_end = checks.choice("pad", pad, ("start", "end")) == "end"
         required = length if checks.flag("exact", exact) else 1
         with self._drawing(batch_size, required, stream, uniform) as ends:
-            return reading.read_sequences(ends, length, self.extras, normalize)
+            return reading.read_sequences(ends, length, pads_end, self.extras, normalize)
 
     def drawing(self, batch_size: Any, stream: Any, uniform: Any) -> contextlib.AbstractContextManager[Transitions]:
         """For a caller with a step of its own between drawing and reading. If that raises, nothing was drawn."""
@@ -288,6 +289,9 @@ class Store:
         if self.options.n_steps > 1:
             self._advice.lacks_gamma()
         return FALLBACK_GAMMA
+
+    def next_episode(self, stream: int, start: int, past: int, given: dict[int, int]) -> tuple[Transitions, int] | None:
+        return self._core.next_episode(stream, start, past, given)
 
     def stored_indices(self, stream: Any = None) -> np.ndarray:
         fills = self.fills() if stream is None else [self.fills()[self.router.number(stream)]]

@@ -100,7 +100,9 @@ def column(name: str, value: Any, dtype: DTypeLike) -> np.ndarray:
     """A flat array from one of shape ``(B,)`` or ``(B, 1)``."""
     array = numeric_array(name, value)
     if array.ndim > 2 or array.shape[1:] not in ((), (1,)):
-        raise ValueError(f"{name} must have shape (B,) or (B, 1), got {array.shape}")
+        raise ValueError(
+            f"{name} must have shape (B,) or (B, 1), got {array.shape}" + ": sequences need mask=" * (name == "errors")
+        )
     if np.dtype(dtype).kind == "i" and array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} must be integers, got dtype {array.dtype}")
     return np.array(array.reshape(-1), dtype, order="C")

@@ -200,13 +200,13 @@ class BufferMachine(RuleBasedStateMachine):
                     row["info"] = info if self.goals.get("copy_info_dict") else {}
             self.add_to_twin(rows)
 
-    @rule(seed=seeds, count=st.integers(1, 40), with_errors=st.booleans())
-    def add_rollout(self, seed, count, with_errors):
+    @rule(seed=seeds, count=st.integers(1, 40), with_errors=st.booleans(), actor=st.sampled_from([0, 0, 7]))
+    def add_rollout(self, seed, count, with_errors, actor):
         rng = np.random.default_rng(seed)
         stream = str(rng.choice(list(self.twin.streams)))
-        rows = self.rows(rng, ["rollouts"] * count, [stream] * count, with_errors)
+        rows = self.rows(rng, [f"actor {actor}"] * count, [stream] * count, with_errors)
         *arrays, errors, extras = self.arrays(rows)
-        self.buffer.add_rollout(*arrays, errors=errors, stream=stream, extras=extras)
+        self.buffer.add_rollout(*arrays, errors=errors, stream=stream, extras=extras, actor=actor)
         self.add_to_twin(rows)
 
     @rule(seed=seeds)
@@ -344,18 +344,19 @@ class BufferMachine(RuleBasedStateMachine):
         np.testing.assert_allclose(batch.weights[:, 0], (smallest / drawn) ** beta, rtol=1e-5)
 
     @precondition(lambda self: self.twin.steps)
-    @rule(length=st.integers(1, 6), exact=st.booleans(), uniform=st.booleans())
-    def sample_sequences(self, length, exact, uniform):
+    @rule(length=st.integers(1, 6), exact=st.booleans(), uniform=st.booleans(), pad=st.sampled_from(["start", "end"]))
+    def sample_sequences(self, length, exact, uniform, pad):
         twin = self.twin
         full = [step for step in twin.steps if len(twin.history(step, length)) == length]
         try:
-            batch = self.buffer.sample_sequences(5, length, exact=exact, uniform=uniform)
+            batch = self.buffer.sample_sequences(5, length, exact=exact, uniform=uniform, pad=pad)
         except ValueError:
             assert exact
             assert not any(uniform or twin.chances(step.stream, self.buffer.alpha)[step.index] for step in full)
             return
         histories = [twin.history(step, length) for step in self.steps_of(batch)]
-        assert batch.mask.tolist() == [[False] * (length - len(steps)) + [True] * len(steps) for steps in histories]
+        mask = batch.mask.flip(1) if pad == "end" else batch.mask
+        assert mask.tolist() == [[False] * (length - len(steps)) + [True] * len(steps) for steps in histories]
         assert batch.mask.all() or not exact
         steps = [step for history in histories for step in history]
 
@@ -370,6 +371,25 @@ class BufferMachine(RuleBasedStateMachine):
         self.assert_observations(rows.observations, [step.obs for step in steps])
         assert rows.actions.tolist() == [step.action.tolist() for step in steps]
         self.assert_windows(rows, [[step] for step in steps])
+
+    @rule()
+    def episodes(self):
+        for episode, (steps, is_open) in zip(self.buffer.episodes(), self.twin.episodes(), strict=True):
+            assert (episode.stream, episode.indices.tolist()) == (steps[0].stream, [step.index for step in steps])
+            obs = episode.observations if self.is_dict else {"x": episode.observations}
+            assert_same(
+                obs, {key: np.array([*(step.obs[key] for step in steps), steps[-1].next_obs[key]]) for key in obs}
+            )
+            assert (episode.actions.tolist(), episode.rewards.tolist()) == (
+                [step.action.tolist() for step in steps],
+                [step.reward for step in steps],
+            )
+            assert episode.terminations.tolist() == [step.terminated for step in steps]
+            assert episode.truncations.tolist() == [False] * (len(steps) - 1) + [not (is_open or steps[-1].terminated)]
+            assert_same(
+                episode.extras,
+                {name: np.array([step.extras[name] for step in steps]) for name in EXTRAS if self.has_extras},
+            )
 
     @invariant()
     def holds_the_same(self):

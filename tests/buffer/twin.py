@@ -88,6 +88,11 @@ class Twin:
             steps.insert(0, steps[0].before)
         return steps
 
+    def episodes(self):
+        """Each with whether it is still open."""
+        firsts = [step for step in self.steps if len(self.history(step, 2)) == 1]
+        return [(steps, steps[-1] in self.open.values()) for steps in (self.window(first, 10**9) for first in firsts)]
+
     def goal_steps(self, step, strategy):
         """The steps whose achieved goal may become this one's."""
         later = self.window(step, 10**9)

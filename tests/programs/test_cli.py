@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import matplotlib
+import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -366,3 +367,25 @@ def test_presets_follow_the_protocol_and_resume(run, preset, env, monkeypatch):
 def test_rainbows_settings(run, env):
     run("train", "--algo", "rainbow", "--env", env, "-n", 12, *QUICK, "--hyperparams", "learning_starts:8")
     assert Rainbow.load(f"logs/rainbow/{env}_1/{env}.zip")._n_updates == 1
+
+
+def test_export_a_runs_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    run("train", "--run-dir", "run", "-n", 60, *QUICK, "--hyperparams", *SMALL)
+    assert "Wrote 60 steps in" in run("export", "run", "cartpole/run-v0", "--env", "CartPole-v1")
+    assert minari.load_dataset("cartpole/run-v0").recover_environment().spec.id == "CartPole-v1"
+    assert "exists" in run("export", "run", "cartpole/run-v0", status=1)
+
+
+def test_inspect_one_episode(run):
+    buffer = make(space=(env := atari()).observation_space, frame_stack=4)
+    play(env, [buffer], 30)
+    buffer.dones[9] = True
+    buffer.update_priorities(np.arange(30), np.arange(30.0))
+    buffer.save("saved")
+    report = json.loads(run("inspect", "saved", "--episode", -1, "--json", "--plot", "out.png"))
+    assert (report["episode"], report["end"], report["priorities"]) == (1, "still open", pytest.approx(range(10, 30)))
+    with Image.open("out.gif") as gif:
+        assert (gif.size, gif.n_frames > 10, Path("out.png").exists()) == ((252, 252), True, True)
+    assert "10 steps, return 0, truncated" in run("inspect", "saved", "--episode", 0)
+    assert "there are 2" in run("inspect", "saved", "--episode", 2, status=1)

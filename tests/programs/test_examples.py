@@ -13,6 +13,7 @@ from sb3_per import PrioritizedDQN
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.syspath_prepend(ROOT / "examples")
 
     def run(command):
@@ -31,6 +32,8 @@ def run(tmp_path, monkeypatch, capsys):
         ("own_loop.py --iterations 200", r"800 steps: mean return \d+, beta 0\.70"),
         ("own_loop.py --iterations 200 --n-steps 1", r"800 steps: mean return \d+"),
         ("masked_connect_four.py --steps 520 --games 20", r"Rainbow wins \d+% .* random play [3-7]\d%"),
+        ("recurrent_q.py --steps 2400 --seeds 1", r"Seed 0: (0\.[5-9]\d|1\.00) with memory, 0\.2\d for"),
+        ("delayed_rewards.py --steps 512", r"512 steps in \d+ episodes; the first returns -(1\.0|0\.[89])"),
         ("dqfd_mountain_car.py --pretraining-steps 5 --steps 16", r"Recorded 1\d\d\d steps(?s:.*)after 16 env steps"),
     ],
 )

@@ -1,10 +1,16 @@
+import copy
+import os
+import sys
+from types import SimpleNamespace
+
 import gymnasium as gym
 import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import Noise, assert_same, everything, flat, make
-from stable_baselines3 import SAC
+from stable_baselines3 import DQN, SAC
+from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_per import PrioritizedReplayBuffer
 
@@ -80,3 +86,68 @@ def test_jpeg_images_get_a_warning(record):
     dataset = record(PICTURE, jpeg=True)
     with pytest.warns(UserWarning, match="jpeg_encoding=False"):
         make(space=PICTURE, actions=ACTIONS).add_from(dataset)
+
+
+def played(space, actions=ACTIONS):
+    env = make_vec_env(lambda: Noise(space, actions), 2, seed=0)
+    policy, cls = (
+        "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy",
+        SAC if actions is ACTIONS else DQN,
+    )
+    replay = {"compress": True, "extras": {"next_mask": spaces.MultiBinary(3)}}
+    settings = {"buffer_size": 40, "replay_buffer_class": PrioritizedReplayBuffer, "replay_buffer_kwargs": replay}
+    return env, cls(policy, env, device="cpu", seed=0, **settings).learn(56).replay_buffer
+
+
+@pytest.mark.usefixtures("record")
+@pytest.mark.parametrize(
+    ("space", "actions"),
+    [
+        (spaces.Discrete(5), spaces.Discrete(2)),
+        (PICTURE, ACTIONS),
+        (spaces.Dict(a=PICTURE, b=spaces.MultiBinary(3)), ACTIONS),
+    ],
+    ids=["discrete", "image", "dict"],
+)
+@pytest.mark.parametrize("given", ["nothing", "env", "VecEnv"])
+def test_loading_an_export_gives_the_same_episodes(space, actions, given):
+    env, buffer = played(space, actions)
+    dataset = buffer.to_minari("noise/mine-v0", env={"env": env.envs[0], "VecEnv": env}.get(given), description="mine")
+    assert (dataset.total_steps, dataset.storage.metadata["description"]) == (40, "mine")
+    assert dataset.observation_space == (buffer.observation_space if given == "nothing" else space)
+    assert all(action in actions for episode in dataset for action in episode.actions)
+    loaded = copy.deepcopy(buffer)
+    loaded.reset()
+    loaded.add_from(dataset)
+    buffer.end_episodes()
+    for ours, theirs in zip(buffer.episodes(), loaded.episodes(), strict=True):
+        names = ("observations", "rewards", "terminations", "truncations", "extras")
+        assert_same(*(tuple(getattr(one, name) for name in names) for one in (ours, theirs)))
+        np.testing.assert_allclose(ours.actions, theirs.actions, atol=1e-6)
+    assert not dataset[0].infos["next_mask"][0].any()
+
+
+@pytest.mark.usefixtures("record")
+def test_a_failed_export_leaves_nothing(tmp_path, monkeypatch):
+    buffer = played(PICTURE)[1]
+    buffer.to_minari("taken-v0")
+    for arguments, message in (
+        ({"dataset_id": "taken-v0"}, "exists"),
+        ({"dataset_id": "../outside-v0"}, "Malformed"),
+        ({"env": "CartPole-v1"}, "do not match"),
+        ({"colour": "red"}, "colour"),
+        ({"data_format": "none"}, "No storage"),
+        ({"stream": "other"}, "no stream"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=message):
+            buffer.to_minari(**{"dataset_id": "new-v0"} | arguments)
+    with pytest.raises(ValueError, match="no transitions"):
+        make().to_minari("new-v0")
+    rooms = iter([10**9, 10**9, 10**9, 0])
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=next(rooms)))
+    with pytest.raises(OSError, match="free some space"):
+        buffer.to_minari("new-v0")
+    assert (os.listdir(tmp_path), minari.load_dataset("taken-v0").total_steps) == (["taken-v0"], 40)
+    monkeypatch.setitem(sys.modules, "minari", None)
+    with pytest.raises(ImportError, match=r'pip install ".\[minari\]"'):
+        buffer.to_minari("new-v0")

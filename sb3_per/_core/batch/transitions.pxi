@@ -11,6 +11,12 @@ cdef inline Row* row_of(Choice* choice) noexcept:
     return (<Stream>choice.stream).ring.row(choice.slot)
 
 
+cdef inline int read_stack_of(Choice* choice, Py_ssize_t key, bint following, uint8_t* out) except -1:
+    cdef FrameLog log = (<Stream>choice.stream).log_of(row_of(choice), key)
+    cdef int64_t reference = references_in(row_of(choice))[key]
+    return log.read_stack(log.start_of(reference, following), axis_of(reference), out)
+
+
 @cython.final
 @cython.freelist(4)
 cdef class Transitions:
@@ -160,11 +166,11 @@ cdef class Transitions:
             taken.choices[i] = self.choices[positions[i]]
         return taken
 
-    def histories(self, Py_ssize_t length):
+    def histories(self, Py_ssize_t length, bint pads_end):
         """(steps, mask): for each choice, the `length` steps of its episode that end with it."""
         cdef View mask = blank((self.count, length), BOOL)
         cdef Transitions steps = self.sibling(self.count * length, (self.count, length))
-        cdef Py_ssize_t i, at
+        cdef Py_ssize_t i, at, row, missing
         cdef Choice choice
         for i in range(self.count):
             choice = self.choices[i]
@@ -175,6 +181,12 @@ cdef class Transitions:
                     choice.slot = (<Stream>choice.stream).ring.previous_step(choice.slot)
                     if choice.slot < 0:
                         choice.stream = NULL
+            row, missing = i * length, 0
+            while pads_end and not mask.data[row + missing]:
+                missing += 1
+            for at in range(row, row + length if missing else row):
+                mask.data[at] = at + missing < row + length
+                steps.choices[at] = steps.choices[at + missing] if mask.data[at] else choice
         return steps, mask.array
 
     # Fields
@@ -205,10 +217,18 @@ cdef class Transitions:
                 log = (<Stream>self.choices[i + LOOKAHEAD].stream).log_of(row, key)
                 log.prefetch_frames(log.start_of(references_in(row)[key], following), 1)
             if i >= 0:
-                row = row_of(&self.choices[i])
-                log = (<Stream>self.choices[i].stream).log_of(row, key)
-                log.read_stack(log.start_of(references_in(row)[key], following), axis_of(references_in(row)[key]),
-                               out.data + i * field.nbytes)
+                read_stack_of(&self.choices[i], key, following, out.data + i * field.nbytes)
+        return out.array
+
+    def trail(self, Py_ssize_t key):
+        """One key of the obs of consecutive steps, and then of the last one's next_obs."""
+        if not (0 <= key < self.layout.n_keys and self.count):
+            raise IndexError(key)
+        cdef Field field = self.layout.observations[key]
+        cdef View out = blank((self.count + 1,) + field.shape, field.dtype)
+        cdef Py_ssize_t i
+        for i in range(self.count + 1):
+            read_stack_of(&self.choices[min(i, self.count - 1)], key, i == self.count, out.data + i * field.nbytes)
         return out.array
 
     cdef tuple read_key(self, Py_ssize_t key, Transitions ends):

@@ -18,7 +18,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_per._buffers import saving
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, added_attributes, refill, store_of
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.state import added_attributes, refill
 from sb3_per._training import generators, handover
 from sb3_per._training.checkpoints import folders
 from sb3_per._training.checkpoints.folders import ALGORITHM, BUFFER, MODEL, NORMALIZER, STATE

@@ -31,11 +31,7 @@ def is_minari_dataset(source: object) -> bool:
 
 def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
     number = target.router.for_bulk(stream)
-    offered, needed = subspaces(dataset.observation_space), subspaces(target.blueprint.observation_space)
-    transposed = [key for key in offered if key in needed and _needs_transposing(offered[key], needed[key])]
-    offered |= {key: needed[key] for key in transposed}
-    space = offered[None] if None in offered else spaces.Dict(offered)
-    check_same_spaces(SimpleNamespace(observation_space=space, action_space=dataset.action_space), target.blueprint)
+    transposed = transposed_keys(dataset.observation_space, dataset.action_space, target)
 
     if _has_lossy_images(dataset):
         warn(
@@ -56,6 +52,16 @@ def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
             count += steps.count
             bar.update(steps.count)
     return [Load(number, count, blocks())]
+
+
+def transposed_keys(observation_space: spaces.Space, action_space: spaces.Space, store: Store) -> list[Any]:
+    """The images that an env has channel-last, and the store channel-first. Raises for any other difference."""
+    offered, needed = subspaces(observation_space), subspaces(store.blueprint.observation_space)
+    transposed = [key for key in offered if key in needed and _needs_transposing(offered[key], needed[key])]
+    offered |= {key: needed[key] for key in transposed}
+    space = offered[None] if None in offered else spaces.Dict(offered)
+    check_same_spaces(SimpleNamespace(observation_space=space, action_space=action_space), store.blueprint)
+    return transposed
 
 
 def _has_lossy_images(dataset: Any) -> bool:

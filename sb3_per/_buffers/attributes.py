@@ -1,0 +1,59 @@
+"""The attributes that code written for SB3's buffer reads and writes, over a store."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_per._buffers import arrays
+from sb3_per._store.store import Store
+
+
+def _view(make: Callable[[Store], Any]) -> property:
+    return property(lambda buffer: make(buffer._store), lambda buffer, value: arrays.assign(make(buffer._store), value))
+
+
+class StockAttributes(ReplayBuffer):
+    _store: Store
+
+    @property
+    def handle_timeout_termination(self) -> bool:
+        """Whether steps added from now on have ``dones`` of 0 at a timeout."""
+        return self._store.blueprint.handle_timeout_termination
+
+    @handle_timeout_termination.setter
+    def handle_timeout_termination(self, value: bool) -> None:
+        self._store.blueprint.handle_timeout_termination = value
+
+    @property
+    def full(self) -> bool:
+        """Whether every stream is full."""
+        return arrays.is_full(self._store)
+
+    @full.setter
+    def full(self, value: bool) -> None:
+        _refuse_assignment(self, "full")
+
+    @property
+    def pos(self) -> int:
+        """The row, of ``n_envs`` transitions, that SB3's buffer would write next."""
+        return arrays.next_row(self._store)
+
+    @pos.setter
+    def pos(self, value: int) -> None:
+        _refuse_assignment(self, "pos")
+
+    observations: Any = _view(arrays.observations)
+    next_observations: Any = _view(functools.partial(arrays.observations, following=True))
+    actions: Any = _view(arrays.Actions)
+    rewards: Any = _view(arrays.Rewards)
+    dones: Any = _view(arrays.Dones)
+    timeouts: Any = _view(arrays.Timeouts)
+
+
+def _refuse_assignment(buffer: StockAttributes, name: str) -> None:
+    if hasattr(buffer, "_store"):  # before that, it is BaseBuffer's constructor
+        raise AttributeError(f"{name} follows from what the buffer holds and cannot be set: use reset() to empty it")

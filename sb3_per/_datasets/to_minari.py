@@ -1,0 +1,123 @@
+"""Writing Minari datasets."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_per._datasets.from_minari import transposed_keys
+from sb3_per._store.episodes import Episode, each_episode, read_episode
+from sb3_per._store.inputs import needs_scaling
+from sb3_per._store.store import Store
+from sb3_per._util import atomic
+from sb3_per._util.memory import readable
+from sb3_per._util.optional import require
+from sb3_per._util.progress import progress_bar
+
+_SPARE_BYTES = 2**24  # for what HDF5 has not flushed: it does not survive a full disk
+
+
+def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, metadata: Mapping[str, Any]) -> Any:
+    minari = require("minari", "minari")
+    require("h5py", "minari")
+    require("minari.dataset.minari_dataset", "minari").parse_dataset_id(dataset_id)
+    path = require("minari.storage", "minari").get_dataset_path(dataset_id)
+    if path.exists():
+        raise ValueError(f"a Minari dataset {dataset_id!r} exists: choose another id, or minari.delete_dataset() it")
+    with store.lock:
+        count, episodes = (
+            len(store.stored_indices(stream)) if stream else store.n_transitions,
+            each_episode(store, stream, read_episode),
+        )
+    if count == 0:
+        raise ValueError("there are no transitions to export")
+    observation_space, action_space = store.blueprint.observation_space, store.blueprint.action_space
+    if env is not None:
+        observation_space = _observation_space_of(env, store)
+    transposed = transposed_keys(observation_space, action_space, store)
+
+    def converted(folder: Path, bar: Any) -> Iterator[Any]:
+        for episode in episodes:
+            fields = _fields(episode, action_space, transposed)
+            _check_room(folder, sum(array.nbytes for array in _arrays_in(fields)))
+            yield require("minari.data_collector", "minari").EpisodeBuffer(**fields)
+            bar.update(len(episode.rewards))
+
+    # The dataset is made empty, filled under a hidden name, and given its own when it is whole.
+    with atomic.workbench(path.parent, path.name) as bench, progress_bar("Exporting", count, " steps") as bar:
+        _check_room(bench, 0)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* is (set to )?None")  # one for each optional field
+                described = {
+                    "jpeg_encoding": False,
+                    "observation_space": observation_space,
+                    "action_space": action_space,
+                }
+                minari.create_dataset_from_buffers(
+                    dataset_id, [], None if isinstance(env, VecEnv) else env, **{**described, **metadata}
+                )
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                atomic.rename(path, bench / "dataset")
+        minari.MinariDataset(bench / "dataset" / "data").storage.update_episodes(converted(bench, bar))
+        atomic.rename(bench / "dataset", path)
+    return minari.load_dataset(dataset_id)
+
+
+def _observation_space_of(env: Any, store: Store) -> spaces.Space:
+    if not isinstance(env, (str, gym.Env, VecEnv)):
+        raise TypeError(f"env must be an id, an env or a VecEnv, got {env!r}")
+    with contextlib.closing(gym.make(env)) if isinstance(env, str) else contextlib.nullcontext(env) as made:
+        try:
+            transposed_keys(made.observation_space, made.action_space, store)
+        except ValueError:
+            raise ValueError(
+                f"env has the spaces {made.observation_space} and {made.action_space}, which the buffer's do not "
+                "match: pass the env with the wrappers that it was played with, or none"
+            ) from None
+        return made.observation_space
+
+
+def _fields(episode: Episode, action_space: spaces.Space, transposed: list[Any]) -> dict[str, Any]:
+    obs, actions = episode.observations, episode.actions
+    if transposed == [None]:
+        obs = np.moveaxis(obs, 1, -1)
+    elif transposed:
+        obs = obs | {key: np.moveaxis(obs[key], 1, -1) for key in transposed}
+    if isinstance(action_space, spaces.Box) and needs_scaling(action_space) and action_space.is_bounded():
+        low, high = action_space.low.astype(np.float64), action_space.high.astype(np.float64)
+        actions = low + (actions + np.float64(1)) / 2 * (high - low)
+    episode.truncations[-1] = not episode.terminations[-1]
+    return {
+        "observations": obs,
+        "actions": actions.astype(action_space.dtype),
+        "rewards": episode.rewards,
+        "terminations": episode.terminations,
+        "truncations": episode.truncations,
+        "infos": {name: np.concatenate([np.zeros_like(rows[:1]), rows]) for name, rows in episode.extras.items()},
+    }
+
+
+def _arrays_in(fields: Mapping[str, Any]) -> Iterator[np.ndarray]:
+    for value in fields.values():
+        yield from _arrays_in(value) if isinstance(value, dict) else [value]
+
+
+def _check_room(folder: Path, nbytes: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < nbytes + _SPARE_BYTES:
+        raise OSError(
+            errno.ENOSPC,
+            f"the disk of {folder.parent} is nearly full, with {readable(free)} left, so nothing was exported. Minari "
+            "stores each observation whole: free some space, or set MINARI_DATASETS_PATH to another place",
+        )
