@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from stable_baselines3.common.buffers import ReplayBuffer
+import torch as th
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 
 from sb3_per._buffers import arrays
 from sb3_per._store.store import Store
@@ -18,6 +19,15 @@ def _view(make: Callable[[Store], Any]) -> property:
 
 class StockAttributes(ReplayBuffer):
     _store: Store
+
+    def _attach(self, store: Store, device: th.device | str, optimize_memory_usage: bool) -> None:
+        blueprint = store.blueprint
+        vars(self).pop("_store", None)
+        # ReplayBuffer's constructor would allocate SB3's arrays.
+        BaseBuffer.__init__(
+            self, arrays.n_rows(store), blueprint.observation_space, blueprint.action_space, device, store.n_envs
+        )
+        self.optimize_memory_usage, self._store = optimize_memory_usage, store
 
     @property
     def handle_timeout_termination(self) -> bool:

@@ -132,13 +132,7 @@ class SumTreeReplayBuffer(StockAttributes):
         return None
 
     def _attach(self, store: Store, device: th.device | str, optimize_memory_usage: bool) -> None:
-        blueprint = store.blueprint
-        vars(self).pop("_store", None)
-        # ReplayBuffer's constructor would allocate SB3's arrays.
-        BaseBuffer.__init__(
-            self, arrays.n_rows(store), blueprint.observation_space, blueprint.action_space, device, store.n_envs
-        )
-        self.optimize_memory_usage, self._store = optimize_memory_usage, store
+        super()._attach(store, device, optimize_memory_usage)
         self._has_own_reader, self._drawn = type(self)._get_samples is not SumTreeReplayBuffer._get_samples, None
 
     def reset(self) -> None:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import inspect
 import io
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, TypeVar, cast
 
 import torch as th
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_per._buffers import saving
+from sb3_per._buffers.attributes import StockAttributes
 from sb3_per._store.files.saved import SavedStore
 from sb3_per._store.store import Store
 
-if TYPE_CHECKING:
-    from sb3_per._buffers.buffer import SumTreeReplayBuffer
+_Buffer = TypeVar("_Buffer", bound=StockAttributes)
 
 
-def refill(buffer: SumTreeReplayBuffer, saved: SavedStore, device: th.device | str, changes: Mapping[str, Any]) -> None:
+def refill(buffer: StockAttributes, saved: SavedStore, device: th.device | str, changes: Mapping[str, Any]) -> None:
     """Give ``buffer`` a file's store in place of its own."""
     takes_env = saved.blueprint.goals is not None and "env" in changes
     store = Store.load(saved, {name: value for name, value in changes.items() if name != "env" or not takes_env})
@@ -27,23 +27,23 @@ def refill(buffer: SumTreeReplayBuffer, saved: SavedStore, device: th.device | s
         cast(HerReplayBuffer, buffer).set_env(changes["env"])
 
 
-def added_attributes(buffer: SumTreeReplayBuffer) -> dict[str, Any]:
+def added_attributes(buffer: StockAttributes) -> dict[str, Any]:
     """Those that a subclass or a user has set."""
     own = {name for cls in type(buffer).__mro__ if cls.__module__ == "sb3_per" for name in inspect.get_annotations(cls)}
     return {name: value for name, value in vars(buffer).items() if name not in own}
 
 
-def with_n_envs(buffer: SumTreeReplayBuffer, n_envs: int) -> SumTreeReplayBuffer:
+def with_n_envs(buffer: _Buffer, n_envs: int) -> _Buffer:
     twin = object.__new__(type(buffer))
     restore(twin, state_of(buffer), n_envs=n_envs)
     return twin
 
 
-def state_of(buffer: SumTreeReplayBuffer) -> dict[str, Any]:
+def state_of(buffer: StockAttributes) -> dict[str, Any]:
     buffer._store.save(file := io.BytesIO(), saving.label_of(buffer))
     return {"file": file.getvalue(), "device": str(buffer.device), "attributes": added_attributes(buffer)}
 
 
-def restore(buffer: SumTreeReplayBuffer, state: dict[str, Any], **changes: Any) -> None:
+def restore(buffer: StockAttributes, state: dict[str, Any], **changes: Any) -> None:
     refill(buffer, SavedStore(io.BytesIO(state["file"]), "the pickled buffer"), state["device"], changes)
     vars(buffer).update(state["attributes"])
