@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--actors", type=int, default=4)
     parser.add_argument("--ray", metavar="ADDRESS", help="of a running cluster")
-    parser.add_argument("--steps", type=int, default=150_000)
+    parser.add_argument("--steps", type=int, default=120_000)
     parser.add_argument("--episodes", type=int, default=50, help="to evaluate")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -33,9 +33,11 @@ def main() -> None:
         learning_rate=lambda left: 1e-3 * left,
         batch_size=128,
         n_steps=5,
+        gamma=0.995,
+        buffer_size=50_000,
         target_update_interval=250,
         exploration_fraction=0.12,
-        policy_kwargs={"net_arch": [128, 128]},
+        policy_kwargs={"net_arch": [128, 128], "dueling": True},
         seed=args.seed,
     )
     if args.ray is not None:

@@ -95,7 +95,8 @@ def collect_rollouts(
     self: Any, feed: Feed, callback: BaseCallback, log_interval: int | None, length: TrainFreq | None
 ) -> bool:
     """Without a ``length``, it takes what has arrived. False if a callback wants to stop."""
-    self.policy.set_training_mode(False)
+    if self.policy.training:  # switching walks every module
+        self.policy.set_training_mode(False)
     callback.on_rollout_start()
     is_idle = self.num_timesteps <= self.learning_starts or self.gradient_steps == 0
     if length is None:
