@@ -1,4 +1,5 @@
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -13,3 +14,9 @@ th.set_num_threads(1)
 def _seeded():
     np.random.seed(0)
     th.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_is_heard():
+    """A shell's background jobs, and their children, start with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -25,7 +25,8 @@ def _class_name(cls: type) -> str:
 
 
 def label_of(buffer: ReplayBuffer) -> Label:
-    return Label([_class_name(cls) for cls in type(buffer).__mro__], bool(buffer.optimize_memory_usage))
+    names = [name for name in map(_class_name, type(buffer).__mro__) if not name.startswith("sb3_per._")]
+    return Label(names, bool(buffer.optimize_memory_usage))
 
 
 def warn_about_functions(names: Iterable[str]) -> None:
