@@ -34,8 +34,9 @@ def show_episode(file: str, number: int, as_json: bool, plot: str | None) -> Non
         print(json.dumps(report | {name: array.tolist() for name, array in columns.items()}))
         return
     print(f"{title}\n\n{'step':>7}{'reward':>12}{'priority':>12}")
+    largest = priorities.max()
     for step, (reward, priority) in enumerate(zip(episode.rewards, priorities, strict=True)):
-        bar = "#" * round(40 * priority / priorities.max()) if priority else ""
+        bar = "#" * round(40 * priority / largest) if priority else ""
         print(f"{step:>7}{reward:>12.4g}{priority:>12.4g}  {bar}".rstrip())
     print(
         f"\nWrote {' and '.join(map(str, written))}"

@@ -35,10 +35,8 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
     if path.exists():
         raise ValueError(f"a Minari dataset {dataset_id!r} exists: choose another id, or minari.delete_dataset() it")
     with store.lock:
-        count, episodes = (
-            len(store.stored_indices(stream)) if stream else store.n_transitions,
-            each_episode(store, stream, read_episode),
-        )
+        count = store.n_transitions if stream is None else store.fills()[store.router.number(stream)].held
+        episodes = each_episode(store, stream, read_episode)
     if count == 0:
         raise ValueError("there are no transitions to export")
     observation_space, action_space = store.blueprint.observation_space, store.blueprint.action_space
