@@ -4,13 +4,13 @@ import math
 
 import torch as th
 
-from benchmarks.learning.minatar import N_ENVS, SEEDS, train
+from benchmarks.learning.minatar import ARMS, N_ENVS, SEEDS, train
 from benchmarks.learning.runs import Curve, Job, complete
-from benchmarks.learning.summary import returns_table
+from benchmarks.learning.summary import scores_table
 from benchmarks.report import publish
 from sb3_per import PrioritizedDQN, ReplaySamples
 
-GAME, ARM = "Breakout", "proportional"
+GAME = "Breakout"
 
 
 class LossAsPriority(PrioritizedDQN):
@@ -28,12 +28,13 @@ def run(job: Job) -> Curve:
         gradient_steps=N_ENVS,
         double_q=False,
         max_grad_norm=math.inf,
-        replay_buffer_kwargs={"beta": (0.4, 0.46), "epsilon": 1e-5},  # their beta reaches 1 at 5M steps
+        # Their beta reaches 1 at 5M steps.
+        replay_buffer_kwargs={"prioritization": job.arm, "beta": (0.4, 0.46), "epsilon": 1e-5},
     )
 
 
 if __name__ == "__main__":
-    jobs = [Job(GAME, ARM, seed) for seed in SEEDS]
+    jobs = [Job(GAME, arm, seed) for seed in SEEDS for arm in ARMS]
     curves = complete("minatar_paper", jobs, run)
     if curves.keys() >= set(jobs):
-        publish("results.md", "minatar_paper", returns_table(curves, [GAME], [ARM], SEEDS, decimals=1))
+        publish("results.md", "minatar_paper", scores_table(curves, [GAME], ARMS, SEEDS, decimals=1))

@@ -1,16 +1,14 @@
 """Pong through examples/train_atari.py, which stops every few minutes and resumes from its checkpoint. Linux only."""
 
 import csv
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.learning.runs import RESULTS
+from benchmarks.learning.runs import RESULTS, run_measured
 from benchmarks.learning.summary import style_steps
 from benchmarks.report import DOCS, publish, table
 
@@ -39,14 +37,10 @@ def write_rows(name: str, rows: Rows) -> None:
 
 def train() -> dict[str, float]:
     """Run the script once, and return how far it got and the memory it took."""
-    with subprocess.Popen(COMMAND, stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
+    output, _, peak_bytes = run_measured(COMMAND)
     found = re.search(r"for ([\d.]+) transitions: ([\d.]+) MB", output.replace(",", ""))
-    if status or not found:
-        sys.exit(f"train_atari.py did not finish:\n{output}")
     steps = max(int(path.name.split("-")[2]) for path in DIRECTORY.glob("checkpoints/checkpoint-*"))
-    return {"step": steps, "buffer_bytes": float(found[2]) * 1e6, "peak_resident_bytes": usage.ru_maxrss * 1024}
+    return {"step": steps, "buffer_bytes": float(found[2]) * 1e6, "peak_resident_bytes": peak_bytes}
 
 
 def logged_games() -> Rows:

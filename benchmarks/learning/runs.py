@@ -4,9 +4,10 @@ import argparse
 import csv
 import multiprocessing
 import os
+import subprocess
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 RESULTS = Path(__file__).parent / "results"
 EVALUATION_EPISODES = 10
 
-Curve = list[tuple[int, float]]  # (step, score)
+Curve = list[tuple[float, ...]]  # the step, the score, and whatever more a study measures
 
 
 class Job(NamedTuple):
@@ -33,17 +34,18 @@ def read(study: str) -> dict[Job, Curve]:
     curves: dict[Job, Curve] = defaultdict(list)
     if (RESULTS / f"{study}.csv").exists():
         with open(RESULTS / f"{study}.csv", newline="") as file:
-            for row in csv.DictReader(file):
-                curves[Job(row["task"], row["arm"], int(row["seed"]))].append((int(row["step"]), float(row["score"])))
+            for task, arm, seed, step, *measures in list(csv.reader(file))[1:]:
+                curves[Job(task, arm, int(seed))].append((int(step), *map(float, measures)))
     return dict(curves)
 
 
-def _write(study: str, curves: dict[Job, Curve]) -> None:
+def _write(study: str, curves: dict[Job, Curve], more: Sequence[str]) -> None:
     RESULTS.mkdir(exist_ok=True)
     with open(partial := RESULTS / f"{study}.partial", "w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*Job._fields, "step", "score"])
-        writer.writerows([*job, step, f"{score:.6g}"] for job in sorted(curves) for step, score in curves[job])
+        writer.writerow([*Job._fields, "step", "score", *more])
+        for job in sorted(curves):
+            writer.writerows([*job, step, *(f"{value:.6g}" for value in values)] for step, *values in curves[job])
     partial.replace(RESULTS / f"{study}.csv")
 
 
@@ -52,7 +54,9 @@ def _set_up_worker() -> None:
     warnings.filterwarnings("ignore", "This buffer has priorities")
 
 
-def complete(study: str, jobs: Iterable[Job], run: Callable[[Job], Curve]) -> dict[Job, Curve]:
+def complete(
+    study: str, jobs: Iterable[Job], run: Callable[[Job], Curve], more: Sequence[str] = ()
+) -> dict[Job, Curve]:
     """Run what is missing, as far as the command line asks, and return all results."""
     parser = argparse.ArgumentParser(description=f"Run the missing jobs of the study {study!r}, then report it.")
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="0 only reports the results so far")
@@ -65,9 +69,19 @@ def complete(study: str, jobs: Iterable[Job], run: Callable[[Job], Curve]) -> di
             futures = {pool.submit(run, job): job for job in missing}
             for future in as_completed(futures):
                 curves[futures[future]] = future.result()
-                _write(study, curves)
+                _write(study, curves, more)
                 print(*futures[future], curves[futures[future]][-1], flush=True)
     return curves
+
+
+def run_measured(command: Sequence[str | Path]) -> tuple[str, float, int]:
+    """A command's output, its processor time in seconds, and its peak resident memory in bytes. Linux only."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"{command} did not finish:\n{output}")
+    return output, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
 class Evaluations(BaseCallback):

@@ -1,6 +1,13 @@
-"""RL Zoo 2.9's settings for DQN: the number of steps, and the model's arguments."""
+"""Our shipped settings, and RL Zoo 2.9's for DQN as the number of steps and the model's arguments."""
 
+from importlib.resources import files
 from typing import Any
+
+import yaml
+
+
+def shipped_settings(algorithm: str, task: str) -> dict[str, Any]:
+    return yaml.safe_load((files("sb3_per") / "_cli" / "hyperparams" / f"{algorithm}.yml").read_text())[task]
 
 
 def _dqn(*values: float) -> dict[str, Any]:
@@ -14,3 +21,4 @@ ZOO_DQN = {
     "Acrobot-v1": (100_000, _dqn(6.3e-4, 128, 50_000, 0, 0.99, 250, 4, -1, 0.12, 0.1)),
     "MountainCar-v0": (120_000, _dqn(4e-3, 128, 10_000, 1_000, 0.98, 600, 16, 8, 0.2, 0.07)),
 }
+ZOO_LUNAR_LANDER = (100_000, _dqn(6.3e-4, 128, 50_000, 0, 0.99, 250, 4, -1, 0.12, 0.1))

@@ -22,16 +22,16 @@ def with_interval(scores: np.ndarray, decimals: int = 0) -> str:
     return "{} ({} to {})".format(*(f"{value:,.{decimals}f}" for value in interquartile_mean(scores)))
 
 
-def returns_table(
+def scores_table(
     curves: dict[Job, Curve], tasks: Sequence[str], arms: Sequence[str], seeds: range, decimals: int
 ) -> str:
     rows = []
     for task, arm in itertools.product(tasks, arms):
-        scores = np.array([curves[Job(task, arm, seed)] for seed in seeds])[..., 1]
+        _, scores, *seconds = np.array([curves[Job(task, arm, seed)] for seed in seeds]).transpose(2, 0, 1)
         finals = ", ".join(f"{score:.{decimals}f}" for score in scores[:, -1])
         summaries = (with_interval(values, decimals) for values in (scores[:, -1], scores.mean(axis=1)))
-        rows.append((task, arm, *summaries, finals))
-    return table(("task", "arm", "final return", "mean over training", "final return by seed"), rows)
+        rows.append((task, arm, *summaries, finals, *(with_interval(times[:, -1]) for times in seconds)))
+    return table(("task", "arm", "at the end", "mean over training", "end by seed", "seconds")[: len(rows[0])], rows)
 
 
 def style_steps(ax: plt.Axes) -> None:
@@ -52,17 +52,21 @@ def report_curves(
     tasks = [task for task in tasks if all(Job(task, arm, seed) in curves for arm in arms for seed in seeds)]
     if not tasks:
         return
-    figure, axes = plt.subplots(1, len(tasks), figsize=(1.5 + 4.5 * len(tasks), 4), layout="constrained", squeeze=False)
-    for ax, task in zip(axes[0], tasks, strict=True):
+    clocks = ["env steps", "seconds"][: len(curves[Job(tasks[0], arms[0], seeds[0])][0]) - 1]
+    size = (1.5 + 4.5 * len(tasks), 1 + 3 * len(clocks))
+    figure, axes = plt.subplots(len(clocks), len(tasks), figsize=size, layout="constrained", squeeze=False)
+    for column, task in zip(axes.T, tasks, strict=True):
         for arm in arms:
-            steps, scores = np.array([curves[Job(task, arm, seed)] for seed in seeds]).transpose(2, 0, 1)
+            steps, scores, *seconds = np.array([curves[Job(task, arm, seed)] for seed in seeds]).transpose(2, 0, 1)
             mean, low, high = interquartile_mean(scores)
-            ax.plot(steps[0], mean, label=arm)
-            ax.fill_between(steps[0], low, high, alpha=0.12)
-        ax.set(title=task, xlabel="env steps")
-        style_steps(ax)
-    axes[0, 0].set_ylabel(measure)
+            for ax, clock, times in zip(column, clocks, (steps, *seconds), strict=True):
+                ax.plot(times.mean(axis=0), mean, label=arm)
+                ax.fill_between(times.mean(axis=0), low, high, alpha=0.12)
+                ax.set(xlabel=clock, ylabel=measure if task == tasks[0] else None)
+                ax.spines[["top", "right"]].set_visible(False)
+        column[0].set_title(task)
+        style_steps(column[0])
     figure.legend(axes[0, 0].lines, arms, loc="outside lower center", ncols=len(arms), frameon=False)
     figure.savefig(DOCS / "images" / f"{study}.png", dpi=100)
-    returns = returns_table(curves, tasks, arms, seeds, decimals)
-    publish("results.md", study, f"![Learning curves](images/{study}.png)\n\n{returns}")
+    scores = scores_table(curves, tasks, arms, seeds, decimals)
+    publish("results.md", study, f"![Learning curves](images/{study}.png)\n\n{scores}")

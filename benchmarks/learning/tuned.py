@@ -1,23 +1,17 @@
 """The classic-control settings of `sb3-per train`, on the seeds of `classic`."""
 
 import copy
-from importlib.resources import files
 from typing import Any
 
-import yaml
 from stable_baselines3.common.utils import LinearSchedule
 
 from benchmarks.learning.classic import SEEDS
 from benchmarks.learning.runs import Curve, Evaluations, Job, complete
-from benchmarks.learning.settings import ZOO_DQN
+from benchmarks.learning.settings import ZOO_DQN, shipped_settings
 from benchmarks.learning.summary import report_curves
 from sb3_per import PrioritizedDQN
 
 ARM = "sb3-per train"
-
-
-def shipped_settings(task: str) -> dict[str, Any]:
-    return yaml.safe_load((files("sb3_per") / "_cli" / "hyperparams" / "per-dqn.yml").read_text())[task]
 
 
 def train(job: Job, zoo_settings: dict[str, Any]) -> Curve:
@@ -31,7 +25,7 @@ def train(job: Job, zoo_settings: dict[str, Any]) -> Curve:
 
 
 def run(job: Job) -> Curve:
-    return train(job, shipped_settings(job.task))
+    return train(job, shipped_settings("per-dqn", job.task))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.learning.runs import Curve, Job, complete
-from benchmarks.learning.settings import ZOO_DQN
-from benchmarks.learning.tuned import shipped_settings, train
+from benchmarks.learning.settings import ZOO_DQN, shipped_settings
+from benchmarks.learning.tuned import train
 from benchmarks.report import publish, table
 
 SEEDS = range(100, 103)
@@ -50,7 +50,7 @@ def main() -> None:
         best = max(scores, key=scores.__getitem__)
         cells = {arm: f"**{score:.1f}**" if arm == best else f"{score:.1f}" for arm, score in scores.items()}
         rows.append((task, *(cells.get(arm, "") for arm in columns)))
-        if shipped_settings(task) != candidate(task, best):
+        if shipped_settings("per-dqn", task) != candidate(task, best):
             print(f"per-dqn.yml does not have the best settings for {task}: {candidate(task, best)}")
     publish("results.md", "tuning", table(("task", *columns), rows))
 
