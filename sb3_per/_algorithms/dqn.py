@@ -14,12 +14,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch.nn import functional
 
-from sb3_per._algorithms import speedups
 from sb3_per._algorithms.augmentation import image_keys, on_images
 from sb3_per._algorithms.masking import DQNMasking, without_forbidden
 from sb3_per._buffers.batches import ReplaySamples, check_has_weights
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold, store_of
-from sb3_per._policies import images
+from sb3_per._policies import images, speedups
 from sb3_per._training import logs, masks
 from sb3_per._util import checks
 from sb3_per._util.public import public
@@ -81,7 +80,7 @@ class PrioritizedDQN(DQNMasking):
 
     def compute_target(self, batch: ReplaySamples) -> th.Tensor:
         """The values, ``(B, 1)``, towards which the Q-values of the batch's actions move. Runs without gradients."""
-        next_values = self.q_net_target(batch.next_observations)
+        next_values = speedups.call(self.q_net_target, batch.next_observations)
         if self.double_q or self.action_masking:
             best = next_values.gather(1, self._next_actions(batch, next_values))
         else:
@@ -93,17 +92,19 @@ class PrioritizedDQN(DQNMasking):
         values = target_values
         if self.double_q:
             with self._without_batch_statistics():
-                values = self.q_net(batch.next_observations)
+                values = speedups.call(self.q_net, batch.next_observations)
         if self.action_masking:
             values = without_forbidden(values, batch.extras[masks.EXTRA])
         return values.argmax(dim=1, keepdim=True)
 
     def _discounts(self, batch: ReplaySamples) -> th.Tensor:
-        return (1 - batch.dones) * (self.gamma if batch.discounts is None else batch.discounts)
+        if batch.discounts is None:  # gamma * (1 - dones), in one call
+            return th.rsub(batch.dones, self.gamma, alpha=self.gamma)
+        return th.addcmul(batch.discounts, batch.discounts, batch.dones, value=-1)
 
     def _outputs(self, network: th.nn.Module, obs: Any) -> th.Tensor:
         """What ``compute_loss`` and ``compute_priority`` are given."""
-        return network(obs)
+        return speedups.call(network, obs)
 
     def compute_loss(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
         """Each row's loss, ``(B, 1)``, before importance weights.
@@ -139,7 +140,9 @@ class PrioritizedDQN(DQNMasking):
             raise ValueError(f"compute_loss must return one loss per row, got shape {tuple(row_losses.shape)}")
         if not isinstance(self.replay_buffer, SumTreeReplayBuffer):
             return row_losses.mean()
-        return (row_losses.reshape(-1, 1) * batch.weights).mean()
+        if row_losses.shape != batch.weights.shape:  # even a view costs a step of the backward pass
+            row_losses = row_losses.reshape(-1, 1)
+        return (row_losses * batch.weights).mean()
 
     @contextlib.contextmanager
     def _without_batch_statistics(self) -> Iterator[None]:
@@ -162,8 +165,7 @@ class PrioritizedDQN(DQNMasking):
         is_ours = isinstance(buffer, SumTreeReplayBuffer)
         if is_ours:
             buffer.set_progress(self._current_progress_remaining)
-        if not self.q_net.training:
-            self.policy.set_training_mode(True)
+        speedups.set_training_mode(self.policy, True)
         self._update_learning_rate(self.policy.optimizer)
         parameters = [parameter for group in self.policy.optimizer.param_groups for parameter in group["params"]]
         feeds_back = is_ours and store_of(buffer).options.prioritization != "uniform"
@@ -193,7 +195,7 @@ class PrioritizedDQN(DQNMasking):
         loss = self._batch_loss(batch, self.compute_loss(batch, q_values, targets))
         for parameter in parameters:
             parameter.grad = None
-        loss.backward()
+        speedups.backward(loss)
 
         with th.no_grad():
             speedups.clip_gradients(parameters, self.max_grad_norm)
@@ -205,5 +207,5 @@ class PrioritizedDQN(DQNMasking):
                 if math.isinf(values[-1]):  # an infinite value marks a forbidden action, and teaches nothing
                     values[:-1][np.isinf(values[:-1])] = 0
                 cast(SumTreeReplayBuffer, self.replay_buffer).update_priorities(batch.indices, values[:-1])
-        self.policy.optimizer.step()
+            speedups.step(self.policy.optimizer)
         return float(values[-1]) if feeds_back else loss.item()

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._algorithms.files import DQNFiles
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._policies import speedups
 from sb3_per._policies.noisy import fresh_noise
 from sb3_per._training import masks
 from sb3_per._util import checks
@@ -145,7 +146,11 @@ class DQNMasking(DQNFiles):
                     "predict() got no action mask, so it may choose a forbidden action: pass action_masks=, "
                     "and evaluate with sb3_per.MaskedEvalCallback."
                 )
-            return super().predict(observation, state, episode_start, deterministic)
+            if not speedups.needs_no_conversion(self.policy, super().predict, observation):
+                return super().predict(observation, state, episode_start, deterministic)
+            if not deterministic and np.random.rand() < self.exploration_rate:
+                return np.array([self.action_space.sample() for _ in range(len(observation))]), state
+            return speedups.best_actions(self.policy, cast(Any, observation), deterministic, self.device), state
 
         obs, is_batch = self.policy.obs_to_tensor(observation)
         count, n_actions = len(obs[next(iter(obs))] if isinstance(obs, dict) else obs), int(self.action_space.n)
@@ -159,8 +164,8 @@ class DQNMasking(DQNFiles):
         if not deterministic and np.random.rand() < self.exploration_rate:
             actions = self._random_actions(allowed)
         else:
-            self.policy.set_training_mode(False)
+            speedups.set_training_mode(self.policy, False)
             with th.no_grad(), fresh_noise(() if deterministic else getattr(self.q_net, "noisy_layers", ())):
-                values = without_forbidden(self.q_net(obs), th.as_tensor(allowed, device=self.device))
+                values = without_forbidden(speedups.call(self.q_net, obs), th.as_tensor(allowed, device=self.device))
             actions = values.argmax(dim=1).numpy(force=True)
         return actions if is_batch else actions.squeeze(0), state

@@ -10,9 +10,10 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_per._algorithms import migration, speedups
+from sb3_per._algorithms import migration
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
+from sb3_per._policies import speedups
 from sb3_per._policies.dueling import with_dueling_option
 from sb3_per._registry import get_buffer_class
 from sb3_per._training import handover, logs
@@ -52,6 +53,7 @@ class DQNSetup(DQN, handover.PrioritizesItself):
         with temporarily(self, **temporary, **self._policy_settings()):
             super()._setup_model()
         self._tune_optimizer()
+        speedups.keep_freed_memory()
         self._sb3_per_format = 1
 
     def _policy_settings(self) -> dict[str, Any]:

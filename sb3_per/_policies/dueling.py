@@ -22,7 +22,9 @@ class DuelingHead(nn.Module):
         self.advantage, self.value = advantage, value
 
     def forward(self, features: th.Tensor) -> th.Tensor:
-        values, advantages = self.value(features), self.advantage(features)
+        return self._joined(self.value(features), self.advantage(features))
+
+    def _joined(self, values: th.Tensor, advantages: th.Tensor) -> th.Tensor:
         if values.shape[1] > 1:  # one for each atom of a distribution
             values, advantages = values.unsqueeze(1), advantages.unflatten(1, (-1, values.shape[1]))
         return values + advantages - advantages.mean(dim=1, keepdim=True)

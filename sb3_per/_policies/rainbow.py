@@ -9,6 +9,7 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 
+from sb3_per._policies import speedups
 from sb3_per._policies.dueling import DuelingHead, layers_for
 from sb3_per._policies.noisy import NoisyLinear, fresh_noise, make_noisy
 from sb3_per._util.public import public
@@ -54,7 +55,7 @@ class RainbowQNetwork(QNetwork):
                 self.noisy_layers += make_noisy(part, noise_std)
 
     def _outputs(self, obs: PyTorchObs) -> th.Tensor:
-        return super().forward(obs).reshape(-1, int(self.action_space.n), self.n_atoms)
+        return speedups.q_values(self, obs).reshape(-1, int(self.action_space.n), self.n_atoms)
 
     def log_distribution(self, obs: PyTorchObs) -> th.Tensor:
         return self._outputs(obs).log_softmax(dim=2)
@@ -64,7 +65,7 @@ class RainbowQNetwork(QNetwork):
         return self._outputs(obs).softmax(dim=2)
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
-        return super().forward(obs) if self.n_atoms == 1 else self.distribution(obs) @ self.support
+        return speedups.q_values(self, obs) if self.n_atoms == 1 else self.distribution(obs) @ self.support
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         with fresh_noise(() if deterministic else self.noisy_layers):

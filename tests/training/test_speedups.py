@@ -1,0 +1,225 @@
+"""The shortcuts give the weights that the usual way gives, and step aside for whatever would notice them."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from helpers import Noise, everything
+from stable_baselines3 import DQN
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from torch import nn
+from torch.optim import optimizer as optimizers
+
+from sb3_per import DataEfficientCNN, DQfD, PrioritizedDQN, Rainbow
+from sb3_per._core import interleaved
+from sb3_per._policies import speedups
+
+VECTOR, PICTURE = spaces.Box(-1, 1, (3,), np.float64), spaces.Box(0, 255, (36, 36, 4), np.uint8)
+SMALL = {
+    "buffer_size": 200,
+    "learning_starts": 20,
+    "batch_size": 8,
+    "learning_rate": 1e-2,
+    "target_update_interval": 20,
+}
+USUAL_WAYS = {
+    "call": lambda module, inputs: module(inputs),
+    "q_values": QNetwork.forward,
+    "needs_no_conversion": lambda *_: False,
+    "set_training_mode": lambda policy, mode: policy.set_training_mode(mode),
+    "_interleaved": lambda images: images.contiguous(memory_format=th.channels_last),
+    "backward": th.Tensor.backward,
+    "clip_gradients": functools.partial(nn.utils.clip_grad_norm_, foreach=True),
+    "step": lambda optimizer: optimizer.step(),
+}
+
+
+class Regularised(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.layers = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.3))
+        self.unused = nn.Linear(1, 1)
+        self.register_module("absent", None)
+
+    def forward(self, obs):
+        return self.layers(obs.mul_(2))
+
+
+class Contrary(DQNPolicy):
+    def _predict(self, obs, deterministic=True):
+        return self.q_net(obs).argmin(dim=1)
+
+
+def trained(cls=PrioritizedDQN, policy="MlpPolicy", space=VECTOR, prepare=lambda model: None, **settings):
+    env = make_vec_env(lambda: Noise(space), 2)
+    model = cls(policy, env, seed=0, device="cpu", **{**SMALL, "exploration_final_eps": 0.3, **settings})
+    if cls is DQfD:
+        model.replay_buffer.add_from(trained().replay_buffer, stream="demonstrations")
+    handle = prepare(model)
+    try:
+        return model.learn(100)
+    finally:
+        if hasattr(handle, "remove"):
+            handle.remove()
+
+
+def assert_as_the_usual_way(monkeypatch, **settings):
+    fast = trained(**settings)
+    for name, usual in USUAL_WAYS.items():
+        monkeypatch.setattr(speedups, name, usual)
+    plain = trained(**settings)
+    assert fast._n_updates == plain._n_updates > 5
+    for state in (lambda model: model.policy.state_dict(), lambda model: model.policy.optimizer.state_dict()["state"]):
+        th.testing.assert_close(state(fast), state(plain), rtol=0, atol=0)
+    assert th.equal(everything(fast.replay_buffer).actions, everything(plain.replay_buffer).actions)
+    assert [part.training for part in fast.policy.modules()] == [part.training for part in plain.policy.modules()]
+    return fast
+
+
+MODELS = {
+    "defaults": {},
+    "always clipped": {"max_grad_norm": 1e-3},
+    "sometimes clipped": {"max_grad_norm": 0.5},
+    "dueling": {"policy_kwargs": {"dueling": True, "activation_fn": nn.Tanh}},
+    "discrete": {"space": spaces.Discrete(5)},
+    "images": {"policy": "CnnPolicy", "space": PICTURE},
+    "raw images": {"policy": "CnnPolicy", "space": PICTURE, "policy_kwargs": {"normalize_images": False}},
+    "augmented": {"policy": "CnnPolicy", "space": PICTURE, "augment_images": True},
+    "dict": {"policy": "MultiInputPolicy", "space": spaces.Dict(a=PICTURE, b=VECTOR)},
+    "regularised": {"policy_kwargs": {"features_extractor_class": Regularised}},
+    "own policy": {"policy": Contrary},
+    "own optimiser": {"policy_kwargs": {"optimizer_class": th.optim.RMSprop}},
+    "DQfD": {"cls": DQfD},
+    "Rainbow": {"cls": Rainbow},
+    "Rainbow, images": {"cls": Rainbow, "policy": "CnnPolicy", "space": PICTURE, "n_atoms": 1},
+    "DER": {
+        "cls": Rainbow,
+        "policy": "CnnPolicy",
+        "space": PICTURE,
+        "policy_kwargs": {"features_extractor_class": DataEfficientCNN},
+    },
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_weights_are_those_of_the_usual_way(name, monkeypatch):
+    assert_as_the_usual_way(monkeypatch, **MODELS[name])
+
+
+def halve(module, _, outputs):
+    return outputs / 2
+
+
+def halve_each(module, tensors, *_):
+    return tuple(None if tensor is None else tensor / 2 for tensor in tensors)
+
+
+def slow_down(optimizer, *_):
+    optimizer.param_groups[0]["lr"] /= 2
+
+
+def shrink(optimizer, *_):
+    optimizer.param_groups[0]["params"][0].data.mul_(0.9)
+
+
+def split_groups(model):
+    (group,) = model.policy.optimizer.param_groups
+    model.policy.optimizer.add_param_group({**group, "params": [group["params"].pop()], "eps": 1.0})
+
+
+def step_twice(model):
+    step = model.policy.optimizer.step
+    model.policy.optimizer.step = lambda: (step(), step())
+
+
+CHANGES = {
+    "forward hook": lambda model: model.q_net.q_net[0].register_forward_hook(halve),
+    "hook on the network": lambda model: model.q_net.register_forward_hook(halve),
+    "forward pre-hook": lambda model: model.q_net.q_net[1].register_forward_pre_hook(halve_each),
+    "backward hook": lambda model: model.q_net.q_net[2].register_full_backward_hook(halve_each),
+    "backward pre-hook": lambda model: model.q_net.q_net[2].register_full_backward_pre_hook(halve_each),
+    "hook on all modules": lambda _: nn.modules.module.register_module_forward_hook(halve),
+    "hook on a weight": lambda model: model.q_net.q_net[0].weight.register_hook(th.neg),
+    "own forward": lambda model: setattr(model.q_net.q_net[1], "forward", th.sin),
+    "own features": lambda model: setattr(model.q_net, "extract_features", lambda obs, _: obs.float().sin()),
+    "own conversion": lambda model: setattr(model.policy, "obs_to_tensor", lambda obs: (-th.tensor(obs), True)),
+    "own choice": lambda model: setattr(model.q_net, "_predict", lambda obs, deterministic: (obs[:, 0] > 0).long()),
+    "frozen layer": lambda model: model.q_net.q_net[0].requires_grad_(False),
+    "optimiser pre-hook": lambda model: model.policy.optimizer.register_step_pre_hook(slow_down),
+    "optimiser post-hook": lambda model: model.policy.optimizer.register_step_post_hook(shrink),
+    "hook on all optimisers": lambda _: optimizers.register_optimizer_step_post_hook(shrink),
+    "own step": step_twice,
+    "two groups": split_groups,
+    **{
+        name: lambda model, change={name: value}: model.policy.optimizer.param_groups[0].update(change)
+        for name, value in {"weight_decay": 0.1, "maximize": True, "amsgrad": True, "betas": (0.5, 0.6)}.items()
+    },
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_would_notice_a_shortcut_has_its_usual_effect(name, monkeypatch):
+    unchanged = trained().policy.parameters_to_vector()
+    changed = assert_as_the_usual_way(monkeypatch, prepare=CHANGES[name])
+    assert not np.array_equal(changed.policy.parameters_to_vector(), unchanged)
+
+
+@pytest.mark.parametrize(("cls", "method"), [(th.optim.Adam, "step"), (nn.Linear, "forward"), (QNetwork, "_predict")])
+def test_a_patched_class_is_called(cls, method, monkeypatch):
+    model, original, calls = trained(), getattr(cls, method), []
+    monkeypatch.setattr(cls, method, lambda *args, **kwargs: (calls.append(1), original(*args, **kwargs))[1])
+    model.learn(100)
+    assert len(calls) > 5
+
+
+def test_a_layer_that_keeps_its_own_mode_is_asked(monkeypatch):
+    def keep_in_evaluation_mode(model):
+        dropout = model.q_net.features_extractor.layers[3]
+        dropout.train = lambda mode: nn.Module.train(dropout, False)
+
+    assert_as_the_usual_way(monkeypatch, prepare=keep_in_evaluation_mode, **MODELS["regularised"])
+
+
+def test_without_torchs_private_things_the_weights_are_the_same(monkeypatch):
+    for name in ("_FUSED_ADAM", "_NORMS", "_ADD_TO_EACH", "_RUN_BACKWARD"):
+        monkeypatch.setattr(speedups, name, None)
+    monkeypatch.setattr(speedups, "_ALL_MODULES_ARE_WATCHED", [True])
+    assert_as_the_usual_way(monkeypatch)
+
+
+@pytest.mark.skipif(th.__version__ < "2.4", reason="Adam is not fused on the CPU")
+def test_the_shortcuts_are_taken_with_this_torch():
+    model = trained()
+    with th.profiler.profile(activities=[th.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        model.learn(100)
+    names = {event.name for event in profile.events()}
+    assert {"aten::relu_", "aten::_fused_adam_"} <= names
+    assert not any(name.startswith("Optimizer.step") or name in ("aten::relu", "aten::_foreach_mul_") for name in names)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_predict_draws_and_answers_as_stock_dqn(deterministic):
+    ours, answers = trained(), []
+    obs = np.random.default_rng(0).uniform(-1, 1, (40, 3, 3))[..., ::-1]
+    for predict in (ours.predict, functools.partial(DQN.predict, ours)):
+        ours.set_random_seed(1)
+        answers.append(np.array([predict(batch, deterministic=deterministic)[0] for batch in obs]))
+    np.testing.assert_array_equal(*answers)
+    assert answers[0].dtype == answers[1].dtype
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_rainbow_still_reads_its_images():
+    model = trained(**MODELS["DER"])
+    first, second = th.randint(256, (2, 1, 4, 36, 36), dtype=th.uint8)
+    th.testing.assert_close(th.jit.trace(model.q_net, first)(second), model.q_net(second))
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 5, 7), (1, 4, 1, 3), (3, 3, 4, 4), (2, 9, 2, 2), (0, 4, 2, 2), (2, 0, 2, 2)])
+def test_interleaving_is_a_transposition(shape):
+    images = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    np.testing.assert_array_equal(interleaved(images), images.transpose(0, 2, 3, 1))
