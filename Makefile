@@ -32,6 +32,7 @@ test-bounds test-wheel test-installs test-oldest: $(VENV)/.built
 
 bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.compression
 	$(BIN)/python -m benchmarks.hindsight
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.rainbow

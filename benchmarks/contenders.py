@@ -20,7 +20,7 @@ from sb3_per import PrioritizedReplayBuffer
 Cycle = Callable[[], object]
 
 ALPHA, BETA = 0.6, 0.4
-EPISODE_LENGTH = 1_000
+EPISODE_LENGTH, SHORTEST_EPISODE = 1_000, 50
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ class Workload:
 
 
 def vector_workload(size: int, batch_size: int, n_envs: int = 1) -> Workload:
-    rng, count = np.random.default_rng(0), 10 * EPISODE_LENGTH // n_envs
+    rng, count = np.random.default_rng(0), max(10 * EPISODE_LENGTH // n_envs, SHORTEST_EPISODE)
     obs = rng.normal(size=(count + 1, n_envs, 17)).astype(np.float32)
     actions = rng.uniform(-1, 1, (count, n_envs, 6)).astype(np.float32)
     rewards = (rng.random((count, n_envs)) < 0.05).astype(np.float32)

@@ -61,7 +61,7 @@ def cycles(peers: dict[str, Callable[[Workload], Cycle]]) -> tuple[dict[str, dic
         for work, others in ((small, variants), (large, {}), (pong, compressing))
     }
     rows = []
-    for (name, found), (over_peer, over_sb3) in zip(times.items(), ((4, 3), (3, 1.5), (5, 2.5)), strict=True):
+    for (name, found), (over_peer, over_sb3) in zip(times.items(), ((6, 4), (4.5, 2.5), (5.5, 3)), strict=True):
         fastest = min(peers, key=found.__getitem__)
         rows.append(at_least(f"{name}: {fastest} / ours", found[fastest] / found[OURS], over_peer))
         rows.append(at_least(f"{name}: SB3 / ours", found[SB3] / found[OURS], over_sb3))
@@ -92,8 +92,9 @@ def many_envs(n_envs: int) -> dict[str, float]:
     buffers = {
         SB3: ReplayBuffer(*work.arguments, n_envs),
         OURS: PrioritizedReplayBuffer(*work.arguments, n_envs),
-        "streams": MultiStreamReplayBuffer(*work.arguments, n_envs),
     }
+    if n_envs == 256:
+        buffers["streams"] = MultiStreamReplayBuffer(*work.arguments, n_envs)
     calls = {name: adding(buffer) for name, buffer in buffers.items()}
     return microseconds(calls | {f"{name} sample": functools.partial(b.sample, 256) for name, b in buffers.items()})
 
@@ -154,8 +155,10 @@ def main() -> None:
     logging.disable(logging.WARNING)
     peers = peers_that_load()
     times, rows = cycles(peers)
-    adds, streams = many_envs(64), many_envs(256)
-    rows += [scaling(), at_least("`add` of 64 envs: SB3 / ours", adds[SB3] / adds[OURS], 1), *bulk_loads()]
+    wide = {n_envs: many_envs(n_envs) for n_envs in (64, 256, 4_096)}
+    rows += [at_least(f"`add` of {n:,} envs: SB3 / ours", adds[SB3] / adds[OURS], 1) for n, adds in wide.items()]
+    rows += [scaling(), *bulk_loads()]
+    streams = wide[256]
 
     names = list(dict.fromkeys(name for found in times.values() for name in found))
     cells = [(name, *(f"{found[name]:,.0f}" if name in found else "" for found in times.values())) for name in names]

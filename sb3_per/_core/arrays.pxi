@@ -9,7 +9,11 @@ cdef extern from *:
     #else
     #define sb3_per_prefetch(address) ((void)(address))
     #endif
+    /* The start of NumPy's PyArrayObject, which is part of its stable interface. */
+    typedef struct { PyObject_HEAD uint8_t *data; } sb3_per_array;
+    #define sb3_per_data_of(array) (((sb3_per_array *)(array))->data)
     """
+    uint8_t* data_of "sb3_per_data_of"(object array) noexcept
     void prefetch "sb3_per_prefetch"(const void* address) noexcept nogil
 
 cdef enum:
@@ -54,7 +58,11 @@ cdef View view_of(object array):
 
 
 cdef inline View blank(object shape, object dtype):
-    return view_of(new_array(shape, dtype))
+    """Only its `data` and `array` are set."""
+    cdef View view = View.__new__(View)
+    view.array = new_array(shape, dtype)
+    view.data = data_of(view.array)
+    return view
 
 
 cdef inline bint is_dtype(object dtype, object wanted) except -1:
@@ -77,10 +85,14 @@ cdef object aligned_zeros(Py_ssize_t count):
     return spare[skip:skip + count]
 
 
+cdef int lack_memory(size_t nbytes) except -1 with gil:
+    raise MemoryError(f"the replay buffer could not allocate {nbytes} more bytes")
+
+
 cdef void* allocate(size_t nbytes) except NULL:
     cdef void* data = malloc(nbytes or 1)
     if data == NULL:
-        raise MemoryError(f"the replay buffer could not allocate {nbytes} more bytes")
+        lack_memory(nbytes)
     return data
 
 

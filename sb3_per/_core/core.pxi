@@ -4,8 +4,18 @@
 cdef struct Placement:  # where one step of an add goes
     void* stream  # NULL if the step is skipped
     void* writer
+    Py_ssize_t number  # the writer's
     double priority  # negative if it has none of its own
     bint follows
+
+
+cdef inline void* log_of(Placement* placement, Py_ssize_t key) noexcept:
+    return (<Stream>placement.stream).log_at(placement.number, key)
+
+
+cdef inline void* log_ahead(Placement* placements, Py_ssize_t i, Py_ssize_t count, Py_ssize_t key) noexcept:
+    """The logs of thousands of envs do not fit in the cache, so each pass over them prefetches."""
+    return log_of(placements + i, key) if i < count and placements[i].stream != NULL else NULL
 
 
 @cython.final
@@ -14,6 +24,7 @@ cdef class Core:
     cdef readonly PriorityRules rules
     cdef readonly list streams
     cdef tuple stackings
+    cdef dict pools  # by the size of their chunks
     cdef readonly object bit_generator
     cdef BitGenerator* generator
     cdef list writers_by_env  # one for each stream that the env has written to
@@ -28,10 +39,11 @@ cdef class Core:
         self.generator = <BitGenerator*>PyCapsule_GetPointer(bit_generator.capsule, "BitGenerator")
         self.stackings = tuple([Stacking(field.shape, field.nbytes, depth)
                                 for field, depth in zip(layout.observations, depths, strict=True)])
-        codecs = tuple([Codec(stacking.frame_bytes) if compress else None for stacking in self.stackings])
-        self.writers_by_env, self.outliers = [], Outliers()
-        self.streams = [Stream(layout, rules, self.stackings, codecs, files, number, *settings, self.writers_by_env)
-                        for number, (files, *settings) in enumerate(streams)]
+        self.writers_by_env, self.pools, self.outliers = [], {}, Outliers()
+        self.streams = [
+            Stream(layout, rules, self.stackings, compress, files, number, *settings, self.writers_by_env, self.pools)
+            for number, (files, *settings) in enumerate(streams)
+        ]
 
     cdef inline Stream stream(self, Py_ssize_t number):
         if not 0 <= number < len(self.streams):
@@ -44,6 +56,11 @@ cdef class Core:
         for stream in self.streams:
             count += (<Stream>stream).ring.count
         return count
+
+    @property
+    def nbytes(self):
+        pooled = sum([(<Pool>pool).n_cut * (<Pool>pool).chunk_bytes for pool in self.pools.values()])
+        return pooled + sum([(<Stream>stream).nbytes() for stream in self.streams])
 
     # Adding
 
@@ -70,8 +87,8 @@ cdef class Core:
         """Check each step and find its writer. Work left from earlier adds is done here, where it may fail."""
         cdef list numbers = targets if type(targets) is list else None
         cdef Stream stream = self.stream(targets) if numbers is None else None
-        cdef Writer writer = None
-        cdef FrameLog log
+        cdef void* writer = NULL
+        cdef void* log
         cdef Py_ssize_t i, key, number
         if steps.layout is not self.layout or (numbers is not None and (len(numbers) != steps.count or source)):
             raise ValueError("the steps do not match this core")
@@ -84,45 +101,50 @@ cdef class Core:
                 stream = self.stream(number)
             if not isfinite(steps.reward(i)):
                 raise ValueError(f"reward must be finite as float32, got {steps.reward(i)} at position {i}")
-            if source is None or writer is None:
-                writer = stream.env_writer(<int>i) if source is None else stream.writer(source)
-                if source is None and writer.open_step < 0:
+            if source is None or writer == NULL:
+                writer = stream.env_writer(<int>i) if source is None else stream.writer_of(source)
+                if source is None and (<Writer>writer).open_step < 0:
                     for other in <list>self.writers_by_env[i]:
-                        if other is not writer:
+                        if <void*>other != writer:
                             (<Writer>other).park_if_idle()
                 for key in range(self.layout.n_keys):
-                    log = writer.log(key)
-                    if log.is_parked:
-                        log.wake()
-                    log.seal()
-                    log.prefetch_end()
+                    log = stream.log_at((<Writer>writer).number, key)
+                    if (<FrameLog>log).is_parked:
+                        (<FrameLog>log).wake()
+                    (<FrameLog>log).seal()
             stream.incoming = 0  # a failed add, or a fork in the middle of one, leaves its count
-            placements[i].stream, placements[i].writer = <void*>stream, <void*>writer
-            placements[i].priority = -1 if steps.errors is None else self.rules.priority_of(steps.error(i))
+            placements[i] = Placement(
+                stream=<void*>stream, writer=writer, number=(<Writer>writer).number, follows=True,
+                priority=-1 if steps.errors is None else self.rules.priority_of(steps.error(i)),
+            )
         return 0
 
     cdef int stage(self, Steps steps, Placement* placements, int64_t* references) except -1:
         """Take all the memory that the steps need, and copy their frames into it."""
-        cdef Py_ssize_t i, key, offset, n_keys = self.layout.n_keys
+        cdef Py_ssize_t i, key, nbytes, n_keys = self.layout.n_keys
         cdef const uint8_t* obs
-        cdef FrameLog log
+        cdef const uint8_t* next_obs
+        cdef void* log
         cdef bint has_obs
         for i in range(steps.count):
             if placements[i].stream != NULL:
                 (<Stream>placements[i].stream).incoming += 1
                 (<Stream>placements[i].stream).reserve((<Stream>placements[i].stream).incoming)
         # From here on no other thread runs, so a forked child never inherits staged frames.
-        for i in range(steps.count):
-            if placements[i].stream == NULL:
-                continue
-            placements[i].follows = True
-            for key in range(n_keys):
-                log = (<Writer>placements[i].writer).log(key)
-                offset = i * log.stacking.nbytes
-                obs = (<View>steps.obs[key]).data + offset
-                has_obs = log.ends_with(obs)
+        for key in range(n_keys):
+            obs, next_obs = (<View>steps.obs[key]).data, (<View>steps.next_obs[key]).data
+            nbytes = (<Stacking>self.stackings[key]).nbytes
+            for i in range(-LOOKAHEAD // 2, steps.count):
+                if (log := log_ahead(placements, i + LOOKAHEAD, steps.count, key)) != NULL:
+                    prefetch_log(log)
+                if (log := log_ahead(placements, i + LOOKAHEAD // 2, steps.count, key)) != NULL:
+                    (<FrameLog>log).prefetch_end()
+                if i < 0 or placements[i].stream == NULL:
+                    continue
+                log = log_of(placements + i, key)
+                has_obs = (<FrameLog>log).ends_with(obs + i * nbytes)
                 placements[i].follows &= has_obs
-                references[i * n_keys + key] = log.stage(obs, (<View>steps.next_obs[key]).data + offset, has_obs)
+                references[i * n_keys + key] = (<FrameLog>log).stage(obs + i * nbytes, next_obs + i * nbytes, has_obs)
         return 0
 
     cdef void roll_back(self, Py_ssize_t count, Placement* placements) noexcept:
@@ -130,30 +152,35 @@ cdef class Core:
         for i in range(count):
             if placements[i].stream != NULL:
                 for key in range(self.layout.n_keys):
-                    (<Writer>placements[i].writer).log(key).roll_back()
+                    (<FrameLog>log_of(placements + i, key)).roll_back()
 
     cdef void commit(self, Steps steps, Placement* placements, const int64_t* references) noexcept:
         """Allocates nothing and runs no Python code, so neither an error nor Ctrl-C can split it."""
         cdef Py_ssize_t i, key, n_keys = self.layout.n_keys
         cdef Placement* placement
-        cdef Stream stream
+        cdef void* log
         cdef uint8_t ending
+        cdef list columns = steps.columns
         for i in range(steps.count):
+            if (log := log_ahead(placements, i + LOOKAHEAD, steps.count, 0)) != NULL:
+                prefetch_log(log)
+                prefetch(placements[i + LOOKAHEAD].writer)
             placement = placements + i
             if placement.stream == NULL:
                 continue
-            stream, ending = <Stream>placement.stream, min(steps.endings.data[i], <uint8_t>CUT)
-            if stream.incoming:
-                stream.make_room()
-            stream.append(
+            ending = min(steps.endings.data[i], <uint8_t>CUT)
+            if (<Stream>placement.stream).incoming:
+                (<Stream>placement.stream).make_room()
+            (<Stream>placement.stream).append(
                 <Writer>placement.writer, placement.follows, steps.reward(i), ending,
-                stream.priority_for_new if placement.priority < 0 else placement.priority,
-                references + i * n_keys, steps.columns, i,
+                (<Stream>placement.stream).priority_for_new if placement.priority < 0 else placement.priority,
+                references + i * n_keys, columns, i,
             )
             for key in range(n_keys):
-                (<Writer>placement.writer).log(key).commit()
-                if ending == GOES_ON:  # VecNormalize distorts an episode's last stack
-                    self.count_overlap(<Stacking>self.stackings[key], references[i * n_keys + key])
+                log = log_of(placement, key)
+                (<FrameLog>log).commit()
+                if ending == GOES_ON and (<FrameLog>log).depth > 1:  # VecNormalize distorts an episode's last stack
+                    self.count_overlap((<FrameLog>log).stacking, references[i * n_keys + key])
             if ending != GOES_ON and (<Writer>placement.writer).source >= 0:
                 for writer in <list>self.writers_by_env[i]:  # an env has one episode, wherever its steps went
                     (<Writer>writer).end_episode()

@@ -10,6 +10,7 @@ callers. Nothing here locks: the store does.
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.float cimport DBL_MIN
 from libc.math cimport INFINITY, fabs, fabsf, isfinite, pow
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
@@ -26,7 +27,10 @@ include "pages.pxi"
 
 # Where are the bytes?
 include "storage/stacking.pxi"
+include "storage/lz4.pxi"
 include "storage/patches.pxi"
+include "storage/packing.pxi"
+include "storage/pool.pxi"
 include "storage/frame_log.pxi"
 include "storage/ring.pxi"
 include "storage/episodes.pxi"
@@ -44,6 +48,7 @@ include "selection/chance.pxi"
 include "stream.pxi"
 
 # What comes out?
+include "batch/stacks.pxi"
 include "batch/transitions.pxi"
 include "batch/drawing.pxi"
 include "batch/outliers.pxi"

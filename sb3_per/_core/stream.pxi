@@ -9,14 +9,21 @@ cdef enum:
 cdef class Stream:
     cdef Layout layout
     cdef PriorityRules rules
-    cdef tuple stackings, codecs
+    cdef tuple stackings
+    cdef list shifts, pools  # of the chunks of each key
+    cdef bint compress
     cdef object files
-    cdef int64_t number, expected_writers
+    cdef int64_t number
     cdef double share
     cdef readonly Ring ring
     cdef Selector selector
     cdef EpisodeIndex episodes  # None until hindsight needs it
     cdef list writers
+    cdef list logs  # writer by writer, key by key
+    # The same without the cost of counting references, which an add of many envs would feel.
+    cdef void** writer_items
+    cdef void** log_items
+    cdef Py_ssize_t n_writers
     cdef dict writer_by_source
     cdef list writers_by_env  # of all streams
     cdef readonly int64_t n_rewarded
@@ -28,20 +35,34 @@ cdef class Stream:
     cdef double plain_share, rewarded_share
 
     def __cinit__(self, Layout layout not None, PriorityRules rules not None, tuple stackings not None,
-                  tuple codecs not None, files, int64_t number, int64_t capacity, double share,
-                  int64_t expected_writers, int64_t oldest, list writers_by_env not None):
-        self.layout, self.rules, self.stackings, self.codecs, self.files = layout, rules, stackings, codecs, files
-        self.number, self.share, self.expected_writers = number, share, max(expected_writers, 1)
+                  bint compress, files, int64_t number, int64_t capacity, double share,
+                  int64_t expected_writers, int64_t oldest, list writers_by_env not None, dict pools not None):
+        self.layout, self.rules, self.stackings, self.compress, self.files = layout, rules, stackings, compress, files
+        cdef Stacking stacking
+        cdef int shift
+        self.number, self.share, self.shifts, self.pools = number, share, [], []
+        for stacking in stackings:
+            shift = chunk_shift(stacking.frame_bytes, capacity // max(expected_writers, 1), compress)
+            size = stacking.frame_bytes << shift
+            self.shifts.append(shift)
+            self.pools.append(pools.setdefault(size, Pool(size)) if size and not compress and files is None else None)
         self.ring = Ring(capacity, layout.row_bytes, oldest)
         self.selector = Selector(rules, capacity)
         self.writers_by_env = writers_by_env
-        self.writers, self.writer_by_source = [], {}
+        self.writers, self.logs, self.writer_by_source = [], [], {}
 
-    cdef inline Writer env_writer(self, int env):
+    cdef inline void* env_writer(self, int env) except NULL:
         """Envs mostly join in order, which spares the lookup."""
-        if env < len(self.writers) and (<Writer>self.writers[env]).source == env:
-            return <Writer>self.writers[env]
-        return self.writer(env)
+        if env + LOOKAHEAD < self.n_writers:
+            prefetch(self.writer_items[env + LOOKAHEAD])
+            prefetch_log(self.log_at(env + LOOKAHEAD, 0))
+        if env < self.n_writers and (<Writer>self.writer_items[env]).source == env:
+            return self.writer_items[env]
+        return self.writer_of(env)
+
+    cdef void* writer_of(self, int source) except NULL:
+        writer = self.writer(source)
+        return <void*>writer
 
     cpdef Writer writer(self, int source):
         cdef Writer writer = self.writer_by_source.get(source)
@@ -51,18 +72,22 @@ cdef class Stream:
             raise ValueError(f"there is no env or actor {source}")
         writer = Writer()
         writer.source, writer.number, writer.open_step, writer.newest_slot = source, len(self.writers), -1, -1
-        writer.logs = [FrameLog(stacking, codec, self.files, self.ring.capacity // self.expected_writers)
-                       for stacking, codec in zip(self.stackings, self.codecs)]
-        writer.first_log, writer.ring = writer.logs[0], self.ring
+        writer.logs = [FrameLog(stacking, self.compress, self.files, pool, shift)
+                       for stacking, pool, shift in zip(self.stackings, self.pools, self.shifts)]
+        writer.ring = self.ring
+        self.logs[writer.number * self.layout.n_keys:] = writer.logs
+        self.log_items = <void**>PySequence_Fast_ITEMS(self.logs)
         if source >= 0:
             self.writers_by_env.extend([[] for _ in range(len(self.writers_by_env), source + 1)])
             self.writers_by_env[source].append(writer)
         self.writers.append(writer)
+        self.writer_items, self.n_writers = <void**>PySequence_Fast_ITEMS(self.writers), len(self.writers)
         self.writer_by_source[source] = writer
         return writer
 
-    cdef inline FrameLog log_of(self, Row* row, Py_ssize_t key):
-        return (<Writer>self.writers[row.writer]).log(key)
+    cdef inline void* log_at(self, Py_ssize_t writer, Py_ssize_t key) noexcept:
+        check_bounds(writer, self.n_writers)
+        return self.log_items[writer * self.layout.n_keys + key]
 
     cdef inline int64_t index_of(self, int64_t slot) noexcept:
         return self.number << COUNTER_BITS | (self.ring.oldest + self.ring.older_than(slot))
@@ -79,14 +104,22 @@ cdef class Stream:
         cdef Row* row = self.ring.row(self.ring.oldest_slot)
         cdef Py_ssize_t key
         for key in range(self.layout.n_keys):
-            self.log_of(row, key).release(references_in(row)[key])
+            (<FrameLog>self.log_at(row.writer, key)).release(references_in(row)[key])
         self.n_rewarded -= self.rules.is_rewarded(row.reward)
         self.selector.remove(self.ring.oldest_slot)
         self.ring.pop()
 
+    cdef inline void prefetch_evictions(self) noexcept:
+        """The logs of thousands of envs do not fit in the cache."""
+        prefetch_log(self.log_at(self.ring.row(self.ring.moved(self.ring.oldest_slot, 2 * LOOKAHEAD)).writer, 0))
+        cdef Row* row = self.ring.row(self.ring.moved(self.ring.oldest_slot, LOOKAHEAD))
+        (<FrameLog>self.log_at(row.writer, 0)).prefetch_release(references_in(row)[0])
+
     cdef inline void make_room(self) noexcept:
         """Do all of a call's evictions first: its new steps get the largest priority left after them."""
         while self.ring.count and self.ring.count + self.incoming > self.ring.capacity:
+            if min(self.ring.count, self.ring.count + self.incoming - self.ring.capacity) > 2 * LOOKAHEAD:
+                self.prefetch_evictions()
             self.evict()
         self.priority_for_new = self.selector.priority_for_new()
         self.incoming = 0
@@ -147,19 +180,19 @@ cdef class Stream:
         for key in range(self.layout.n_keys if self.ring.count else 0):
             frames = sealed_frames = sealed_bytes = 0
             for writer in self.writers:
-                log = writer.log(key)
+                log = writer.logs[key]
                 frames += max(log.end - log.depth, 0)
                 sealed_frames += log.sealed_frames
                 sealed_bytes += log.sealed_bytes
-            total += frames * (log.frame_bytes if log.codec is None else sealed_bytes / max(sealed_frames, 1))
+            total += frames * (sealed_bytes / max(sealed_frames, 1) if self.compress else log.frame_bytes)
         return total / max(self.ring.count, 1)
 
     @property
     def first_index(self):
         return self.number << COUNTER_BITS | self.ring.oldest
 
-    @property
-    def nbytes(self):
+    cdef int64_t nbytes(self) except -1:
+        """Without the pools, which streams share."""
         cdef int64_t total = self.ring.rows.nbytes() + self.selector.nbytes()
         cdef Writer writer
         cdef FrameLog log
@@ -173,7 +206,7 @@ cdef class Stream:
     @property
     def sources(self):
         """The writers that have transitions here."""
-        return [(<Writer>writer).source for writer in self.writers if (<Writer>writer).first_log.n_blocks]
+        return [(<Writer>writer).source for writer in self.writers if (<Writer>writer).logs[0].n_blocks]
 
     @property
     def rankings(self):
@@ -209,7 +242,7 @@ cdef class Stream:
             ):
                 raise ValueError("a transition has an impossible writer, link, ending, reward or priority")
             for key in range(self.layout.n_keys):
-                writer.log(key).check_reference(
+                (<FrameLog>writer.logs[key]).check_reference(
                     references[i, key],
                     -1 if writer.newest_slot < 0 else references_in(self.ring.row(writer.newest_slot))[key],
                 )
@@ -226,7 +259,7 @@ cdef class Stream:
             if writer.newest_slot < 0:
                 raise ValueError("there are frames that no transition refers to")
             for key in range(self.layout.n_keys):
-                writer.log(key).restore_tail(references_in(self.ring.row(writer.newest_slot))[key])
+                (<FrameLog>writer.logs[key]).restore_tail(references_in(self.ring.row(writer.newest_slot))[key])
             writer.park_if_idle()
         if self.incoming or len(rankings) != len(self.rankings):
             raise ValueError("transitions or rankings are missing")

@@ -92,7 +92,10 @@ class Router:
         self.fallback = self._numbers[candidates[0]] if len(candidates) == 1 else None
         listed = {env: self._numbers[name] for name, settings in streams.items() for env in settings.get("envs", ())}
         self._by_env = [listed.get(env, self.fallback) for env in range(n_envs)]
-        self.usual: list[Any] | None = None if None in self._by_env else self._by_env  # where unnamed steps go
+        # Where unnamed steps go: one number for all envs, or one each.
+        self.usual: Any = self._by_env[0] if len(set(self._by_env)) == 1 else self._by_env
+        if None in self._by_env:
+            self.usual = None
 
     def number(self, name: Any, argument: str = "stream") -> int:
         if not isinstance(name, str):

@@ -152,7 +152,8 @@ class Store:
             if self.infos is None:
                 needs_review = self._core.add(steps, targets)
             else:
-                with self.infos.keeping(self._core, [{}] * n_envs if infos is None else infos, targets):
+                numbers: Any = targets if type(targets) is list else [targets] * n_envs
+                with self.infos.keeping(self._core, [{}] * n_envs if infos is None else infos, numbers):
                     needs_review = self._core.add(steps, targets)
             if needs_review:
                 self._review()
@@ -352,7 +353,7 @@ class Store:
     @property
     def nbytes(self) -> int:
         with self.lock:
-            return sum(stream.nbytes for stream in self._core.streams)
+            return self._core.nbytes
 
     @property
     def disk_bytes(self) -> int:

@@ -8,6 +8,8 @@ import pytest
 from gymnasium import spaces
 from helpers import everything, make, posix_only
 
+from sb3_per._buffers.buffer import store_of
+
 SPACE = spaces.Box(0, np.inf, (300,))
 OPTIONS = {"prioritization": "proportional", "beta": 1, "n_steps": 2, "gamma": 1, "compress": True}
 
@@ -25,16 +27,18 @@ def assert_consistent(batch):
     assert (batch.rewards[:, 0].numpy() == np.where(is_long, 2 * indices + 2, indices)).all()
 
 
-def test_a_collector_and_a_learner_share_a_buffer(tmp_path):
-    buffer = make(200, 2, SPACE, directory=tmp_path, **OPTIONS)
+@pytest.mark.parametrize("storage", ["disk", "compressed", "raw"])
+def test_a_collector_and_a_learner_share_a_buffer(storage, tmp_path):
+    options = {**OPTIONS, "compress": storage != "raw", "directory": tmp_path if storage == "disk" else None}
+    buffer = make(200, 2, SPACE, **options)
     add_next(buffer)
     interval, batches = sys.getswitchinterval(), 0
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(1) as pool:
-            collector = pool.submit(lambda: [add_next(buffer) for _ in range(3000)])
+            collector = pool.submit(lambda: [add_next(buffer) for _ in range(1500)])
             while not collector.done():
-                assert_consistent(batch := buffer.sample(16))
+                assert_consistent(batch := buffer.sample(128))  # large enough to be read without the GIL
                 buffer.update_priorities(batch.indices, batch.rewards)
                 buffer.save(io.BytesIO())
                 batches += 1
@@ -43,6 +47,23 @@ def test_a_collector_and_a_learner_share_a_buffer(tmp_path):
         sys.setswitchinterval(interval)
     assert batches > 1
     assert_consistent(everything(buffer))
+
+
+def test_other_threads_run_while_a_large_batch_is_read():
+    buffer, started = make(200, 2, SPACE, **OPTIONS), []
+    add_next(buffer)
+    interval = sys.getswitchinterval()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        sys.setswitchinterval(1_000)  # the GIL now changes hands only where it is released
+        try:
+            pool.submit(started.append, True)
+            for _ in range(2_000):
+                if not started:
+                    store_of(buffer).sample(1_000, None, False, None)
+            assert started
+        finally:
+            sys.setswitchinterval(interval)
 
 
 @posix_only

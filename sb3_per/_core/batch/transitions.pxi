@@ -1,5 +1,5 @@
 # Chosen transitions, the windows around them, and the arrays they are read into.
-# Needs: arrays, storage/, stream.
+# Needs: arrays, storage/, stream, stacks.
 
 cdef struct Choice:
     void* stream  # NULL for a step that is missing from a sequence
@@ -11,10 +11,13 @@ cdef inline Row* row_of(Choice* choice) noexcept:
     return (<Stream>choice.stream).ring.row(choice.slot)
 
 
-cdef inline int read_stack_of(Choice* choice, Py_ssize_t key, bint following, uint8_t* out) except -1:
-    cdef FrameLog log = (<Stream>choice.stream).log_of(row_of(choice), key)
-    cdef int64_t reference = references_in(row_of(choice))[key]
-    return log.read_stack(log.start_of(reference, following), axis_of(reference), out)
+cdef inline Stack stack_of(Choice* choice, Py_ssize_t key, bint following, uint8_t* out) noexcept:
+    if choice.stream == NULL:
+        return Stack(log=NULL, position=0, out=out, axis=0)
+    cdef Row* row = row_of(choice)
+    cdef void* log = (<Stream>choice.stream).log_at(row.writer, key)
+    cdef int64_t reference = references_in(row)[key]
+    return Stack(log=log, position=(<FrameLog>log).start_of(reference, following), out=out, axis=axis_of(reference))
 
 
 @cython.final
@@ -203,58 +206,40 @@ cdef class Transitions:
         return obs, next_obs
 
     def observation(self, Py_ssize_t key, bint following):
-        """One key of obs, or of next_obs, of steps of which none is missing."""
-        if not 0 <= key < self.layout.n_keys:
-            raise IndexError(key)
-        cdef Field field = self.layout.observations[key]
-        cdef View out = blank(self.shape + field.shape, field.dtype)
-        cdef Py_ssize_t i
-        cdef Row* row
-        cdef FrameLog log
-        for i in range(-LOOKAHEAD, self.count):
-            if i + LOOKAHEAD < self.count:
-                row = row_of(&self.choices[i + LOOKAHEAD])
-                log = (<Stream>self.choices[i + LOOKAHEAD].stream).log_of(row, key)
-                log.prefetch_frames(log.start_of(references_in(row)[key], following), 1)
-            if i >= 0:
-                read_stack_of(&self.choices[i], key, following, out.data + i * field.nbytes)
-        return out.array
+        """One key of obs, or of next_obs."""
+        return self.read_each(key, self.shape, self.count, 0 if following else self.count)
 
     def trail(self, Py_ssize_t key):
         """One key of the obs of consecutive steps, and then of the last one's next_obs."""
-        if not (0 <= key < self.layout.n_keys and self.count):
+        if not self.count:
+            raise IndexError("there are no steps")
+        return self.read_each(key, (self.count + 1,), self.count + 1, self.count)
+
+    cdef object read_each(self, Py_ssize_t key, tuple shape, Py_ssize_t count, Py_ssize_t first_following):
+        if not 0 <= key < self.layout.n_keys:
             raise IndexError(key)
         cdef Field field = self.layout.observations[key]
-        cdef View out = blank((self.count + 1,) + field.shape, field.dtype)
+        cdef View out = blank(shape + field.shape, field.dtype)
+        cdef Scratch listed = scratch(count * sizeof(Stack))
         cdef Py_ssize_t i
-        for i in range(self.count + 1):
-            read_stack_of(&self.choices[min(i, self.count - 1)], key, i == self.count, out.data + i * field.nbytes)
+        for i in range(count):
+            (<Stack*>listed.data)[i] = stack_of(
+                &self.choices[min(i, self.count - 1)], key, i >= first_following, out.data + i * field.nbytes
+            )
+        read_stacks(<Stack*>listed.data, count, (<Stream>self.owners[0]).stackings[key])
         return out.array
 
     cdef tuple read_key(self, Py_ssize_t key, Transitions ends):
         cdef Field field = self.layout.observations[key]
         cdef tuple shape = self.shape + field.shape
         cdef View obs = blank(shape, field.dtype), next_obs = blank(shape, field.dtype)
-        cdef Py_ssize_t i, nbytes = field.nbytes
-        cdef Py_ssize_t lead = 1 if nbytes > PAGE else LOOKAHEAD  # how many rows earlier to prefetch
-        cdef Row* row
-        for i in range(-lead, self.count):
-            if i + lead < self.count and self.choices[i + lead].stream != NULL:
-                row = row_of(&self.choices[i + lead])
-                (<Stream>self.choices[i + lead].stream).log_of(row, key).prefetch_pair(
-                    references_in(row)[key], references_in(row_of(&ends.choices[i + lead]))[key]
-                )
-            if i < 0:
-                continue
-            if self.choices[i].stream == NULL:
-                memset(obs.data + i * nbytes, 0, nbytes)
-                memset(next_obs.data + i * nbytes, 0, nbytes)
-            else:
-                row = row_of(&self.choices[i])
-                (<Stream>self.choices[i].stream).log_of(row, key).read_pair(
-                    references_in(row)[key], references_in(row_of(&ends.choices[i]))[key],
-                    obs.data + i * nbytes, next_obs.data + i * nbytes,
-                )
+        cdef Scratch listed = scratch(2 * self.count * sizeof(Stack))
+        cdef Stack* stacks = <Stack*>listed.data
+        cdef Py_ssize_t i
+        for i in range(self.count):
+            stacks[2 * i] = stack_of(&self.choices[i], key, False, obs.data + i * field.nbytes)
+            stacks[2 * i + 1] = stack_of(&ends.choices[i], key, True, next_obs.data + i * field.nbytes)
+        read_stacks(stacks, 2 * self.count, (<Stream>self.owners[0]).stackings[key])
         return obs.array, next_obs.array
 
     def column(self, Py_ssize_t number):
@@ -345,12 +330,12 @@ cdef class Transitions:
         cdef int64_t[:, ::1] references = np.empty((self.count, self.layout.n_keys), INT64)
         cdef Py_ssize_t i, key
         cdef Row* row
+        cdef void* log
         for i in range(self.count):
             row = row_of(&self.choices[i])
             for key in range(self.layout.n_keys):
-                references[i, key] = (<Stream>self.choices[i].stream).log_of(row, key).saved_reference(
-                    references_in(row)[key]
-                )
+                log = (<Stream>self.choices[i].stream).log_at(row.writer, key)
+                references[i, key] = (<FrameLog>log).saved_reference(references_in(row)[key])
         return np.asarray(references)
 
 

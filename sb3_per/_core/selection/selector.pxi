@@ -32,6 +32,18 @@ cdef class Group:
     cdef list trees(self):
         return [tree for tree in (self.masses, self.members, self.rarities) if tree is not None]
 
+    cdef inline void enter(self, Py_ssize_t slot) noexcept:
+        self.count += 1
+        if self.members is not None:
+            self.members.set(slot, 1)
+
+    cdef inline void leave(self, Py_ssize_t slot) noexcept:
+        self.count -= 1
+        if self.masses is not None:
+            self.set_mass(slot, 0)
+        if self.members is not None:
+            self.members.set(slot, 0)
+
     cdef inline void weigh(self, Py_ssize_t slot, double priority, double alpha) noexcept:
         if self.masses is None:
             return
@@ -86,8 +98,14 @@ cdef class Selector:
     cdef inline int64_t count(self) noexcept:
         return self.plain.count + (0 if self.rewarded is None else self.rewarded.count)
 
+    cdef inline void* group_at(self, Py_ssize_t slot) noexcept:
+        """Without the cost of a reference to it."""
+        if self.rewarded is not None and self.is_rewarded.at(slot)[0]:
+            return <void*>self.rewarded
+        return <void*>self.plain
+
     cdef inline Group group_of(self, Py_ssize_t slot):
-        return self.rewarded if self.rewarded is not None and self.is_rewarded.at(slot)[0] else self.plain
+        return <Group>self.group_at(slot)
 
     cdef int reserve(self, Py_ssize_t size) except -1:
         cdef Group group
@@ -103,28 +121,19 @@ cdef class Selector:
     cdef inline void insert(self, Py_ssize_t slot, bint rewarded, double priority) noexcept:
         if self.rewarded is not None:
             self.is_rewarded.at(slot)[0] = rewarded
-        cdef Group group = self.group_of(slot)
-        group.count += 1
-        if group.members is not None:
-            group.members.set(slot, 1)
+        (<Group>self.group_at(slot)).enter(slot)
         self.update(slot, priority)
 
     cdef inline void update(self, Py_ssize_t slot, double priority) noexcept:
-        cdef Group group = self.group_of(slot)
         self.priorities.set(slot, priority)
-        group.weigh(slot, priority, self.rules.alpha)
-        group.writes_since_ranking += 1
+        (<Group>self.group_at(slot)).weigh(slot, priority, self.rules.alpha)
+        (<Group>self.group_at(slot)).writes_since_ranking += 1
 
     cdef inline void remove(self, Py_ssize_t slot) noexcept:
-        cdef Group group = self.group_of(slot)
         self.priorities.set(slot, 0)
+        (<Group>self.group_at(slot)).leave(slot)
         # A group can lose members without gaining any, which ages its ranks all the same.
-        group.writes_since_ranking += self.rewarded is not None
-        group.count -= 1
-        if group.masses is not None:
-            group.set_mass(slot, 0)
-        if group.members is not None:
-            group.members.set(slot, 0)
+        (<Group>self.group_at(slot)).writes_since_ranking += self.rewarded is not None
 
     cdef inline void prefetch_update(self, Py_ssize_t slot, double priority) noexcept:
         prefetch(&self.priorities.nodes[slot])

@@ -1,4 +1,4 @@
-# Compression: each frame becomes a patch on the one before, and the patches go through LZ4.
+# A frame as the runs of bytes in which it differs from the one before.
 # Needs: arrays.
 # These bytes are part of the checkpoint format (docs/file-format.md).
 
@@ -7,9 +7,6 @@ cdef enum:
     BLANK_FRAME = 1  # all zeros, as in padding; the next patch applies to the frame before it
     RUN = 1  # a larger token t is followed by a distance and t - RUN new bytes
     MERGED_GAP = 6  # runs this close together are cheaper as one
-
-cdef object lz4_compress = lz4.block.compress
-cdef object lz4_decompress = lz4.block.decompress
 
 
 cdef inline uint8_t* write_number(uint8_t* out, size_t number) noexcept nogil:
@@ -56,78 +53,35 @@ cdef uint8_t* write_patch(const uint8_t* old, const uint8_t* new, Py_ssize_t siz
         done = stop
 
 
-@cython.final
-@cython.internal
-cdef class Codec:
-    """Packs groups of frames, and reads forwards through one group at a time."""
+cdef const uint8_t* apply_patch(const uint8_t* at, const uint8_t* end, uint8_t* frame, Py_ssize_t size) noexcept nogil:
+    """Where the next patch starts, or NULL if this one does not fit the frame."""
+    cdef int64_t position = 0, distance, length, token = read_number(&at, end)
+    while token != END_OF_FRAME:
+        distance, length = read_number(&at, end), token - RUN
+        position += distance
+        if length < 1 or distance < 0 or position + length > size or length > end - at:
+            return NULL
+        memcpy(frame + position, at, length)
+        at += length
+        position += length
+        token = read_number(&at, end)
+    return at
 
-    cdef Py_ssize_t frame_bytes
-    cdef Scratch frame  # the newest frame read that was not blank
-    cdef bytes patches
-    cdef const uint8_t* at
-    cdef const uint8_t* end
-    cdef Py_ssize_t n_read
-    # Which chunk of which log is open, so that the next read can go on in it.
-    cdef void* owner
-    cdef int64_t chunk
 
-    def __cinit__(self, Py_ssize_t frame_bytes):
-        self.frame_bytes = frame_bytes
-        self.frame = scratch(frame_bytes)
+cdef inline Py_ssize_t longest_patches(Py_ssize_t count, Py_ssize_t frame_bytes) noexcept nogil:
+    return count * (frame_bytes + frame_bytes // 64 + 16)
 
-    cdef inline Py_ssize_t longest_patches(self, Py_ssize_t count) noexcept:
-        return count * (self.frame_bytes + self.frame_bytes // 64 + 16)
 
-    cdef bytes pack(self, const uint8_t* frames, Py_ssize_t count):
-        """None if packing would not pay."""
-        cdef Py_ssize_t i, size = self.frame_bytes
-        cdef Scratch zeros = scratch(size), patches = scratch(self.longest_patches(count))
-        cdef const uint8_t* old = zeros.data
-        cdef uint8_t* out = patches.data
-        memset(zeros.data, 0, size)
-        for i in range(count):
-            if memcmp(frames + i * size, zeros.data, size) == 0:
-                out = write_number(out, BLANK_FRAME)
-            else:
-                out = write_patch(old, frames + i * size, size, out)
-                old = frames + i * size
-        cdef bytes packed = lz4_compress(patches.data[:out - patches.data])
-        return packed if len(packed) < count * size - count * size // 32 else None
-
-    cdef int open(self, bytes packed, Py_ssize_t count) except -1:
-        self.owner = NULL
-        if int.from_bytes(packed[:4], "little") > self.longest_patches(count):
-            raise ValueError("compressed frames are damaged: they claim an impossible size")
-        try:
-            self.patches = lz4_decompress(packed)
-        except lz4.block.LZ4BlockError as error:
-            raise ValueError(f"compressed frames are damaged: {error}") from None
-        self.at = self.patches
-        self.end = self.at + len(self.patches)
-        self.n_read = 0
-        memset(self.frame.data, 0, self.frame_bytes)
-        return 0
-
-    cdef int next_frame(self, uint8_t* out) except -1:
-        """Move on by one frame, and copy it to `out` unless that is NULL."""
-        cdef const uint8_t* at = self.at
-        cdef uint8_t* frame = self.frame.data
-        cdef int64_t position = 0, distance, length, token = read_number(&at, self.end)
-        cdef bint is_blank = token == BLANK_FRAME
-        while token != END_OF_FRAME and not is_blank:
-            distance, length = read_number(&at, self.end), token - RUN
-            position += distance
-            if length < 1 or distance < 0 or position + length > self.frame_bytes or length > self.end - at:
-                self.owner = NULL
-                raise ValueError("compressed frames are damaged: a patch does not fit its frame")
-            memcpy(frame + position, at, length)
-            at += length
-            position += length
-            token = read_number(&at, self.end)
-        self.at = at
-        self.n_read += 1
-        if out != NULL and is_blank:
-            memset(out, 0, self.frame_bytes)
-        elif out != NULL:
-            memcpy(out, frame, self.frame_bytes)
-        return 0
+cdef bytes patches_of(const uint8_t* frames, Py_ssize_t count, Py_ssize_t size):
+    cdef Scratch zeros = scratch(size), patches = scratch(longest_patches(count, size))
+    cdef const uint8_t* old = zeros.data
+    cdef uint8_t* out = patches.data
+    cdef Py_ssize_t i
+    memset(zeros.data, 0, size)
+    for i in range(count):
+        if memcmp(frames + i * size, zeros.data, size) == 0:
+            out = write_number(out, BLANK_FRAME)
+        else:
+            out = write_patch(old, frames + i * size, size, out)
+            old = frames + i * size
+    return patches.data[:out - patches.data]

@@ -123,10 +123,10 @@ cdef class Stacking:
         transpose(obs, room.data, self.pieces[axis], self.depth, self.frame_bytes // self.pieces[axis])
         return room.data
 
-    cdef inline uint8_t* room_for_frames(self, uint8_t* obs, int axis, Scratch room) noexcept:
-        return obs if self.is_leading(axis) else room.data
+    cdef inline uint8_t* room_for_frames(self, uint8_t* obs, int axis) noexcept nogil:
+        return obs if self.is_leading(axis) else self.first.data
 
-    cdef inline void join(self, const uint8_t* frames, int axis, uint8_t* obs) noexcept:
+    cdef inline void join(self, const uint8_t* frames, int axis, uint8_t* obs) noexcept nogil:
         if not self.is_leading(axis):
             transpose(frames, obs, self.depth, self.pieces[axis], self.frame_bytes // self.pieces[axis])
 

@@ -19,12 +19,8 @@ cdef class Writer:
     cdef uint16_t number
     cdef Ring ring
     cdef readonly list logs  # one per observation key
-    cdef FrameLog first_log  # most have only one: this saves two hops per step
     cdef int64_t open_step  # counter of its newest step if that did not end the episode, else -1
     cdef int64_t newest_slot  # while a checkpoint is being read
-
-    cdef inline FrameLog log(self, Py_ssize_t key):
-        return <FrameLog>self.logs[key] if key else self.first_log
 
     cdef inline void end_episode(self) noexcept:
         if self.open_step >= self.ring.oldest:

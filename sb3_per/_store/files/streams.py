@@ -14,7 +14,7 @@ from sb3_per._store.files.container import BlockReader, BlockWriter
 from sb3_per._util import checks
 
 _BLOCK_BYTES = 2**17  # small, so that saving and loading take little memory
-_FRAMES_HEADER = struct.Struct("<I?")
+_FRAMES_HEADER = struct.Struct("<IB")
 _RANKS_PER_BLOCK = 2**14
 _BYTES_PER_TRANSITION = 18  # besides references and columns
 
@@ -37,8 +37,8 @@ def write_stream(writer: BlockWriter, core: Core, stream: Stream, described: dic
     for actor in described["actors"]:
         for log in stream.writer(actor["source"]).logs:
             for number in range(log.n_blocks):
-                n_frames, packed, data = log.block(number)
-                writer.block(_FRAMES_HEADER.pack(n_frames, packed) + data)
+                n_frames, packing, data = log.block(number)
+                writer.block(_FRAMES_HEADER.pack(n_frames, packing) + data)
 
     stop, size = stream.first_index + stream.ring.count, described["transitions_per_block"]
     for start in range(stream.first_index, stop, size):
@@ -63,8 +63,8 @@ def read_stream(reader: BlockReader, core: Core, stream: Stream, described: dict
         for log, n_blocks in zip(stream.writer(actor["source"]).logs, actor["blocks"], strict=True):
             for _ in range(checks.integer("a count of blocks", n_blocks, 1, 2**62)):
                 block = reader.block()
-                n_frames, packed = _FRAMES_HEADER.unpack_from(block)
-                log.restore_block(n_frames, packed, block[_FRAMES_HEADER.size :])
+                n_frames, packing = _FRAMES_HEADER.unpack_from(block)
+                log.restore_block(n_frames, packing, block[_FRAMES_HEADER.size :])
 
     layout = core.layout
     n_keys = len(layout.observations)
