@@ -8,7 +8,7 @@ TORCH ?= torch==2.13.0
 .PHONY: demo test test-ray lint docs test-bounds test-wheel test-installs test-oldest bench bench-memory
 
 demo: $(VENV)/.built
-	$(BIN)/python examples/train_atari.py --game Pong --data-efficient --minutes 3 --directory runs/demo --resume
+	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.built
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not ray"

@@ -2,14 +2,39 @@
 
 import argparse
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
+from stable_baselines3.common.vec_env import VecEnv
 from train_atari import make_env
 
 from sb3_per import PrioritizedDQN
 
 STEPS_PER_SECOND = 15
+
+
+def play(
+    env: VecEnv, choose: Callable[[np.ndarray], np.ndarray], games: int, seconds: float = 30, of: str = "start"
+) -> Iterator[tuple[float, list[Image.Image]]]:
+    """Each game's score, and pictures of the first one's start or end."""
+    obs, pictures = env.reset(), []
+    for game in range(games):
+        info = {}
+        while "episode" not in info:
+            if game == 0:
+                pictures.append(Image.fromarray(env.render("rgb_array")))
+                if len(pictures) > max(seconds * STEPS_PER_SECOND, 1):
+                    pictures.pop(0 if of == "end" else -1)
+            obs, _, _, (info,) = env.step(choose(obs))
+        yield info["episode"]["r"], pictures
+
+
+def write_gif(pictures: list[Image.Image], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pictures[0].save(path, "GIF", save_all=True, append_images=pictures[1:], duration=1000 / STEPS_PER_SECOND, loop=0)
+    print(f"Wrote {path}")
 
 
 def main() -> None:
@@ -32,22 +57,13 @@ def main() -> None:
     except ValueError as error:
         sys.exit(f"error: {args.model} cannot play {args.game}: {error}")
     model.exploration_rate = args.exploration_rate
-    obs, scores, pictures = env.reset(), [], []
-    while len(scores) < args.games:
-        if not scores:
-            pictures.append(Image.fromarray(env.render("rgb_array")))
-            if len(pictures) > max(args.gif_seconds * STEPS_PER_SECOND, 1):
-                pictures.pop(0 if args.gif_of == "end" else -1)
-        obs, _, _, (info,) = env.step(model.predict(obs)[0])
-        if "episode" in info:
-            scores.append(info["episode"]["r"])
-            print(f"Game {len(scores)}: score {scores[-1]:g}")
-    print(f"Mean score: {sum(scores) / len(scores):.1f}")
-
-    path = args.gif or args.model.with_name("play.gif")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    pictures[0].save(path, "GIF", save_all=True, append_images=pictures[1:], duration=1000 / STEPS_PER_SECOND, loop=0)
-    print(f"Wrote {path}")
+    played = []
+    for game in play(env, lambda obs: model.predict(obs)[0], args.games, args.gif_seconds, args.gif_of):
+        played.append(game)
+        print(f"Game {len(played)}: score {game[0]:g}")
+    scores, pictures = zip(*played, strict=True)
+    print(f"Mean score: {np.mean(scores):.1f}")
+    write_gif(pictures[0], args.gif or args.model.with_name("play.gif"))
 
 
 if __name__ == "__main__":

@@ -48,6 +48,13 @@ def test_hindsight_resumes_on_a_real_robotics_env(run):
     )
 
 
+def test_the_demo_reports_beside_random_play(run):
+    output = run("demo.py --steps 40 --games 1")
+    assert re.search(r"random play +0\.0\n +always up +2\d\.0\n +this agent(?s:.*)SB3's buffer would have used", output)
+    with Image.open("runs/demo.gif") as gif:
+        assert gif.n_frames > 400
+
+
 @posix_only
 def test_atari_is_interrupted_resumed_and_played(run, monkeypatch):
     train, command = (
