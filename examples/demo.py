@@ -20,6 +20,7 @@ from train_atari import Progress, describe_memory, find_background, make_env
 from sb3_per import PrioritizedDQN
 
 GAME, UP = "Freeway", 1
+FRAME_SKIP = 8  # twice the usual, which halves the steps between a choice and its reward
 
 
 class NearTheChicken(BaseFeaturesExtractor):
@@ -48,7 +49,7 @@ def explore(model: PrioritizedDQN, env: VecEnv, steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40_000)
+    parser.add_argument("--steps", type=int, default=20_000)
     parser.add_argument("--games", type=int, default=3, help="to play at the end")
     parser.add_argument("--gif", type=lambda path: Path(path).expanduser(), default="runs/demo.gif")
     parser.add_argument("--seed", type=int, default=0)
@@ -57,17 +58,17 @@ def main() -> None:
         parser.error("--steps and --games must be at least 1")
 
     th.set_num_threads(1)
-    env = make_env(GAME, seed=args.seed)
+    env = make_env(GAME, seed=args.seed, frame_skip=FRAME_SKIP)
     model = PrioritizedDQN(
         "CnnPolicy",
         env,
         buffer_size=2 * args.steps,
         learning_starts=0,
         learning_rate=LinearSchedule(1e-3, 0, 1),
-        train_freq=2,
-        n_steps=10,
-        gamma=0.97,
-        target_update_interval=250,
+        train_freq=1,
+        n_steps=3,
+        gamma=0.95,
+        target_update_interval=100,
         exploration_initial_eps=0.1,
         exploration_final_eps=0.01,
         exploration_fraction=0.8,
@@ -88,7 +89,7 @@ def main() -> None:
     with tqdm(desc=GAME, total=args.steps, unit=" steps", mininterval=interval, maxinterval=interval) as bar:
         model.learn(args.steps, Progress(bar, None, None))
 
-    games = make_env(GAME, seed=args.seed + 1_000, whole_games=True)
+    games = make_env(GAME, seed=args.seed + 1_000, whole_games=True, frame_skip=FRAME_SKIP)
     players = {
         "random play": lambda _: np.array([model.action_space.sample()]),
         "always up": lambda _: np.array([UP]),

@@ -74,7 +74,9 @@ def find_background(game: str, seed: int) -> np.ndarray:
     return np.median([env.step(action)[0][0, -1] for action in actions], axis=0)
 
 
-def make_env(game: str, n_envs: int = 1, seed: int | None = None, *, whole_games: bool = False) -> VecEnv:
+def make_env(
+    game: str, n_envs: int = 1, seed: int | None = None, *, whole_games: bool = False, frame_skip: int = 4
+) -> VecEnv:
     """For training, a lost life ends the episode and rewards are clipped; with `whole_games`, neither."""
     gym.register_envs(ale_py)
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -82,7 +84,7 @@ def make_env(game: str, n_envs: int = 1, seed: int | None = None, *, whole_games
         env_id = gym.spec(f"{game}NoFrameskip-v4").id
     except gym.error.Error as error:
         sys.exit(f"There is no Atari game {game!r}. {error}")
-    wrapper = {"terminal_on_life_loss": not whole_games, "clip_reward": not whole_games}
+    wrapper = {"terminal_on_life_loss": not whole_games, "clip_reward": not whole_games, "frame_skip": frame_skip}
     return VecTransposeImage(VecFrameStack(make_atari_env(env_id, n_envs, seed, wrapper_kwargs=wrapper), 4))
 
 

@@ -1,5 +1,5 @@
 # One stream: a ring, its selector, and the frame logs of the writers that feed it.
-# Needs: arrays, storage/, selection/.
+# Needs: arrays, pages, storage/, selection/.
 
 cdef enum:
     COUNTER_BITS = 48  # an index is stream << 48 | counter
