@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 CORE := $(wildcard sb3_per/_core/*.pyx sb3_per/_core/*.pxi sb3_per/_core/*/*.pxi)
 # Development only: users may have any torch that SB3 takes.
 TORCH ?= torch==2.13.0
+# pip compiles nothing here, so without a cache each process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-ray lint docs test-bounds test-wheel test-installs test-oldest bench bench-memory
 
