@@ -1,6 +1,7 @@
 """Whole training, env included: PrioritizedDQN at its defaults beside stock DQN, with the same settings."""
 
 import functools
+import multiprocessing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -45,20 +46,32 @@ WORKLOADS = {
 }
 
 
-def steps_per_second(work: Workload) -> list[float]:
-    """Stock DQN's, then ours."""
-    calls = {}
-    for algorithm in (DQN, PrioritizedDQN):
-        model = algorithm(work.policy, work.make_env(), **work.settings | STEADY).learn(1_024)
-        calls[algorithm.__name__] = functools.partial(model.learn, work.block, reset_num_timesteps=False)
-    return [1e6 * work.block / time for time in microseconds(calls, rounds=15).values()]
+@functools.cache
+def warm_model(algorithm: type[DQN], workload: str) -> DQN:
+    th.set_num_threads(1)
+    work = WORKLOADS[workload]
+    return algorithm(work.policy, work.make_env(), **work.settings | STEADY).learn(1_024)
+
+
+def learn_block(algorithm: type[DQN], workload: str) -> None:
+    warm_model(algorithm, workload).learn(WORKLOADS[workload].block, reset_num_timesteps=False)
+
+
+def steps_per_second(workload: str) -> list[float]:
+    """Stock DQN's, then ours. Each has a process, as it would with a user: in one they would share malloc's state."""
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Pool(1) as stock, spawn.Pool(1) as ours:
+        calls = {
+            "stock": functools.partial(stock.apply, learn_block, (DQN, workload)),
+            "ours": functools.partial(ours.apply, learn_block, (PrioritizedDQN, workload)),
+        }
+        return [1e6 * WORKLOADS[workload].block / time for time in microseconds(calls, rounds=15).values()]
 
 
 def main() -> None:
-    th.set_num_threads(1)
     rows = []
     for name, work in WORKLOADS.items():
-        stock, ours = steps_per_second(work)
+        stock, ours = steps_per_second(name)
         rows.append((name, f"{stock:,.0f}", f"{ours:,.0f}", *at_least(name, ours / stock, work.target)[1:]))
     header = ("env steps per second", "stock DQN", "`PrioritizedDQN`", "ratio", "target", "met")
     publish("performance.md", "training", f"{table(header, rows)}\n\n{hardware()}.")
