@@ -16,7 +16,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCH = os.environ.get("TORCH", "torch")
-OLDEST = ("stable-baselines3==2.7.0", "sb3-contrib==2.7.0", "rl_zoo3==2.7.0", "gymnasium==1.1.1", "numpy==1.26.0")
+OLDEST = ("stable-baselines3==2.7.0", "sb3-contrib==2.7.0", "rl_zoo3==2.7.0", "numpy==1.26.0")
+OLDEST_GYMNASIUM = "gymnasium==1.1.1"
 
 
 def run(*command: str | Path, cwd: Path, **variables: str) -> None:
@@ -86,7 +87,9 @@ def installs(folder: Path) -> None:
 
 def oldest(folder: Path) -> None:
     project, programs = copy_of_the_project(folder), new_environment(folder / "environment")
+    install(programs, "--upgrade", "pip")  # the one that comes with Python 3.10 does not finish resolving these
     install(programs, TORCH, *OLDEST, f"{project}[test]")
+    install(programs, "--no-deps", OLDEST_GYMNASIUM)  # gymnasium-robotics asks for a newer one
     shutil.rmtree(project / "sb3_per")
     run(programs / "python", "-m", "pytest", "-q", "-n", "2", cwd=project)
 
