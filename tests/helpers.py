@@ -21,6 +21,8 @@ EXACT = {"prioritization": "proportional", "alpha": 1, "beta": 1, "epsilon": 0}
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or limits")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+FUSES = th.__version__ >= "2.4"  # whether torch has a fused Adam for the CPU
+fused_only = pytest.mark.skipif(not FUSES, reason="Adam is not fused on the CPU")
 cuda_only = pytest.mark.skipif(not th.cuda.is_available(), reason="needs CUDA")
 
 

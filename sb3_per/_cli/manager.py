@@ -118,12 +118,12 @@ class Manager(exp_manager.ExperimentManager):
         return read_settings(str(_PRESETS), self.args.preset, False)
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        self.env_kwargs: dict[str, Any] = hyperparams.pop("env_kwargs", self.env_kwargs)  # Zoo 2.7 leaves them in
         self._eval_epsilon = hyperparams.pop("eval_epsilon", None)
         self._eval_env_wrapper = get_wrapper_class({"env_wrapper": hyperparams.pop("eval_env_wrapper", None)})
         hyperparams, env_wrapper, callbacks, vec_env_wrapper = super()._preprocess_hyperparams(hyperparams)
-        self.eval_env_kwargs: dict[str, Any] = (
-            self.eval_env_kwargs or self.env_kwargs
-        )  # the Zoo forgets those of a file
+        # The Zoo forgets those of a file.
+        self.eval_env_kwargs: dict[str, Any] = self.eval_env_kwargs or self.env_kwargs
         if any(isinstance(callback, PrioritizedReplayCallback) for callback in callbacks):
             warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")  # the callback hands it to the buffer
         algorithm = ALGOS[self.algo]

@@ -33,7 +33,7 @@ def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
     number = target.router.for_bulk(stream)
     transposed = transposed_keys(dataset.observation_space, dataset.action_space, target)
 
-    if _has_lossy_images(dataset):
+    if getattr(dataset.storage, "jpeg_encoding", True) and has_images(dataset.observation_space):
         warn(
             "This Minari dataset keeps its images as JPEG, so their pixels are not those that the env gave. "
             "Record with DataCollector(env, jpeg_encoding=False) to keep them exact."
@@ -64,14 +64,14 @@ def transposed_keys(observation_space: spaces.Space, action_space: spaces.Space,
     return transposed
 
 
-def _has_lossy_images(dataset: Any) -> bool:
+def has_images(observation_space: spaces.Space[Any]) -> bool:
     """By Minari's own rule for what an image is."""
-    return getattr(dataset.storage, "jpeg_encoding", True) and any(
+    return any(
         isinstance(space, spaces.Box)
         and len(space.shape) in (2, 3)
         and min(space.shape[:2]) >= _SMALLEST_JPEG
         and space == spaces.Box(0, 255, space.shape, np.uint8)
-        for space in subspaces(dataset.observation_space).values()
+        for space in subspaces(observation_space).values()
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import inspect
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_per._datasets.from_minari import transposed_keys
+from sb3_per._datasets.from_minari import has_images, transposed_keys
 from sb3_per._store.episodes import Episode, each_episode, read_episode
 from sb3_per._store.inputs import needs_scaling
 from sb3_per._store.store import Store
@@ -43,6 +44,14 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
     if env is not None:
         observation_space = _observation_space_of(env, store)
     transposed = transposed_keys(observation_space, action_space, store)
+    described: dict[str, Any] = {"observation_space": observation_space, "action_space": action_space}
+    if "jpeg_encoding" in inspect.signature(minari.create_dataset_from_buffers).parameters:
+        described["jpeg_encoding"] = False
+    elif has_images(observation_space):
+        raise ValueError(
+            f"Minari {minari.__version__} would change the images' pixels by storing them as JPEG: "
+            'pip install "minari>=0.5.4", on Python 3.11 or later'
+        )
 
     def converted(folder: Path, bar: Any) -> Iterator[Any]:
         for episode in episodes:
@@ -57,11 +66,6 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".* is (set to )?None")  # one for each optional field
-                described = {
-                    "jpeg_encoding": False,
-                    "observation_space": observation_space,
-                    "action_space": action_space,
-                }
                 minari.create_dataset_from_buffers(
                     dataset_id, [], None if isinstance(env, VecEnv) else env, **{**described, **metadata}
                 )

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch as th
-from helpers import ROOT, assert_same
+from helpers import ROOT, assert_same, fused_only
 from snapshots import cart_pole, pendulums, snapshot_of_buffer, snapshot_of_model, snapshot_of_policy, stacked_step
 
 import sb3_per
@@ -63,7 +63,7 @@ def test_models(name, cls):
     assert_trains(model)
 
 
-@pytest.mark.parametrize("how", ["policy", "torch"])
+@pytest.mark.parametrize("how", ["policy", pytest.param("torch", marks=fused_only)])  # that pickle holds a fused Adam
 def test_dueling_policies(how):
     path, model = DATA / f"dueling-by-{how}-save.pt", sb3_per.PrioritizedDQN.load(DATA / "dqn", device="cpu")
     policy = th.load(path, weights_only=False) if how == "torch" else type(model.policy).load(path, "cpu")

@@ -11,7 +11,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
-from helpers import Noise, assert_same, atari, cuda_only, everything, flat, record_batches, stuck
+from helpers import Noise, assert_same, atari, cuda_only, everything, flat, fused_only, record_batches, stuck
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback
@@ -286,6 +286,7 @@ def test_the_dueling_option_on_a_policy_class(cls, dueling, tmp_path):
         assert_same(loaded.q_net(th.eye(4)), policy.q_net(th.eye(4)))
 
 
+@fused_only
 def test_a_chosen_optimizer_is_left_alone():
     assert model_of().policy.optimizer.param_groups[0]["fused"]
     assert not model_of(policy_kwargs={"optimizer_kwargs": {"eps": 1e-4}}).policy.optimizer.param_groups[0]["fused"]
@@ -460,6 +461,7 @@ def test_a_streams_name_stays_one_column(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Loading a stock DQN")
+@fused_only
 def test_fused_adam_is_decided_after_loading(tmp_path, monkeypatch):
     model_of(cls=DQN).learn(60).save(tmp_path / "stock")
     model = PrioritizedDQN.load(tmp_path / "stock", gym.make("CartPole-v1"), "cpu").learn(60)

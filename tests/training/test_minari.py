@@ -1,4 +1,5 @@
 import copy
+import inspect
 import os
 import sys
 from types import SimpleNamespace
@@ -17,6 +18,11 @@ from sb3_per import PrioritizedReplayBuffer
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari", "ignore::UserWarning:gymnasium")
 PICTURE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 ACTIONS = spaces.Box(np.float32([0, -3]), np.float32([10, 1]))
+ONLY_JPEG = "jpeg_encoding" not in inspect.signature(minari.DataCollector).parameters  # before Minari 0.5.4
+
+
+def shows_pictures(space):
+    return space is PICTURE or isinstance(space, spaces.Dict)
 
 
 @pytest.fixture
@@ -24,7 +30,10 @@ def record(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
     def record(space, wrapper=lambda env: env, jpeg=False):
-        collector = minari.DataCollector(wrapper(Noise(space, ACTIONS)), record_infos=True, jpeg_encoding=jpeg)
+        if ONLY_JPEG and not jpeg and shows_pictures(space):
+            pytest.skip("this Minari records images only as JPEG")
+        encoding = {} if ONLY_JPEG else {"jpeg_encoding": jpeg}
+        collector = minari.DataCollector(wrapper(Noise(space, ACTIONS)), record_infos=True, **encoding)
         collector.action_space.seed(0)
         for seed in range(4):
             collector.reset(seed=seed)
@@ -112,6 +121,10 @@ def played(space, actions=ACTIONS):
 @pytest.mark.parametrize("given", ["nothing", "env", "VecEnv"])
 def test_loading_an_export_gives_the_same_episodes(space, actions, given):
     env, buffer = played(space, actions)
+    if ONLY_JPEG and shows_pictures(space):
+        with pytest.raises(ValueError, match=r"minari>=0\.5\.4"):
+            buffer.to_minari("noise/mine-v0", env=env)
+        return
     dataset = buffer.to_minari("noise/mine-v0", env={"env": env.envs[0], "VecEnv": env}.get(given), description="mine")
     assert (dataset.total_steps, dataset.storage.metadata["description"]) == (40, "mine")
     assert dataset.observation_space == (buffer.observation_space if given == "nothing" else space)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import Noise, assert_same, cuda_only, record_batches
+from helpers import FUSES, Noise, assert_same, cuda_only, record_batches
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -102,7 +102,8 @@ def test_each_part_turns_off_alone(part):
 def test_the_papers_defaults_yield_to_the_users():
     model = Rainbow("MlpPolicy", "CartPole-v1")
     group, buffer = model.policy.optimizer.param_groups[0], model.replay_buffer
-    assert (group["lr"], group["eps"], group["fused"], buffer.alpha, buffer.n_steps) == (6.25e-5, 1.5e-4, True, 0.5, 3)
+    assert (group["lr"], group["eps"], buffer.alpha, buffer.n_steps) == (6.25e-5, 1.5e-4, 0.5, 3)
+    assert bool(group["fused"]) == FUSES
     model = Rainbow("MlpPolicy", "CartPole-v1", 1e-3, replay_buffer_kwargs={"n_steps": 5, "alpha": 0.7})
     assert (model.learning_rate, model.replay_buffer.alpha, model.replay_buffer.n_steps) == (1e-3, 0.7, 5)
 

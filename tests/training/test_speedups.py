@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import Noise, everything
+from helpers import Noise, everything, fused_only
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -191,7 +191,7 @@ def test_without_torchs_private_things_the_weights_are_the_same(monkeypatch):
     assert_as_the_usual_way(monkeypatch)
 
 
-@pytest.mark.skipif(th.__version__ < "2.4", reason="Adam is not fused on the CPU")
+@fused_only
 def test_the_shortcuts_are_taken_with_this_torch():
     model = trained()
     with th.profiler.profile(activities=[th.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
