@@ -11,6 +11,9 @@ from torch.nn import functional
 
 from sb3_per._util.public import public
 
+# The weights' noise is an outer product. For fewer rows, a second matrix product costs less than building it.
+_ROWS_WORTH_NEW_WEIGHTS = 64
+
 
 @public
 class NoisyLinear(nn.Module):
@@ -25,13 +28,14 @@ class NoisyLinear(nn.Module):
         self.noise: tuple[th.Tensor, ...] | None = None  # of the outputs, and of the inputs
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        means = functional.linear(inputs, self.weight, self.bias)
         if self.noise is None:
-            return means
-        # The weights' noise is an outer product, which need not be built.
-        return th.addcmul(
-            means, functional.linear(inputs * self.noise[1], self.weight_std, self.bias_std), self.noise[0]
-        )
+            return functional.linear(inputs, self.weight, self.bias)
+        of_outputs, of_inputs = self.noise
+        if inputs.shape[:-1].numel() >= _ROWS_WORTH_NEW_WEIGHTS:
+            weight = th.addcmul(self.weight, self.weight_std, th.outer(of_outputs, of_inputs))
+            return functional.linear(inputs, weight, th.addcmul(self.bias, self.bias_std, of_outputs))
+        means = functional.linear(inputs, self.weight, self.bias)
+        return th.addcmul(means, functional.linear(inputs * of_inputs, self.weight_std, self.bias_std), of_outputs)
 
 
 def make_noisy(module: nn.Module, noise_std: float) -> list[NoisyLinear]:

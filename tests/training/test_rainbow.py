@@ -127,11 +127,17 @@ def test_noise_is_fresh_in_steps_and_exploration_and_absent_otherwise(policy):
     assert len({values.detach().numpy().tobytes() for values in (*outputs, model.q_net_target(obs))}) == 3
 
 
-def test_noise_is_factorised():
+@pytest.mark.parametrize("shape", [(1, 3), (63, 3), (64, 3), (8, 16, 3)])
+def test_noise_is_factorised(shape):
     layer = model_of().q_net.noisy_layers[0]
     layer.noise = outputs, inputs = th.randn(64), th.randn(3)
     weight, bias = layer.weight + layer.weight_std * outputs.outer(inputs), layer.bias + layer.bias_std * outputs
-    th.testing.assert_close(layer(th.eye(3)), weight.T + bias)
+    rows = th.rand(shape, requires_grad=True)
+    got, wanted = (
+        [result, *th.autograd.grad(result.square().mean(), [rows, *layer.parameters()])]
+        for result in (layer(rows), rows @ weight.T + bias)
+    )
+    th.testing.assert_close(got, wanted)
     assert layer.weight_std.unique().tolist() == pytest.approx([0.5 / 3**0.5])
 
 
