@@ -68,7 +68,7 @@ def complete(
         with ProcessPoolExecutor(arguments.workers, multiprocessing.get_context("spawn"), _set_up_worker) as pool:
             futures = {pool.submit(run, job): job for job in missing}
             for future in as_completed(futures):
-                curves[futures[future]] = future.result()
+                curves = read(study) | {futures[future]: future.result()}  # another --task may have added some
                 _write(study, curves, more)
                 print(*futures[future], curves[futures[future]][-1], flush=True)
     return curves
