@@ -43,9 +43,10 @@ def install(programs: Path, *arguments: str | Path, **variables: str) -> None:
     run(programs / "pip", "install", "-q", "--no-compile", *arguments, cwd=programs, **variables)
 
 
-def build(folder: Path) -> tuple[Path, Path]:
+def build(folder: Path, **variables: str) -> tuple[Path, Path]:
     """Given no target, build makes the wheel from the sdist."""
-    run(sys.executable, "-m", "build", "-q", "--outdir", folder / "dist", copy_of_the_project(folder), cwd=folder)
+    project = copy_of_the_project(folder)
+    run(sys.executable, "-m", "build", "-q", "--outdir", folder / "dist", project, cwd=folder, **variables)
     return next(folder.glob("dist/*.whl")), next(folder.glob("dist/*.tar.gz"))
 
 
@@ -73,7 +74,8 @@ def bounds(folder: Path) -> None:
 
 def wheel(folder: Path) -> None:
     programs = new_environment(folder / "environment", borrow=True)
-    install(programs, "--no-deps", "--ignore-installed", build(folder)[0])
+    built, _ = build(folder, CFLAGS="-O0 -g0")  # this checks the packaging, and optimising takes six times as long
+    install(programs, "--no-deps", "--ignore-installed", built)
     check_install(programs)
 
 
