@@ -11,7 +11,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
-from helpers import Noise, assert_same, atari, cuda_only, everything, flat, fused_only, record_batches, stuck
+from helpers import Noise, assert_same, atari, everything, flat, fused_only, record_batches, stuck
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback
@@ -389,16 +389,6 @@ def test_loading_a_stock_dqn_keeps_her(tmp_path):
     )
     with pytest.warns(UserWarning, match="without priorities"):
         assert type(PrioritizedDQN.load(tmp_path / "model", BitFlippingEnv(3)).replay_buffer) is HerReplayBuffer
-
-
-@cuda_only
-def test_training_on_cuda_and_resuming_on_the_cpu(tmp_path):
-    model = model_of(Noise(PICTURE), "CnnPolicy", device="cuda").learn(100)
-    model.save(tmp_path / "model")
-    model.save_replay_buffer(tmp_path / "buffer")
-    resumed = PrioritizedDQN.load(tmp_path / "model", Noise(PICTURE), "cpu")
-    resumed.load_replay_buffer(tmp_path / "buffer")
-    assert resumed.learn(20, reset_num_timesteps=False).replay_buffer.sample(1).weights.device.type == "cpu"
 
 
 class Forbidding(DQNPolicy):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import FUSES, Noise, assert_same, cuda_only, record_batches
+from helpers import FUSES, Noise, assert_same, record_batches
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -256,8 +256,3 @@ def test_it_learns_a_sparse_task():
         obs, reward, terminated, truncated, _ = env.step(model.predict(obs, deterministic=True)[0].item())
         is_over = terminated or truncated
     assert reward == 1
-
-
-@cuda_only
-def test_on_cuda():
-    assert model_of("CnnPolicy", augment_images=True, device="cuda").learn(60).q_net.support.is_cuda

@@ -1,0 +1,118 @@
+"""On a GPU each algorithm learns what it does on the CPU, repeats itself, and moves between the two."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from helpers import Noise, assert_same, cuda_only, everything
+from sb3_contrib import QRDQN, TQC, CrossQ
+from stable_baselines3 import DDPG, DQN, SAC, TD3
+from stable_baselines3.common.envs import BitFlippingEnv
+
+from sb3_per import (
+    AtomicCheckpointCallback,
+    DQfD,
+    HindsightReplayBuffer,
+    PrioritizedDQN,
+    PrioritizedReplayBuffer,
+    PrioritizedReplayCallback,
+    Rainbow,
+    load_checkpoint,
+)
+
+pytestmark = [cuda_only, pytest.mark.filterwarnings("ignore:DQfD is learning without", "ignore:.*targets lie outside")]
+VECTOR, PICTURE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (2, 36, 36), np.uint8)
+
+
+class Masked(Noise):
+    def action_masks(self):
+        return np.array([True, False, True])
+
+
+vectors, pictures = functools.partial(Noise, VECTOR), functools.partial(Noise, PICTURE)
+both = functools.partial(Noise, spaces.Dict(a=PICTURE, b=VECTOR))
+control = functools.partial(gym.make, "Pendulum-v1")
+
+# These draw nothing from torch's generator, which differs between devices.
+WITHOUT_NOISE = {
+    "dueling": (PrioritizedDQN, "CnnPolicy", pictures, {"n_steps": 3, "policy_kwargs": {"dueling": True}}),
+    "reducible": (PrioritizedDQN, "MultiInputPolicy", both, {"priority_signal": "reducible"}),
+    "masks": (PrioritizedDQN, "MlpPolicy", functools.partial(Masked, VECTOR), {"action_masking": True}),
+    "hindsight": (PrioritizedDQN, "MultiInputPolicy", BitFlippingEnv, {"replay_buffer_class": HindsightReplayBuffer}),
+    "atoms": (Rainbow, "MlpPolicy", vectors, {"noisy": False}),
+    "DQfD": (DQfD, "MlpPolicy", vectors, {}),
+    "DQN": (DQN, "MlpPolicy", vectors, {"replay_buffer_kwargs": {"prioritization": "lap"}}),
+    "QRDQN": (QRDQN, "MlpPolicy", vectors, {}),
+    "DDPG": (DDPG, "MlpPolicy", control, {}),
+}
+SETUPS = WITHOUT_NOISE | {
+    "Rainbow": (Rainbow, "CnnPolicy", pictures, {"augment_images": True, "batch_size": 256}),
+    **{cls.__name__: (cls, "MlpPolicy", control, {}) for cls in (SAC, TD3, TQC, CrossQ)},
+}
+
+
+def checkpointed(name, device, folder):
+    cls, policy, make_env, settings = SETUPS[name]
+    defaults = {"buffer_size": 500, "learning_starts": 24, "batch_size": 8, "train_freq": 4, "seed": 0}
+    model = cls(
+        policy, make_env(), device=device, **defaults | {"replay_buffer_class": PrioritizedReplayBuffer} | settings
+    )
+    return model.learn(48, [PrioritizedReplayCallback(), AtomicCheckpointCallback(999, folder)])
+
+
+def loaded(name, device, folder):
+    return load_checkpoint(folder, SETUPS[name][2](), device)
+
+
+def go_on(model, steps):
+    return model.learn(steps, PrioritizedReplayCallback(), reset_num_timesteps=False)
+
+
+def priorities(model):
+    return model.replay_buffer.get_priorities(model.replay_buffer.stored_indices())
+
+
+@pytest.mark.parametrize("name", WITHOUT_NOISE)
+def test_a_gradient_step_is_that_of_the_cpu(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(th.backends.cudnn, "allow_tf32", False)
+    before = checkpointed(name, "cpu", tmp_path).policy.parameters_to_vector()
+    ours, theirs = (go_on(loaded(name, device, tmp_path), 4) for device in ("cuda", "cpu"))
+    step, expected = (model.policy.parameters_to_vector() - before for model in (ours, theirs))
+    assert np.linalg.norm(step - expected) < 0.01 * np.linalg.norm(expected)
+    assert priorities(ours) == pytest.approx(priorities(theirs), rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in SETUPS if SETUPS[name][0] is not Rainbow])
+def test_two_resumes_agree(name, tmp_path):
+    """Not Rainbow's: on a GPU, the ``scatter_add_`` of its projection adds in no fixed order."""
+    checkpointed(name, "cuda", tmp_path)
+    first, second = (go_on(loaded(name, "cuda", tmp_path), 80) for _ in range(2))
+    assert_same((first.policy.state_dict(), priorities(first)), (second.policy.state_dict(), priorities(second)))
+
+
+@pytest.mark.parametrize(("saved_on", "device"), [("cuda", "cpu"), ("cpu", "cuda")])
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_checkpoint_goes_on_on_the_other_device(name, saved_on, device, tmp_path):
+    model, resumed = checkpointed(name, saved_on, tmp_path), loaded(name, device, tmp_path)
+    assert_same(*((one.policy.state_dict(), everything(one.replay_buffer)) for one in (model, resumed)))
+    assert go_on(resumed, 8).replay_buffer.sample(1).weights.device.type == device
+    assert np.abs(resumed.policy.parameters_to_vector() - model.policy.parameters_to_vector()).max() > 0
+
+
+def test_the_gpus_generator_goes_on_from_where_it_was(tmp_path):
+    checkpointed("Rainbow", "cuda", tmp_path)
+    expected = th.rand(4, device="cuda")
+    loaded("Rainbow", "cuda", tmp_path)
+    assert_same(th.rand(4, device="cuda"), expected)
+
+
+def test_sb3s_way_of_saving_moves_to_the_cpu_too(tmp_path):
+    model = checkpointed("dueling", "cuda", tmp_path / "checkpoints")
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    resumed = PrioritizedDQN.load(tmp_path / "model", pictures(), "cpu")
+    resumed.load_replay_buffer(tmp_path / "buffer")
+    assert go_on(resumed, 8).replay_buffer.sample(1).weights.device.type == "cpu"
