@@ -30,6 +30,7 @@ from sb3_per._buffers.batches import (
 )
 from sb3_per._core import Transitions
 from sb3_per._datasets.loading import load_from
+from sb3_per._datasets.rollouts import load_rollout
 from sb3_per._datasets.to_minari import write_dataset
 from sb3_per._store.episodes import Episode, each_episode, read_episode
 from sb3_per._store.goals import Goals
@@ -191,7 +192,8 @@ class SumTreeReplayBuffer(StockAttributes):
         """Store ``T`` consecutive steps of one actor. If this raises, nothing was stored.
 
         They may be an episode, several, or a piece that continues this actor's last rollout to this stream.
-        Each array has ``T`` rows; the rest is as in ``add``.
+        Each array has ``T`` rows; the rest is as in ``add``. Observations may also be as the bare env gives them:
+        a sequence of dicts, channel-last images, or single frames for a buffer with ``frame_stack``.
 
         :param stream: needed if there are several
         :param scale_actions: whether to map Box actions from the env's bounds to [-1, 1], where SB3 stores
@@ -199,15 +201,15 @@ class SumTreeReplayBuffer(StockAttributes):
         :param actor: from 0 to 9,999
         """
         steps = obs, next_obs, actions, rewards, terminated, truncated
-        self._store.add_rollout(steps, errors, stream, extras, scale_actions, actor)
+        load_rollout(self._store, steps, errors, stream, extras, scale_actions, actor)
 
     def add_from(self, source: Any, *, stream: str | None = None) -> None:
         """Copy another store's transitions: oldest first, whole episodes at a time, each ended.
 
         Priorities are not copied. The source is checked before anything is stored.
 
-        :param source: a stock SB3 buffer, one of ours, or a Minari dataset, whose actions are scaled and
-            whose images are transposed as SB3 would
+        :param source: a stock SB3 buffer, one of ours, a Minari dataset, or a mapping of arrays in D4RL's layout. The
+            last two have the env's own actions and observations, which are scaled, transposed and stacked as in SB3.
         :param stream: needed if there are several, unless the source is ours and its streams match by name
         """
         load_from(store_of(source) if isinstance(source, SumTreeReplayBuffer) else source, self._store, stream)

@@ -175,26 +175,6 @@ class Store:
         if self._core.steps_until_review <= 0:
             self._footprint.review(self._core)
 
-    def add_rollout(
-        self, arrays: Sequence[Any], errors: Any, stream: Any, extras: Any, scale_actions: Any, actor: Any
-    ) -> None:
-        """``arrays`` are those that the buffer's method takes by position."""
-        obs, next_obs, actions, rewards, terminated, truncated = arrays
-        layout, blueprint = self.layout, self.blueprint
-        number, source = self.router.for_bulk(stream), routing.source_of(actor)
-        rewards = checks.numeric_array("rewards", rewards)
-        if rewards.ndim == 0:
-            raise ValueError("rewards must have one entry per step, got a single number")
-        count = len(rewards)
-        rewards = layout.reward.conform(rewards, count, "rewards")
-        terminated, truncated = flags(terminated, count, "terminated"), flags(truncated, count, "truncated")
-        endings = layout.endings(count, terminated, truncated, None, blueprint.handle_timeout_termination)
-        actions = inputs.stored_actions(blueprint.action_space, layout.columns[0], actions, count, scale_actions)
-        columns = inputs.read_extras(self.extras, count, next_obs, extras)
-        steps = Steps(layout, count, obs, next_obs, actions, rewards, endings, errors, columns)
-        self.expect_load(number, count)
-        self.add_consecutive(steps, number, source)
-
     def expect_load(self, stream: int, count: int) -> None:
         """Warn if a load of ``count`` steps will not be kept whole, or evicts data that was meant to stay."""
         name, capacity = self.router.names[stream], self.capacities[stream]

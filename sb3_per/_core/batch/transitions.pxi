@@ -207,24 +207,34 @@ cdef class Transitions:
 
     def observation(self, Py_ssize_t key, bint following):
         """One key of obs, or of next_obs."""
-        return self.read_each(key, self.shape, self.count, 0 if following else self.count)
+        return self.read_each(key, self.shape, self.count, 0 if following else self.count, NULL)
+
+    def states(self, Py_ssize_t key, const uint8_t[::1] are_following not None):
+        """One key of each step's obs, or of its next_obs where the flag is set."""
+        if not 0 < are_following.shape[0] == self.count:
+            raise ValueError("every step needs a flag")
+        return self.read_each(key, self.shape, self.count, self.count, &are_following[0])
 
     def trail(self, Py_ssize_t key):
         """One key of the obs of consecutive steps, and then of the last one's next_obs."""
         if not self.count:
             raise IndexError("there are no steps")
-        return self.read_each(key, (self.count + 1,), self.count + 1, self.count)
+        return self.read_each(key, (self.count + 1,), self.count + 1, self.count, NULL)
 
-    cdef object read_each(self, Py_ssize_t key, tuple shape, Py_ssize_t count, Py_ssize_t first_following):
+    cdef object read_each(
+        self, Py_ssize_t key, tuple shape, Py_ssize_t count, Py_ssize_t first_following, const uint8_t* are_following
+    ):
         if not 0 <= key < self.layout.n_keys:
             raise IndexError(key)
         cdef Field field = self.layout.observations[key]
         cdef View out = blank(shape + field.shape, field.dtype)
         cdef Scratch listed = scratch(count * sizeof(Stack))
         cdef Py_ssize_t i
+        cdef bint following
         for i in range(count):
+            following = i >= first_following or (are_following != NULL and are_following[i] != 0)
             (<Stack*>listed.data)[i] = stack_of(
-                &self.choices[min(i, self.count - 1)], key, i >= first_following, out.data + i * field.nbytes
+                &self.choices[min(i, self.count - 1)], key, following, out.data + i * field.nbytes
             )
         read_stacks(<Stack*>listed.data, count, (<Stream>self.owners[0]).stackings[key])
         return out.array
