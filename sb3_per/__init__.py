@@ -33,7 +33,10 @@ if _typing.TYPE_CHECKING:
     from sb3_per._training.callback import PrioritizedReplayCallback as PrioritizedReplayCallback
     from sb3_per._training.checkpoints.callback import AtomicCheckpointCallback as AtomicCheckpointCallback
     from sb3_per._training.checkpoints.contents import load_checkpoint as load_checkpoint
+    from sb3_per._training.cloning import CloningCallback as CloningCallback
     from sb3_per._training.evaluation import MaskedEvalCallback as MaskedEvalCallback
+    from sb3_per._training.offline import learn_offline as learn_offline
+    from sb3_per._training.placeholder import PlaceholderEnv as PlaceholderEnv
     from sb3_per._training.resuming.wrapper import Resumable as Resumable
 
 __version__ = "0.2.0"
@@ -66,6 +69,9 @@ _EXPORTS = {
     "_sum_tree": ("SumTree",),
     "_training.checkpoints.callback": ("AtomicCheckpointCallback",),
     "_training.checkpoints.contents": ("load_checkpoint",),
+    "_training.cloning": ("CloningCallback",),
+    "_training.offline": ("learn_offline",),
+    "_training.placeholder": ("PlaceholderEnv",),
     "_training.callback": ("PrioritizedReplayCallback",),
 }
 # Saved files name these as ``sb3_per.X`` too, but they are no part of the interface.

@@ -7,10 +7,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._actors.messages import EnvCall
-from sb3_per._training.stock.patching import temporarily
+from sb3_per._training.handover import layers_of
+from sb3_per._util.patching import temporarily
 from sb3_per._util.warn import warn
 
 # Buffers ask the learner's env for these, and so does an evaluation that plays in it.
@@ -44,8 +45,7 @@ class CallHistory:
 
 def forwarding(env: VecEnv, send: Callable[[EnvCall], list[Any] | None]) -> contextlib.AbstractContextManager[None]:
     """``send`` returns the actors' answers, or None if it did not wait for any."""
-    while isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv):  # the innermost hears every wrapper's calls
-        env = env.venv
+    env = layers_of(env)[-1]  # the innermost hears every wrapper's calls
     own = {kind: getattr(env, kind) for kind in ("get_attr", "set_attr", "env_method")}
 
     def forward(kind: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Any) -> Any:

@@ -24,9 +24,8 @@ from sb3_per._actors.team import Team
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._training import handover
 from sb3_per._training.feeds import OwnAlgorithm
-from sb3_per._training.loop import Loop, set_up
+from sb3_per._training.loop import Loop, set_up_without_env
 from sb3_per._training.state import RunState
-from sb3_per._training.stock.patching import temporarily
 from sb3_per._training.weights import save_portably
 from sb3_per._util import checks
 from sb3_per._util.public import public
@@ -69,12 +68,7 @@ def learn_with_actors(
     :param actor_timeout: after how many seconds without a chunk an actor counts as dead
     :return: the model
     """
-    buffer = getattr(model, "replay_buffer", None)
-    if not isinstance(buffer, SumTreeReplayBuffer):
-        raise TypeError(
-            "learn_with_actors needs an off-policy model with one of sb3-per's buffers, such as "
-            f"replay_buffer_class=sb3_per.SumTreeReplayBuffer; this one has {type(buffer).__name__}"
-        )
+    buffer = handover.our_buffer(model, "learn_with_actors")
     if model.env is None:
         raise ValueError("learn_with_actors needs a model with an env, for its spaces: call model.set_env(env) first")
     if not callable(make_env):
@@ -102,7 +96,7 @@ def learn_with_actors(
         )
 
     position = RunState(model).leave_own_env()
-    first_locals = _set_up_without_reset(model, total_timesteps, callback, tb_log_name=name, **options)
+    first_locals = set_up_without_env(model, total_timesteps, callback, tb_log_name=name, **options)
     with contextlib.ExitStack() as ending:
         ending.callback(buffer.end_episodes)
         team = Team(launch, briefing, OrderWriter(model, n_actors, epsilon_ladder, sends_errors), timeout)
@@ -114,13 +108,6 @@ def learn_with_actors(
         feed = ActorFeed(model, team, briefing().buffer_keywords, keeps_ratio, position)
         Loop(feed, first_locals["callback"], log_interval).learn(first_locals)
     return model
-
-
-def _set_up_without_reset(model: Any, *args: Any, **options: Any) -> dict[str, Any]:
-    """Leaves the model no last observation, so a later learn() resets the env. The callbacks are not set up yet."""
-    hidden: dict[str, Any] = {"_init_callback": lambda given, *_: given, "_vec_normalize_env": None}
-    with temporarily(model, **hidden), temporarily(model.env, reset=lambda: None):
-        return set_up(model, *args, **options)
 
 
 def _launcher(backend: Any, ray_options: Mapping[str, Any] | None) -> Callable[[], Any]:

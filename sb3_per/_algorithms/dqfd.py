@@ -15,11 +15,14 @@ from sb3_per._algorithms.dqn import PrioritizedDQN, with_defaults
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._learning.terms import LargeMargin, OnTarget, Term
-from sb3_per._training import handover
-from sb3_per._training.feeds import NoFeed
+from sb3_per._training import handover, logs
+from sb3_per._training.feeds import OfflineFeed
 from sb3_per._training.loop import Loop
+from sb3_per._training.statistics import fit_if_blank
+from sb3_per._training.stock.places import place_of
 from sb3_per._training.weights import copy_buffers
 from sb3_per._util import checks
+from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
 from sb3_per._util.warn import warn
 
@@ -28,6 +31,21 @@ _Model = TypeVar("_Model", bound="DQfD")
 DEMONSTRATIONS = "demonstrations"
 # Random play at the start would undo what pretraining gives.
 _DEFAULTS = {"n_steps": 10, "learning_starts": 0, "exploration_initial_eps": 0.01, "exploration_final_eps": 0.01}
+_LOG_INTERVAL = 1_000
+
+
+class _Pretraining(OfflineFeed):
+    """It moves no schedule, and no count that ``learn`` goes by."""
+
+    def after_step(self) -> None:
+        model = self.model
+        if model.num_timesteps % model.target_update_interval == 0 or not self.has_more(model._total_timesteps):
+            polyak_update(model.q_net.parameters(), model.q_net_target.parameters(), model.tau)
+            copy_buffers(model.q_net, model.q_net_target)
+
+    def write_log(self) -> None:
+        logs.log_stats(self.model.logger, self.model.replay_buffer)
+        self.model.logger.dump(self.model._n_updates)
 
 
 @public
@@ -120,7 +138,8 @@ class DQfD(PrioritizedDQN):
     def pretrain(self: _Model, gradient_steps: int) -> _Model:
         """Learn from the demonstrations alone, without the env.
 
-        The target network follows every ``target_update_interval`` gradient steps, and at the end.
+        The target network follows every ``target_update_interval`` gradient steps, and at the end. Unlike
+        ``learn_offline``, this leaves ``num_timesteps`` and the schedules where they are.
         """
         gradient_steps = checks.integer("gradient_steps", gradient_steps, 0, 2**62)
         self._prepare_buffer(self.replay_buffer)
@@ -130,17 +149,15 @@ class DQfD(PrioritizedDQN):
                 f"model.replay_buffer.add_rollout(..., stream={DEMONSTRATIONS!r}) or add_from()"
             )
         handover.hand_over(self, self.replay_buffer, self._buffer_keywords())
-        if not hasattr(self, "_logger"):
-            self._logger = configure_logger(self.verbose)
-        feed = NoFeed(self, gradient_steps, self.target_update_interval, self._train_on_demonstrations)
-        Loop(feed, self._init_callback(None)).learn({"total_timesteps": 0})
-        self.logger.dump(self.num_timesteps)
+        fit_if_blank(self.get_vec_normalize_env(), store_of(self.replay_buffer))
+        if not self._custom_logger and place_of(self) is None:  # a callback may call this in the middle of learn()
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, "pretrain")
+        with temporarily(self, num_timesteps=0, _total_timesteps=gradient_steps):
+            nobody = self._init_callback(None)
+            Loop(_Pretraining(self, nobody, DEMONSTRATIONS, _LOG_INTERVAL), nobody).learn(
+                {"total_timesteps": gradient_steps}
+            )
         return self
-
-    def _train_on_demonstrations(self, gradient_steps: int) -> None:
-        self._train_on(self._make_memory(stream=DEMONSTRATIONS), gradient_steps, self.batch_size)
-        polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
-        copy_buffers(self.q_net, self.q_net_target)
 
     def compute_target(self, batch: ReplaySamples) -> th.Tensor:
         """``(B, 2)``: the 1-step target, then the n-step one."""

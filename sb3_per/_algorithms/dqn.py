@@ -34,11 +34,11 @@ from sb3_per._learning.terms import Term
 from sb3_per._policies.heads import SCALAR, Head, of_actions
 from sb3_per._policies.noisy import NoisyLinear, fresh_noise
 from sb3_per._policies.policies import RAINBOW_OPTIONS, RainbowPolicy, with_dueling_option
-from sb3_per._training import generators, handover, logs, masks, weights
+from sb3_per._training import generators, handover, logs, masks, statistics, weights
 from sb3_per._training.feeds import OwnAlgorithm
-from sb3_per._training.stock.patching import temporarily
 from sb3_per._util import checks, switches
 from sb3_per._util.atomic import replacing
+from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
 from sb3_per._util.warn import warn
 
@@ -173,8 +173,8 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
     def _make_behaviour(self) -> EpsilonGreedy:
         return EpsilonGreedy(self._stepper, self.policy, self.action_space, self.exploration_rate)
 
-    def _make_memory(self, **sampling: Any) -> TransitionMemory:
-        return TransitionMemory(self.replay_buffer, self._vec_normalize_env, self._image_layouts, **sampling)
+    def _make_memory(self) -> TransitionMemory:
+        return TransitionMemory(self.replay_buffer, self._vec_normalize_env, self._image_layouts)
 
     def _layers_with_noise(self) -> Sequence[NoisyLinear]:
         return ()
@@ -187,9 +187,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take gradient steps on weighted batches, and feed their errors back."""
-        self._train_on(self._make_memory(), gradient_steps, batch_size)
-
-    def _train_on(self, memory: TransitionMemory, gradient_steps: int, batch_size: int) -> None:
+        memory = self._make_memory()
         if isinstance(buffer := self.replay_buffer, SumTreeReplayBuffer):
             buffer.set_progress(self._current_progress_remaining)
         self._set_training_mode(True)
@@ -357,7 +355,9 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. A hindsight buffer gets the new env too."""
+        normalizer = self.get_vec_normalize_env()
         super().set_env(env, force_reset)
+        statistics.warn_if_lost(normalizer, self.get_vec_normalize_env())
         handover.give_env(self, self.replay_buffer)
 
     # Files

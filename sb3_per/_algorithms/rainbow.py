@@ -27,8 +27,8 @@ from sb3_per._policies.policies import (
     RainbowMultiInputPolicy,
     RainbowPolicy,
 )
-from sb3_per._training.stock.patching import temporarily
 from sb3_per._util import checks
+from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
 from sb3_per._util.warn import warn
 

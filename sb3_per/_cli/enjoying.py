@@ -17,7 +17,7 @@ from sb3_per._cli.origins import origin_of
 from sb3_per._training.checkpoints.folders import MODEL, NORMALIZER, newest_whole
 from sb3_per._training.evaluation import MaskingEnv
 from sb3_per._training.playing import load_to_play
-from sb3_per._training.stock.patching import Overlay
+from sb3_per._util.patching import Overlay
 
 
 class Player:

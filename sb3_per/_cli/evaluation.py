@@ -8,8 +8,8 @@ from typing import Any
 from rl_zoo3.callbacks import TrialEvalCallback
 
 from sb3_per._training.evaluation import MaskedEvalCallback
-from sb3_per._training.stock.patching import temporarily
 from sb3_per._util import checks
+from sb3_per._util.patching import temporarily
 
 _SECONDS_BETWEEN_REPORTS = 10.0
 

@@ -34,7 +34,7 @@ from sb3_per._training.checkpoints.folders import MODEL
 from sb3_per._training.feeds import OwnAlgorithm
 from sb3_per._training.resuming.wrapper import Resumable
 from sb3_per._training.state import RunState
-from sb3_per._training.stock.patching import Overlay, temporarily, with_globals
+from sb3_per._util.patching import Overlay, temporarily, with_globals
 
 _SETTINGS = Path(__file__).parent / "hyperparams"
 _PRESETS = Path(__file__).parent / "presets.yml"

@@ -11,7 +11,7 @@ from typing import Any
 import optuna
 from rl_zoo3 import hyperparams_opt
 
-from sb3_per._training.stock.patching import Overlay, temporarily
+from sb3_per._util.patching import Overlay, temporarily
 
 _OF_THE_BUFFER = ("prioritization", "alpha", "beta", "n_sampled_goal", "goal_selection_strategy")
 

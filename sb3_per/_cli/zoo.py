@@ -19,7 +19,7 @@ from sb3_per._cli.enjoying import Player
 from sb3_per._cli.manager import Manager, Start
 from sb3_per._cli.origins import origin_of
 from sb3_per._training.checkpoints.folders import MODEL, newest_whole
-from sb3_per._training.stock.patching import Overlay, with_globals
+from sb3_per._util.patching import Overlay, with_globals
 
 _DEFAULTS = {"train": {"algo": "per-dqn"}, "enjoy": {"algo": "per-dqn", "folder": "logs"}}
 _PATHS = (

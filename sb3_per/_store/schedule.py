@@ -1,4 +1,4 @@
-"""How ``alpha`` and ``beta`` move."""
+"""How a setting such as ``alpha`` or ``beta`` moves."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from typing import Any
 from sb3_per._util import checks
 
 ScheduleLike = float | Sequence[float] | Callable[[float], float]
-
-_UPPER_BOUNDS = {"alpha": math.inf, "beta": 1.0}
 
 
 class Schedule:
@@ -32,7 +30,7 @@ class Schedule:
             self.start = self.end = self.checked(setting)
 
     def checked(self, value: Any) -> float:
-        return checks.number(self.name, value, 0.0, _UPPER_BOUNDS[self.name])
+        return checks.number(self.name, value, 0.0, 1.0 if self.name == "beta" else math.inf)
 
     @property
     def setting(self) -> ScheduleLike:

@@ -59,6 +59,7 @@ class Store:
         self.renew_lock()
         forks.call_in_children(self.renew_lock)
         self.is_newly_loaded = False  # until a model has taken it over
+        self.only_stream: str | None = None  # for draws that name none
         self.pickled_device: str | None = None  # of the tensors that came with it
         self._exponents, self._advice = Exponents(options), Advice(options)
         self._batch_limit = footprint.BatchLimit(self.layout)
@@ -256,6 +257,7 @@ class Store:
         return np.random.Generator(self._core.bit_generator)
 
     def _draw(self, batch_size: int, length: int, stream: Any, uniform: Any) -> Transitions:
+        stream = self.only_stream if stream is None else stream
         number = _ALL_STREAMS if stream is None else self.router.number(stream)
         if uniform is not False:
             uniform = checks.flag("uniform", uniform)

@@ -11,7 +11,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._training import handover, logs
 from sb3_per._training.feeds import OwnAlgorithm
-from sb3_per._training.stock.arming import ArmedTraining, disarm
+from sb3_per._training.stock.arming import ArmedTraining, armed_training, disarm
 from sb3_per._training.stock.weighting import WeightedTraining
 from sb3_per._util.public import public
 
@@ -52,7 +52,8 @@ class PrioritizedReplayCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         if self._training is not None:
-            self._armed = ArmedTraining(self.model, self.locals["callback"], self._train)
+            self._armed = armed_training(self)
+            self._armed.replacement = self._train
 
     def _train(self, *args: Any, **kwargs: Any) -> None:
         cast(WeightedTraining, self._training)(*args, **kwargs)

@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_per._training.masks import MaskReader
-from sb3_per._training.stock.patching import Overlay, with_globals
+from sb3_per._util.patching import Overlay, with_globals
 from sb3_per._util.public import public
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stable_baselines3.common import off_policy_algorithm
@@ -10,7 +9,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_per._buffers.buffer import store_of
 from sb3_per._training.loop import Feed, Loop, Step, set_up
+from sb3_per._training.placeholder import check_can_step
+from sb3_per._util.patching import temporarily
+
+_EMPTY_ROLLOUT = RolloutReturn(0, 0, continue_training=True)
 
 
 class RolloutSettings(NamedTuple):
@@ -68,19 +72,46 @@ class EnvFeed(Feed):
             noise.reset(**({"indices": [env]} if self.model.n_envs > 1 else {}))
 
 
-class NoFeed(Feed):
-    """Has no steps. It calls ``train`` with at most ``most`` gradient steps at a time, until all are taken."""
+class OfflineFeed(Feed):
+    """Its rollouts are empty. The one gradient step after each is what the model and the callbacks count as a step."""
 
-    def __init__(self, model: Any, gradient_steps: int, most: int, train: Callable[[int], None]) -> None:
+    def __init__(self, model: Any, callback: BaseCallback, stream: str | None, log_interval: int | None) -> None:
         super().__init__(model)
-        self._left, self._most, self._train = gradient_steps, most, train
+        self._callback, self._log_interval, self._goes_on = callback, log_interval, True
+        self._in_stream = temporarily(store_of(model.replay_buffer), only_stream=stream)
+        self._as_one_env, self._logged_at = temporarily(model, n_envs=1), model.num_timesteps
 
     def has_more(self, total_timesteps: int) -> bool:
-        return self._left > 0
+        return self._goes_on and super().has_more(total_timesteps)
+
+    def rollout(self, loop: Loop) -> RolloutReturn:
+        self._callback.on_rollout_start()
+        self._callback.on_rollout_end()
+        return _EMPTY_ROLLOUT
 
     def train(self, steps: int) -> None:
-        self._train(min(self._left, self._most))
-        self._left -= self._most
+        model = self.model
+        with self._in_stream:
+            model.train(batch_size=model.batch_size, gradient_steps=1)
+        model.num_timesteps += 1
+        self.after_step()  # before the callbacks, so that one that stops training leaves nothing half done
+        self._goes_on = self._callback.on_step()
+        if self._log_interval is not None and model.num_timesteps % self._log_interval == 0:
+            self.log()
+
+    def after_step(self) -> None:
+        model = self.model
+        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
+        with self._as_one_env:
+            model._on_step()
+
+    def log(self) -> None:
+        if self._log_interval is not None and self._logged_at != self.model.num_timesteps:
+            self._logged_at = self.model.num_timesteps
+            self.write_log()
+
+    def write_log(self) -> None:
+        self.model.dump_logs()
 
 
 class OwnAlgorithm(off_policy_algorithm.OffPolicyAlgorithm):
@@ -104,6 +135,7 @@ class OwnAlgorithm(off_policy_algorithm.OffPolicyAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Any:
+        check_can_step(self.env)
         options: dict[str, Any] = {"log_interval": log_interval, "tb_log_name": tb_log_name}
         options |= {"reset_num_timesteps": reset_num_timesteps, "progress_bar": progress_bar}
         if not self._may_replace(super().learn):

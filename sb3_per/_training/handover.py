@@ -20,6 +20,15 @@ from sb3_per._training.stock.resets import has_reset_its_env
 from sb3_per._util.warn import warn
 
 
+def our_buffer(model: object, caller: str) -> SumTreeReplayBuffer:
+    if not isinstance(buffer := getattr(model, "replay_buffer", None), SumTreeReplayBuffer):
+        raise TypeError(
+            f"{caller} needs an off-policy model with one of sb3-per's buffers, such as "
+            f"replay_buffer_class=sb3_per.SumTreeReplayBuffer; this one has {type(buffer).__name__}"
+        )
+    return buffer
+
+
 def return_settings(model: OffPolicyAlgorithm) -> dict[str, Any]:
     """The model's ``gamma``, and its ``n_steps`` unless that is 1, which defers to the buffer."""
     settings = {"gamma": model.gamma, **({} if model.n_steps == 1 else {"n_steps": model.n_steps})}

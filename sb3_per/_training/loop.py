@@ -12,6 +12,8 @@ from stable_baselines3.common import off_policy_algorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import RolloutReturn
 
+from sb3_per._util.patching import temporarily
+
 Step = dict[str, Any]  # the callbacks' new locals, with at least infos, dones and rewards
 
 
@@ -74,6 +76,16 @@ def set_up(model: Any, total_timesteps: int, callback: Any, **options: Any) -> d
     rest = options["reset_num_timesteps"], options["tb_log_name"], options["progress_bar"]
     total_timesteps, callback = model._setup_learn(total_timesteps, callback, *rest)
     return {"self": model, "total_timesteps": total_timesteps, "callback": callback, **options}
+
+
+def set_up_without_env(model: Any, *args: Any, **options: Any) -> dict[str, Any]:
+    """The same for a feed that does not use the model's env, which is not reset. The callbacks are not set up yet.
+
+    Where SB3 would have reset it, the model is left with no last observation, so that a later ``learn`` does.
+    """
+    hidden: dict[str, Any] = {"_init_callback": lambda given, *_: given, "_vec_normalize_env": None}
+    with temporarily(model, **hidden), temporarily(model.env, reset=lambda: None):
+        return set_up(model, *args, **options)
 
 
 class Loop:

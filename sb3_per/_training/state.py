@@ -56,7 +56,7 @@ class RunState:
         state = {"device": model.device.type, **{name: owner.state_dict() for name, owner in owners.items()}}
         if moment.is_exact:
             stop = moment.interruption and (tuple(moment.interruption.position), moment.interruption.step)
-            exact = Acting(model).state_dict(), stop, ReplaySettings(model).state_dict()
+            exact = Acting(model).state_dict() if moment.has_env else None, stop, ReplaySettings(model).state_dict()
             state["acting"] = pickles.dumps(exact, "the state of the env")
             if state["acting"] is None:
                 raise InexactError("the state of the env cannot be pickled")
@@ -70,9 +70,10 @@ class RunState:
         BufferAttributes(pickles).load_state_dict(saved.get("buffer", {}))
         pending.callbacks = saved.get("callbacks") or _callbacks_of_a_release(saved)
         acting, stop, settings = pickles.loads(saved["acting"]) if "acting" in saved else (None, None, None)
-        if acting is not None and self._restore_acting(acting, stop):
+        pending.has_exact_env = acting is not None and self._restore_acting(acting, stop)
+        if pending.has_exact_env or (acting is None and settings is not None):  # the second was saved offline
             pending.exact_pieces = [(ReplaySettings, settings), (Generators, saved["generators"])]
-        else:
+        if not pending.has_exact_env:
             model.replay_buffer.end_episodes()
         if "generators" in saved:  # last, since a replay may draw random numbers
             Generators(model).load_state_dict(saved["generators"])
@@ -98,7 +99,7 @@ class RunState:
         """Make training, and callbacks that count calls, come at the steps at which an unbroken run has them."""
         model, pending = self._model, pending_of(self._model)
         calls, (length, unit) = model.num_timesteps // model.n_envs, model.train_freq
-        if not pending.exact_pieces and unit is TrainFrequencyUnit.STEP and calls % length:
+        if not pending.has_exact_env and unit is TrainFrequencyUnit.STEP and calls % length:
             pending.interruption = Interruption(Position(calls % length), {})
             if model.use_sde:
                 model.actor.reset_noise(model.n_envs)
@@ -107,7 +108,7 @@ class RunState:
         pending.leave_if_done()
 
     def leave_own_env(self) -> Position:
-        """Before actors take its place. Returns how far their first rollout has come."""
+        """Before actors or stored data take its place. Returns how far the first rollout has come."""
         pending = pending_of(self._model)
         interruption = pending.interruption
         pending.give_up_exactness()

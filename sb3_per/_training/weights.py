@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from torch import nn
 
-from sb3_per._training.stock.patching import temporarily
+from sb3_per._util.patching import temporarily
 
 # SB3 pickles these lists of device tensors into a DQN's file, though it builds them again when it loads one.
 BATCH_STATISTICS = (

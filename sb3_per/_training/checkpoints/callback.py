@@ -12,19 +12,19 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers import saving
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._store.files.container import UnreadableFileError
+from sb3_per._training import handover
 from sb3_per._training.checkpoints import contents, folders
 from sb3_per._training.resuming import envs, moments
 from sb3_per._training.resuming.callbacks import resumable_envs
 from sb3_per._training.resuming.moments import Moment
 from sb3_per._training.resuming.pending import KeepsCallbacks
 from sb3_per._training.state import RunState
-from sb3_per._training.stock.patching import temporarily
 from sb3_per._training.stock.places import Place, place_of
 from sb3_per._training.stock.signals import SignalGuard
 from sb3_per._util import atomic, checks
+from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
 from sb3_per._util.warn import warn
 
@@ -36,7 +36,8 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
     It also saves at the end of training, and on SIGTERM or Ctrl-C, which then take their usual effect.
     Resume with ``load_checkpoint``. It keeps the state of the other callbacks too, and with ``Resumable`` the envs'.
 
-    :param save_freq: save after this many calls of ``env.step()``, once the gradient steps then due are done
+    :param save_freq: save after this many calls of ``env.step()``, once the gradient steps then due are done. In
+        ``learn_offline`` it counts gradient steps.
     :param directory: gets one folder per checkpoint. It must hold none of another run.
     :param keep: how many checkpoints to keep
     :param verbose: 1 prints each checkpoint's path
@@ -50,17 +51,12 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
         self.directory = checks.path("directory", directory)
         self.keep = checks.integer("keep", keep, 1, 2**62)
         self._guard: SignalGuard | None = None
-        self._is_due = self._is_mid_rollout = self._is_exact = False
+        self._is_due = self._is_mid_rollout = self._is_exact = self._is_offline = False
         self._root: BaseCallback = self
 
     def _init_callback(self) -> None:
         self._guard = None
-        buffer = getattr(self.model, "replay_buffer", None)
-        if not isinstance(buffer, SumTreeReplayBuffer):
-            raise TypeError(
-                "AtomicCheckpointCallback needs an off-policy model with one of sb3-per's buffers, such as "
-                f"replay_buffer_class=sb3_per.SumTreeReplayBuffer; this one has {type(buffer).__name__}"
-            )
+        handover.our_buffer(self.model, "AtomicCheckpointCallback")
         for checkpoint in folders.list_checkpoints(self.directory):
             if not _belongs_to(self.model, checkpoint.folder):
                 raise ValueError(
@@ -83,6 +79,7 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
         self._is_due = self._is_mid_rollout = False
         self._root = self if place is None else place.variables().get("callback", self)
         self._is_exact = place is not None and place.plays_own_env() and envs.follow(self.training_env)
+        self._is_offline = place is not None and place.is_offline()
         resumable_envs(self._root)
         self._guard = SignalGuard(self.model, self._moment_at, self._save)
         return self._guard
@@ -92,7 +89,9 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
         guard = self._guard or self._begin()
         self._is_due |= self.n_calls % self.save_freq == 0
         self._is_mid_rollout = True
-        if self._is_due and self.parent is not None:  # an event callback tells its child of no later moment
+        if self._is_due and self._is_offline:
+            self._save_before_next_rollout()
+        elif self._is_due and self.parent is not None:  # an event callback tells its child of no later moment
             if self._is_exact:
                 guard.save_at_next_moment()
             else:
@@ -101,8 +100,12 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
 
     def _on_rollout_end(self) -> None:
         self._is_mid_rollout = False
-        if self._is_due and self._is_exact:  # no callback may hear of the next rollout before the save
-            vars(self._root).setdefault("on_rollout_start", self._save_and_start_rollout)
+        if self._is_due and self._is_exact:
+            self._save_before_next_rollout()
+
+    def _save_before_next_rollout(self) -> None:
+        """No callback may hear of that before the save."""
+        vars(self._root).setdefault("on_rollout_start", self._save_and_start_rollout)
 
     def _save_and_start_rollout(self) -> None:
         self._leave_root()
@@ -115,7 +118,8 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
 
     def _on_rollout_start(self) -> None:
         if self._is_due:
-            self._save_undisturbed(moments.BETWEEN_ROLLOUTS if self._is_exact else Moment(0))
+            between = moments.BETWEEN_ROLLOUTS if self._is_exact else Moment(0)
+            self._save_undisturbed(moments.OFFLINE if self._is_offline else between)
 
     def _on_training_end(self) -> None:
         if self._guard is None:
@@ -129,11 +133,15 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
             self._guard = None
 
     def _moment_at(self, place: Place) -> Moment | None:
+        if self._is_offline:
+            return moments.offline(place)
         if self.parent is not None and place.callee == "on_training_end" and place.is_entering:
             return self._last_moment(place)
         return (moments.exact if self._is_exact else moments.agreeing)(self.model, place)
 
     def _last_moment(self, place: Place) -> Moment:
+        if self._is_offline:
+            return moments.OFFLINE
         rollout = place.variables().get("rollout")
         if not (self._is_mid_rollout if rollout is None else not rollout.continue_training):
             return Moment(0, self._is_exact)

@@ -19,9 +19,11 @@ class Moment(NamedTuple):
     unstored_steps: int  # by how much the step count is ahead of the buffer
     is_exact: bool = False
     interruption: Interruption | None = None  # of an exact one, unless training has ended
+    has_env: bool = True
 
 
 BETWEEN_ROLLOUTS = Moment(0, True, Interruption(Position(), {}))
+OFFLINE = Moment(0, True, has_env=False)
 
 
 def agreeing(model: Any, place: Place) -> Moment | None:
@@ -46,6 +48,11 @@ def exact(model: Any, place: Place) -> Moment | None:
     if place.callee == "step" and (place.is_entering or envs.is_waiting_for_workers(model.env)):
         return _in_rollout(0, place.variables(), DRAWN)
     return None
+
+
+def offline(place: Place) -> Moment | None:
+    """One at which all callbacks have heard of the last gradient step, and of nothing since."""
+    return OFFLINE if place.is_entering and place.callee in ("rollout", "on_training_end") else None
 
 
 def stopped_by_callback(model: Any, step: Mapping[str, Any]) -> Moment | None:

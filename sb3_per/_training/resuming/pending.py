@@ -33,9 +33,8 @@ class Pending:
         self.callbacks: Saved = {}
         self.saved_device, self._awaits_callbacks = "cpu", False
         self.interruption: rollout.Interruption | None = None
-        self.exact_pieces: list[
-            tuple[Any, Any]
-        ] = []  # each an owner's class and its state, which learn() would disturb
+        self.has_exact_env = False
+        self.exact_pieces: list[tuple[Any, Any]] = []  # owners' classes and their states, which learn() would disturb
         vars(model).update({name: getattr(self, name) for name in _HOOKS}, **{_ATTRIBUTE: self})
 
     def leave_if_done(self) -> None:
@@ -45,8 +44,8 @@ class Pending:
 
     def give_up_exactness(self) -> None:
         """The env does not go on from where it was. A step that it has played is lost with its episode."""
-        if self.exact_pieces:
-            self._model._last_obs, self.interruption, self.exact_pieces = None, None, []
+        if self.has_exact_env:
+            self._model._last_obs, self.interruption, self.exact_pieces, self.has_exact_env = None, None, [], False
 
     def _excluded_save_params(self) -> list[str]:
         return [*type(self._model)._excluded_save_params(self._model), *_HOOKS, _ATTRIBUTE]
@@ -58,9 +57,9 @@ class Pending:
         if reset_num_timesteps or model._last_obs is None:
             self.give_up_exactness()
         if reset_num_timesteps:
-            self.callbacks, self.interruption = {}, None
+            self.callbacks, self.interruption, self.exact_pieces = {}, None, []
         self._awaits_callbacks = True
-        noise = copy.deepcopy(model.action_noise) if self.exact_pieces else None
+        noise = copy.deepcopy(model.action_noise) if self.has_exact_env else None
         total, root = type(model)._setup_learn(model, total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         if noise is not None and type(noise) is type(model.action_noise):  # SB3 has reset it
             vars(model.action_noise).update(vars(noise))
@@ -90,7 +89,7 @@ class Pending:
             self.callbacks = {}
         for owner, state in self.exact_pieces:
             owner(model).load_state_dict(state)
-        self.exact_pieces = []
+        self.exact_pieces, self.has_exact_env = [], False
         self.leave_if_done()
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:

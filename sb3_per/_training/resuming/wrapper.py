@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from sb3_per._training.stock.patching import temporarily
 from sb3_per._util import checks
+from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
 
 REPORT = "sb3_per_report"  # in an info, on its way from a worker's process to the learner's

@@ -6,11 +6,16 @@ have finished with a rollout and the call of ``train()`` that follows at once.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from sb3_per._training.stock.places import place_of
+
+Train = Callable[..., None]
+Wrapper = Callable[..., None]  # takes a ``Train``, and then the arguments to call it with
 
 
 def disarm(model: object) -> None:
@@ -18,40 +23,56 @@ def disarm(model: object) -> None:
         del vars(model)["train"]
 
 
-class ArmedTraining:
-    """Serves one call of ``learn()``, whose outermost callback is ``root``."""
+def armed_training(callback: BaseCallback) -> ArmedTraining:
+    """The one that all callbacks share, in the call of ``learn()`` that is starting."""
+    found = getattr(vars(callback.locals["callback"]).get("on_rollout_end"), "__self__", None)
+    return found if isinstance(found, ArmedTraining) and found.is_current() else ArmedTraining(callback)
 
-    def __init__(self, model: OffPolicyAlgorithm, root: BaseCallback, train: Callable[..., None]) -> None:
-        self._model, self._root, self._train = model, root, train
-        self._start_time, self._n_updates = model.start_time, model._n_updates
+
+class ArmedTraining:
+    """A callback may give it a ``replacement`` for the model's ``train``, or a wrapper around whichever runs."""
+
+    def __init__(self, callback: BaseCallback) -> None:
+        self.replacement: Train | None = None
+        self.wrappers: dict[BaseCallback, Wrapper] = {}
+        self._model: Any = callback.model
+        self._root, self._name = callback.locals["callback"], type(callback).__name__
+        self._start_time, self._n_updates = self._model.start_time, self._model._n_updates
+        self._is_offline = (place := place_of(self._model)) is not None and place.is_offline()
         self._check_train_is_stock()
-        vars(root)["on_rollout_end"] = self._end_rollout_and_arm
+        vars(self._root)["on_rollout_end"] = self._end_rollout_and_arm
+
+    def is_current(self) -> bool:
+        """One that is not is left over from a ``learn()`` that raised."""
+        return self._root.model is self._model and self._model.start_time == self._start_time
 
     def _end_rollout_and_arm(self) -> None:
         root, model = self._root, self._model
         type(root).on_rollout_end(root)
-        if root.model is not model or model.start_time != self._start_time:  # left over from a learn() that raised
-            self.detach()
-            return
+        if not self.is_current():
+            return self.detach()
         if model._n_updates != self._n_updates:
             raise RuntimeError(
-                f"{type(model).__name__} took gradient steps that PrioritizedReplayCallback could not weight: "
+                f"{type(model).__name__} took gradient steps that {self._name} could not weight or change: "
                 "something calls train() other than learn() does after a rollout"
             )
-        if model.num_timesteps > model.learning_starts and model.gradient_steps != 0:
+        if self._is_offline or (model.num_timesteps > model.learning_starts and model.gradient_steps != 0):
             self._check_train_is_stock()
             vars(model)["train"] = self
 
     def _check_train_is_stock(self) -> None:
         if "train" in vars(self._model):
             raise TypeError(
-                f"PrioritizedReplayCallback cannot weight this {type(self._model).__name__}: its train() has been "
+                f"{self._name} cannot serve this {type(self._model).__name__}: its train() has been "
                 "replaced, as RL Zoo's ParallelTrainCallback does. Use only one of them"
             )
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         disarm(self._model)
-        self._train(*args, **kwargs)
+        train = self.replacement or self._model.train
+        for wrapper in self.wrappers.values():
+            train = functools.partial(wrapper, train)
+        train(*args, **kwargs)
         self._n_updates = self._model._n_updates
 
     def detach(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from sb3_per._training.feeds import EnvFeed
+from sb3_per._training.feeds import EnvFeed, OfflineFeed
 from sb3_per._training.loop import Loop
 
 LOOPS = ("learn", "collect_rollouts")
@@ -25,6 +25,9 @@ class Place(NamedTuple):
             return own
         counts = {"num_collected_steps": own.get("steps"), "num_collected_episodes": own.get("episodes")}
         return {**own, **getattr(loop.feed, "locals", {}), **counts, "callback": loop.callback}
+
+    def is_offline(self) -> bool:
+        return isinstance(loop := self.loop.f_locals["self"], Loop) and isinstance(loop.feed, OfflineFeed)
 
     def plays_own_env(self) -> bool:
         return not isinstance(loop := self.loop.f_locals["self"], Loop) or isinstance(loop.feed, EnvFeed)

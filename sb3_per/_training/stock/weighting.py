@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from sb3_per._buffers.batches import ReplaySamples, check_has_weights
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold
-from sb3_per._training.stock.patching import Overlay, names_in, temporarily, with_globals
+from sb3_per._util.patching import Overlay, names_in, temporarily, with_globals
 
 _QUANTILE_LOSS = "quantile_huber_loss"
 

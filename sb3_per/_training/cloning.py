@@ -1,0 +1,129 @@
+"""Behaviour cloning for SB3's actor-critic algorithms (Fujimoto and Gu 2021)."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from torch import nn
+
+from sb3_per._buffers.buffer import store_of
+from sb3_per._store.schedule import Schedule, ScheduleLike
+from sb3_per._training import handover
+from sb3_per._training.stock.arming import ArmedTraining, Train, armed_training, disarm
+from sb3_per._util.patching import temporarily
+from sb3_per._util.public import public
+
+
+@public
+class CloningCallback(BaseCallback):
+    """Keeps the actor of a SAC, TD3, DDPG, TQC or CrossQ near the stored actions, offline or online.
+
+    The actor's loss gains ``weight * mean(abs(Q)) * mse(actor(obs), action)``, with actions in [-1, 1]. The factor of
+    ``Q`` makes one weight suit rewards of any size. With TD3 and the default weight this is TD3+BC.
+
+    :param weight: a number, or a schedule as for the buffer's ``alpha``
+    :param stream: clone only the rows of a batch that come from this stream
+    """
+
+    model: Any
+
+    def __init__(self, weight: ScheduleLike = 0.4, stream: str | None = None) -> None:
+        super().__init__()
+        self.weight, self.stream = weight, stream
+        self._armed: ArmedTraining | None = None
+        self._batch: Any = None
+
+    @property
+    def weight(self) -> ScheduleLike:
+        """Assign it at any time."""
+        return self._schedule.setting
+
+    @weight.setter
+    def weight(self, setting: ScheduleLike) -> None:
+        self._schedule = Schedule("weight", setting)
+
+    def _init_callback(self) -> None:
+        model = self.model
+        disarm(model)
+        if not (hasattr(model, "actor") and hasattr(model, "critic")):
+            raise TypeError(
+                f"CloningCallback serves SAC, TD3, DDPG, TQC and CrossQ, not {type(model).__name__}. "
+                "For discrete actions, use sb3_per.PrioritizedDQN with conservative_weight, or sb3_per.DQfD"
+            )
+        if self.stream is not None:
+            store_of(handover.our_buffer(model, "CloningCallback(stream=...)")).router.number(self.stream)
+
+    def _on_training_start(self) -> None:
+        self._armed = armed_training(self)
+        self._armed.wrappers[self] = self._train
+
+    def _on_rollout_start(self) -> None:
+        disarm(self.model)
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_training_end(self) -> None:
+        disarm(self.model)
+        if self._armed is not None:
+            self._armed.detach()
+        self._armed = None
+
+    def _train(self, train: Train, *args: Any, **kwargs: Any) -> None:
+        buffer = self.model.replay_buffer
+        sample = buffer.sample
+
+        def sample_and_keep(*given: Any, **named: Any) -> Any:
+            self._batch = sample(*given, **named)
+            return self._batch
+
+        with temporarily(buffer, sample=sample_and_keep), self.model.actor.optimizer.register_step_pre_hook(self._add):
+            train(*args, **kwargs)
+        self._batch = None
+
+    def _add(self, *_: object) -> None:
+        """Adds the term's gradient to that of the algorithm's own loss, just before the actor's step."""
+        model, batch, rows = self.model, self._batch, self._rows()
+        weight = self._schedule.value(max(model._current_progress_remaining, 0))
+        self._schedule.calls += 1
+        if weight == 0 or (isinstance(rows, th.Tensor) and not len(rows)):
+            return
+        with _evaluating(model.actor, model.critic), th.enable_grad():
+            actions = model.actor._predict(batch.observations, deterministic=True)
+            with th.no_grad():
+                values = model.critic(batch.observations, actions.detach())
+                first = values[:, 0].mean(dim=1) if isinstance(values, th.Tensor) else values[0]  # TQC's are quantiles
+            error = (actions[rows] - batch.actions[rows]).square().mean()
+            (weight * first.abs().mean() * error).backward()
+        self.logger.record("train/cloning_error", error.item())
+
+    def _rows(self) -> slice | th.Tensor:
+        if self.stream is None:
+            return slice(None)
+        (rows,) = (self._batch.streams == store_of(self.model.replay_buffer).router.number(self.stream)).nonzero()
+        return th.as_tensor(rows, device=self.model.device)
+
+    def state_dict(self) -> dict[str, int]:
+        """For checkpoints: how far a schedule over a number of the actor's steps has come."""
+        return {"calls": self._schedule.calls}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """The inverse of ``state_dict``."""
+        self._schedule.calls = state["calls"]
+
+
+@contextlib.contextmanager
+def _evaluating(*networks: nn.Module) -> Iterator[None]:
+    """So that batch statistics do not move. CrossQ sets the modes of single layers, so each gets its own back."""
+    training = [module for network in networks for module in network.modules() if module.training]
+    try:
+        for module in training:
+            vars(module)["training"] = False
+        yield
+    finally:
+        for module in training:
+            vars(module)["training"] = True

@@ -1,0 +1,67 @@
+"""``VecNormalize``'s statistics, from stored steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_per._core import Ending
+from sb3_per._datasets.blocks import by_episode, steps_per_block
+from sb3_per._store.store import Store
+from sb3_per._util.warn import warn
+
+
+def has_statistics(normalizer: VecNormalize) -> bool:
+    """A reset alone gives it none of returns, and one observation is none to go by."""
+    return normalizer.ret_rms.count >= 1
+
+
+def fit_if_blank(normalizer: Any, store: Store) -> None:
+    """Give one that is training, and has seen no step, what it would have if it had seen the stored ones."""
+    if normalizer is None or not normalizer.training or has_statistics(normalizer):
+        return
+    blank = getattr(normalizer, "obs_rms", {}) if normalizer.norm_obs else {}
+    blank = blank if isinstance(blank, dict) else {None: blank}
+    moments = {key: RunningMeanStd(0, one.mean.shape) for key, one in blank.items()}
+    of_returns, keys, size = RunningMeanStd(0), store.layout.keys or (None,), steps_per_block(store.layout)
+    with store.lock:
+        for indices in filter(len, map(store.stored_indices, store.router.names)):
+            with store.locating(indices) as steps:
+                order, endings = by_episode(*steps.episodes())
+                of_returns.update(running_returns(steps.rewards()[order, 0], endings, normalizer.gamma))
+                for start in range(0, len(indices), size):
+                    block = steps.take(np.arange(start, min(start + size, len(indices)), dtype=np.int64))
+                    for key, one in moments.items():
+                        one.update(block.observation(keys.index(key), False).astype(np.float64))
+    if not all(np.isfinite(one.var).all() for one in moments.values()):
+        raise ValueError(
+            "the stored observations hold NaN or infinity, so VecNormalize would turn all of them into NaN: "
+            "replace those values, and load the data again"
+        )
+    for key, one in moments.items():
+        vars(blank[key]).update(vars(one))
+    vars(normalizer.ret_rms).update(vars(of_returns))
+
+
+def running_returns(rewards: np.ndarray, endings: np.ndarray, gamma: float) -> np.ndarray:
+    """``gamma * the one before + reward`` within each episode. Each pass doubles how far back the sums reach."""
+    returns, factors = rewards.astype(np.float64), gamma * np.append(False, endings[:-1] == Ending.GOES_ON)
+    distance = 1
+    while factors.any():
+        returns[distance:] += factors[distance:] * returns[:-distance]
+        factors[distance:] *= factors[:-distance]
+        distance *= 2
+    return returns
+
+
+def warn_if_lost(old: VecNormalize | None, new: VecNormalize | None) -> None:
+    """When a model's env is replaced."""
+    if old is not None and (new is None or (has_statistics(old) and not has_statistics(new))):
+        warn(
+            f"The model's env had a VecNormalize, and the new one has {'none' if new is None else 'a blank one'}, so "
+            "the model will see values on another scale than it has learned. Call "
+            "model.get_vec_normalize_env().save(path) first, and pass VecNormalize.load(path, env) to set_env()."
+        )
