@@ -5,6 +5,7 @@ import csv
 import multiprocessing
 import os
 import subprocess
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -12,11 +13,13 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
+import gymnasium as gym
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
 
 RESULTS = Path(__file__).parent / "results"
 EVALUATION_EPISODES = 10
@@ -87,9 +90,10 @@ def run_measured(command: Sequence[str | Path]) -> tuple[str, float, int]:
 class Evaluations(BaseCallback):
     """The greedy policy's mean return, at regular steps."""
 
-    def __init__(self, job: Job, interval: int) -> None:
+    def __init__(self, job: Job, interval: int, make_env: Callable[[], gym.Env] | None = None) -> None:
         super().__init__()
-        self.env, self.interval = make_vec_env(job.task, EVALUATION_EPISODES, seed=10_000 + 100 * job.seed), interval
+        self.env = make_vec_env(make_env or job.task, EVALUATION_EPISODES, seed=10_000 + 100 * job.seed)
+        self.interval = interval
         self.curve: Curve = []
 
     def evaluate(self, model: BaseAlgorithm) -> list[float]:
@@ -101,3 +105,20 @@ class Evaluations(BaseCallback):
         if self.num_timesteps % self.interval == 0:
             self.evaluate(self.model)
         return True
+
+
+class TimedEvaluations(Evaluations):
+    """With the processor time that training has taken, that of the evaluations aside."""
+
+    def _on_training_start(self) -> None:
+        self._start = time.process_time()
+
+    def evaluate(self, model: BaseAlgorithm) -> list[float]:
+        seconds = time.process_time() - self._start
+        if (normalizer := model.get_vec_normalize_env()) is not None:
+            self.env = VecNormalize(getattr(self.env, "venv", self.env), training=False)
+            self.env.obs_rms = normalizer.obs_rms
+        returns = super().evaluate(model)
+        self.curve[-1] += (seconds,)
+        self._start = time.process_time() - seconds
+        return returns

@@ -52,9 +52,8 @@ def learn_offline(
     :return: the model
     """
     store = store_of(buffer := handover.our_buffer(model, "learn_offline"))
-    if isinstance(gradient_steps, float) and gradient_steps.is_integer():
-        gradient_steps = int(gradient_steps)
-    gradient_steps = checks.integer("gradient_steps", gradient_steps, -(2**62) * (not reset_num_timesteps), 2**62)
+    least = 0 if reset_num_timesteps else -(2**62)  # a resumed run may already be past its end
+    gradient_steps = checks.size("gradient_steps", gradient_steps, 2**62, least)
     log_interval = None if log_interval is None else checks.size("log_interval", log_interval, 2**62)
     _check_has_data(buffer, stream)
     fit_if_blank(model.get_vec_normalize_env(), store)

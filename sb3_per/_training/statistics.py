@@ -23,7 +23,7 @@ def fit_if_blank(normalizer: Any, store: Store) -> None:
     """Give one that is training, and has seen no step, what it would have if it had seen the stored ones."""
     if normalizer is None or not normalizer.training or has_statistics(normalizer):
         return
-    blank = getattr(normalizer, "obs_rms", {}) if normalizer.norm_obs else {}
+    blank: Any = getattr(normalizer, "obs_rms", {}) if normalizer.norm_obs else {}
     blank = blank if isinstance(blank, dict) else {None: blank}
     moments = {key: RunningMeanStd(0, one.mean.shape) for key, one in blank.items()}
     of_returns, keys, size = RunningMeanStd(0), store.layout.keys or (None,), steps_per_block(store.layout)
@@ -42,7 +42,7 @@ def fit_if_blank(normalizer: Any, store: Store) -> None:
             "replace those values, and load the data again"
         )
     for key, one in moments.items():
-        vars(blank[key]).update(vars(one))
+        blank[key].__dict__.update(vars(one))
     vars(normalizer.ret_rms).update(vars(of_returns))
 
 

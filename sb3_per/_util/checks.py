@@ -32,11 +32,11 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
-def size(name: str, value: Any, most: int = MAX_CAPACITY) -> int:
+def size(name: str, value: Any, most: int = MAX_CAPACITY, least: int = 1) -> int:
     """A count, which people also write as ``1e6``."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return integer(name, value, 1, most)
+    return integer(name, value, least, most)
 
 
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
