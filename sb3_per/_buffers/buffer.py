@@ -75,6 +75,7 @@ class SumTreeReplayBuffer(StockAttributes):
         - ``frame_stack``: how many frames the env stacks into an observation (1); for Dict, also a dict by key
         - ``compress``: whether to compress observations, without loss
         - ``directory``: keep observations in a private subfolder there, not in memory
+        - ``random_shift``: sampled images move by up to this many pixels each way (0)
         - ``rewarded_share``: the share of draws whose own reward has ``abs(r) > reward_threshold``
         - ``reward_threshold``: 0.1
         - ``streams``: a list of names, or ``{name: {"share": 0.25, "size": 50_000, "envs": [0, 1]}}``,
@@ -324,7 +325,7 @@ class SumTreeReplayBuffer(StockAttributes):
         return as_transitions(read, env, self._to_tensor())
 
     def _read(self, drawn: Transitions, normalize: Normalize) -> Arrays:
-        return self._store.read(drawn, normalize)
+        return self._store.read(drawn, normalize, self._store.shifts.shifters)
 
     def _to_tensor(self) -> ToTensor:
         # On the CPU, SB3's method comes down to from_numpy, which takes a third of the time.

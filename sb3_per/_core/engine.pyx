@@ -48,6 +48,7 @@ include "selection/chance.pxi"
 include "stream.pxi"
 
 # What comes out?
+include "batch/shifter.pxi"
 include "batch/stacks.pxi"
 include "batch/transitions.pxi"
 include "batch/drawing.pxi"

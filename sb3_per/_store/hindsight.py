@@ -58,8 +58,10 @@ def read_relabelled(store: Store, drawn: Transitions, compute_reward: GoalFuncti
     batch = reading.read_windows(drawn, ends, returns, last_dones, batch_discounts, first_step, options.extras)
     obs, _, next_obs, *_, extras, one_step = batch
     obs[DESIRED][rows] = new_goals
+    store.shifts.apply(obs)  # only now, since a goal may be an image
     for following, marks in [(next_obs, extras), *([] if one_step is None else [one_step[1::2]])]:
         following[DESIRED][rows] = new_goals
+        store.shifts.apply(following)
         marks[RELABELLED] = is_relabelled.copy()
     return batch
 

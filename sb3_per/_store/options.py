@@ -33,6 +33,7 @@ class Keywords(TypedDict, total=False):
     frame_stack: int | Mapping[str, int]
     compress: bool
     directory: str | os.PathLike[str] | None
+    random_shift: int
     rewarded_share: float | None
     reward_threshold: float
     streams: Sequence[str] | Mapping[str, Mapping[str, Any]] | None
@@ -101,6 +102,7 @@ class Options:
     frame_stack: int | dict[str, int] = _option(1, _parse_frame_stack)
     compress: bool = _option(False, checks.flag)
     directory: str | None = _option(None, _parse_directory, may_be_none=True)
+    random_shift: int = _option(0, functools.partial(checks.integer, low=0, high=checks.MAX_SHIFT))
     rewarded_share: float | None = _option(None, _between(0, 1), may_be_none=True)
     reward_threshold: float = _option(0.1, _between(0, _LARGEST_FLOAT32))
     streams: StreamSettings = _option(None, lambda _, parsed: parsed)  # parse_options does it, which knows n_envs

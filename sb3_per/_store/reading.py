@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from sb3_per._core import Transitions
+from sb3_per._core import Shifter, Transitions
 from sb3_per._store.options import Options
 
 Normalize = Callable[[np.ndarray], np.ndarray] | None  # maps rewards, before they are summed
+Shifters = dict[Any, Shifter] | None  # by observation key
 Arrays = tuple[Any, ...]  # plain, since a named tuple would cost a fiftieth of a cycle
 
 
-def read_batch(starts: Transitions, options: Options, gamma: float, normalize: Normalize) -> Arrays:
+def read_batch(starts: Transitions, options: Options, gamma: float, normalize: Normalize, shifters: Shifters) -> Arrays:
     """In the order of ``ReplaySamples``."""
     if options.n_steps == 1:
         ends, discounts = starts, None
@@ -22,7 +23,7 @@ def read_batch(starts: Transitions, options: Options, gamma: float, normalize: N
     else:
         ends, rewards, discounts = starts.windows(options.n_steps, gamma, normalize)
     first_step = (_rewards(starts, normalize), starts.dones()) if options.one_step else None
-    return read_windows(starts, ends, rewards, ends.dones(), discounts, first_step, options.extras)
+    return read_windows(starts, ends, rewards, ends.dones(), discounts, first_step, options.extras, shifters)
 
 
 def read_windows(
@@ -33,22 +34,24 @@ def read_windows(
     discounts: np.ndarray | None,
     first_step: tuple[np.ndarray, np.ndarray] | None,
     names: Collection[str],
+    shifters: Shifters = None,
 ) -> Arrays:
     """The batch around rewards and dones that are known. ``first_step`` has those of the 1-step view."""
-    obs, next_obs = starts.observations(ends)
+    obs, next_obs = starts.observations(ends, shifters)
     weights, indices, streams = starts.identities()
     extras, one_step = _extras(starts, ends, names) if names else {}, None
     if first_step is not None:
-        one_step = first_step[0], starts.observations(starts)[1], first_step[1], _extras(starts, starts, names)
+        following = starts.observations(starts, shifters)[1]
+        one_step = first_step[0], following, first_step[1], _extras(starts, starts, names)
     return obs, starts.column(0), next_obs, dones, rewards, discounts, weights, indices, streams, extras, one_step
 
 
 def read_sequences(
-    ends: Transitions, length: int, pads_end: bool, extras: Collection[str], normalize: Normalize
+    ends: Transitions, length: int, pads_end: bool, extras: Collection[str], normalize: Normalize, shifters: Shifters
 ) -> Arrays:
     """In the order of ``SequenceSamples``."""
     steps, mask = ends.histories(length, pads_end)
-    obs, next_obs = steps.observations(steps)
+    obs, next_obs = steps.observations(steps, shifters)
     rows = obs, steps.column(0), next_obs, steps.dones(), _rewards(steps, normalize), _extras(steps, steps, extras)
     return *rows, mask, *ends.identities()
 

@@ -21,7 +21,8 @@ from sb3_per._store.goals import ASSIGNABLE, check_goal_space
 from sb3_per._store.infos import Infos
 from sb3_per._store.layout import LossyCastError, build_layout, flags, stack_depths
 from sb3_per._store.options import Blueprint, parse_option
-from sb3_per._store.reading import Arrays, Normalize
+from sb3_per._store.reading import Arrays, Normalize, Shifters
+from sb3_per._store.shifts import Shifts
 from sb3_per._util import checks, forks
 from sb3_per._util.warn import warn
 
@@ -67,6 +68,7 @@ class Store:
         seed = options.seed
         if seed is None and first_counters is None:
             seed = int(np.random.randint(2**62, dtype=np.int64))
+        self.shifts = Shifts(blueprint.observation_space, options.random_shift, seed)
         rules = PriorityRules(
             Prioritization[options.prioritization.upper()],
             options.alpha.value(1.0),
@@ -223,7 +225,8 @@ class Store:
         if type(batch_size) is not int or not 0 < batch_size <= self._batch_limit.surely_fits:
             batch_size = self._batch_limit.checked_size(batch_size)
         with self.lock:
-            return reading.read_batch(self._draw(batch_size, 1, stream, uniform), self.options, self.gamma(), normalize)
+            drawn = self._draw(batch_size, 1, stream, uniform)
+            return reading.read_batch(drawn, self.options, self.gamma(), normalize, self.shifts.shifters)
 
     def sample_sequences(
         self, batch_size: Any, length: Any, exact: Any, pad: Any, stream: Any, uniform: Any, normalize: Normalize
@@ -233,7 +236,7 @@ class Store:
         pads_end = checks.choice("pad", pad, ("start", "end")) == "end"
         required = length if checks.flag("exact", exact) else 1
         with self._drawing(batch_size, required, stream, uniform) as ends:
-            return reading.read_sequences(ends, length, pads_end, self.extras, normalize)
+            return reading.read_sequences(ends, length, pads_end, self.extras, normalize, self.shifts.shifters)
 
     def drawing(self, batch_size: Any, stream: Any, uniform: Any) -> contextlib.AbstractContextManager[Transitions]:
         """For a caller with a step of its own between drawing and reading. If that raises, nothing was drawn."""
@@ -285,8 +288,8 @@ class Store:
         with self.lock:
             yield self._core.locate(indices)
 
-    def read(self, transitions: Transitions, normalize: Normalize) -> Arrays:
-        return reading.read_batch(transitions, self.options, self.gamma(), normalize)
+    def read(self, transitions: Transitions, normalize: Normalize, shifters: Shifters = None) -> Arrays:
+        return reading.read_batch(transitions, self.options, self.gamma(), normalize, shifters)
 
     def infos_of(self, transitions: Transitions) -> list[dict[Any, Any]]:
         """A copy of each one's info, or an empty list if the store keeps none."""
@@ -384,14 +387,14 @@ class Store:
     def save(self, file: BinaryIO, label: Label) -> None:
         with self.lock:
             size = self.nbytes + self.disk_bytes
-            write_file(file, label, self.blueprint, self._exponents, self._core, self.infos, size)
+            write_file(file, label, self.blueprint, self._exponents, self._core, self.infos, self.shifts, size)
 
     @classmethod
     def load(cls, saved: SavedStore, replacements: Mapping[str, Any]) -> Store:
         blueprint = saved.adapted_blueprint(replacements)
         with saved.reporting_damage():
             store = cls(blueprint, saved.first_counters)
-            saved.fill(store._core, store._exponents, store.infos)
+            saved.fill(store._core, store._exponents, store.infos, store.shifts)
         if blueprint.n_envs != saved.blueprint.n_envs:
             store.end_episodes()
         for name in (*SCHEDULED, *ASSIGNABLE):

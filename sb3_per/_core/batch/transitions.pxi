@@ -1,5 +1,5 @@
 # Chosen transitions, the windows around them, and the arrays they are read into.
-# Needs: arrays, storage/, stream, stacks.
+# Needs: arrays, storage/, stream, shifter, stacks.
 
 cdef struct Choice:
     void* stream  # NULL for a step that is missing from a sequence
@@ -194,15 +194,18 @@ cdef class Transitions:
 
     # Fields
 
-    def observations(self, Transitions ends not None):
-        """(the obs of these steps, the next_obs of `ends`, which lie in the same episodes)."""
+    def observations(self, Transitions ends not None, dict shifters=None):
+        """(the obs of these steps, the next_obs of `ends`, which lie in the same episodes).
+
+        `shifters` has one for each key to shift. Each observation moves by itself, but a sequence as a whole.
+        """
         if ends.count != self.count:
             raise ValueError("every step needs an end")
         if self.layout.keys is None:
-            return self.read_key(0, ends)
+            return self.read_key(0, ends, shifters.get(None) if shifters else None)
         obs, next_obs = {}, {}
         for key, name in enumerate(self.layout.keys):
-            obs[name], next_obs[name] = self.read_key(key, ends)
+            obs[name], next_obs[name] = self.read_key(key, ends, shifters.get(name) if shifters else None)
         return obs, next_obs
 
     def observation(self, Py_ssize_t key, bint following):
@@ -239,8 +242,10 @@ cdef class Transitions:
         read_stacks(<Stack*>listed.data, count, (<Stream>self.owners[0]).stackings[key])
         return out.array
 
-    cdef tuple read_key(self, Py_ssize_t key, Transitions ends):
+    cdef tuple read_key(self, Py_ssize_t key, Transitions ends, Shifter shifter):
         cdef Field field = self.layout.observations[key]
+        if shifter is not None and shifter.nbytes != field.nbytes:
+            raise ValueError("the shifter is for other images")
         cdef tuple shape = self.shape + field.shape
         cdef View obs = blank(shape, field.dtype), next_obs = blank(shape, field.dtype)
         cdef Scratch listed = scratch(2 * self.count * sizeof(Stack))
@@ -249,7 +254,8 @@ cdef class Transitions:
         for i in range(self.count):
             stacks[2 * i] = stack_of(&self.choices[i], key, False, obs.data + i * field.nbytes)
             stacks[2 * i + 1] = stack_of(&ends.choices[i], key, True, next_obs.data + i * field.nbytes)
-        read_stacks(stacks, 2 * self.count, (<Stream>self.owners[0]).stackings[key])
+        read_stacks(stacks, 2 * self.count, (<Stream>self.owners[0]).stackings[key], shifter,
+                    2 * self.shape[1] if len(self.shape) == 2 else 1)
         return obs.array, next_obs.array
 
     def column(self, Py_ssize_t number):

@@ -317,6 +317,10 @@ cdef class FrameLog:
         """A signal handler can add steps, and so evict, while a file is being read."""
         return 0 if self.first <= number < self.past else frames_are_gone()
 
+    cdef inline const uint8_t* pooled_frame(self, int64_t position) except NULL nogil:
+        self.check_held(position >> self.shift)
+        return self.chunk(position >> self.shift).data + (position & ((1 << self.shift) - 1)) * self.frame_bytes
+
     cdef inline int fetch(self, int64_t number, Py_ssize_t start, Py_ssize_t size, uint8_t* out) except -1 nogil:
         self.check_held(number)
         if self.chunk(number).data == NULL:

@@ -19,6 +19,7 @@ from sb3_per._store.files.streams import describe_stream, read_stream, write_str
 from sb3_per._store.goals import ASSIGNABLE, Goals
 from sb3_per._store.infos import Infos
 from sb3_per._store.options import Blueprint, parse_option, parse_options
+from sb3_per._store.shifts import Shifts
 from sb3_per._util import checks
 from sb3_per._util.progress import progress_bar
 from sb3_per._util.warn import warn
@@ -36,15 +37,23 @@ class Label(NamedTuple):
 
 
 def write_file(
-    file: BinaryIO, label: Label, blueprint: Blueprint, exponents: Exponents, core: Core, infos: Infos | None, size: int
+    file: BinaryIO,
+    label: Label,
+    blueprint: Blueprint,
+    exponents: Exponents,
+    core: Core,
+    infos: Infos | None,
+    shifts: Shifts,
+    size: int,
 ) -> None:
     options, state = blueprint.options, exponents.state(core)
     keywords = options.keywords()
     keywords["extras"] = {name: space_to_json(space) for name, space in options.extras.items()}
     if isinstance(options.frame_stack, dict):
         keywords["frame_stack"] = list(options.frame_stack.items())  # JSON would turn integer keys into strings
-    if options.priority_cap is None:
-        del keywords["priority_cap"]  # so that the first release reads the file too
+    for name in ("priority_cap", "random_shift"):
+        if not keywords[name]:
+            del keywords[name]  # so that the first release reads the file too
     keywords |= {name: state["schedules"][name]["value"] for name in SCHEDULED if callable(keywords[name])}
     header: dict[str, Any] = {
         **label._asdict(),
@@ -58,6 +67,8 @@ def write_file(
         "generator": core.bit_generator.state,
         "streams": [describe_stream(core, stream) for stream in core.streams],
     }
+    if options.random_shift:
+        header["shift_generator"] = shifts.bit_generator.state
     if blueprint.goals is not None:
         header["hindsight"] = blueprint.goals.to_json()
     with progress_bar("Saving replay buffer", size, "B") as bar:
@@ -125,13 +136,15 @@ class SavedStore:
             options.directory = _if_still_usable(options.directory)
         return dataclasses.replace(saved, n_envs=n_envs, options=options)
 
-    def fill(self, core: Core, exponents: Exponents, infos: Infos | None) -> None:
+    def fill(self, core: Core, exponents: Exponents, infos: Infos | None, shifts: Shifts) -> None:
         """Read the rest of the file into an empty store's parts."""
         header, reader = self._header, self._reader
         with progress_bar("Loading replay buffer", reader.remaining, "B") as bar:
             reader.on_bytes = bar.update
             exponents.restore(core, header)
             core.bit_generator.state = header["generator"]
+            if shifts.shifters:
+                shifts.bit_generator.state = header["shift_generator"]
             for stream, described in zip(core.streams, header["streams"], strict=True):
                 read_stream(reader, core, stream, described)
             if infos is not None:
