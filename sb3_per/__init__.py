@@ -27,6 +27,14 @@ if _typing.TYPE_CHECKING:
         RainbowMlpPolicy as RainbowMlpPolicy,
         RainbowMultiInputPolicy as RainbowMultiInputPolicy,
     )
+    from sb3_per._policies.recurrent import (
+        CnnLstmPolicy as CnnLstmPolicy,
+        MlpLstmPolicy as MlpLstmPolicy,
+        MultiInputLstmPolicy as MultiInputLstmPolicy,
+        RainbowCnnLstmPolicy as RainbowCnnLstmPolicy,
+        RainbowMlpLstmPolicy as RainbowMlpLstmPolicy,
+        RainbowMultiInputLstmPolicy as RainbowMultiInputLstmPolicy,
+    )
     from sb3_per._registry import get_algorithm_class as get_algorithm_class, get_buffer_class as get_buffer_class
     from sb3_per._store.episodes import Episode as Episode
     from sb3_per._sum_tree import SumTree as SumTree
@@ -62,6 +70,10 @@ _EXPORTS = {
         *("DuelingCnnPolicy", "DuelingMlpPolicy", "DuelingMultiInputPolicy"),
         *("RainbowCnnPolicy", "RainbowMlpPolicy", "RainbowMultiInputPolicy"),
     ),
+    "_policies.recurrent": (
+        *("MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy"),
+        *("RainbowMlpLstmPolicy", "RainbowCnnLstmPolicy", "RainbowMultiInputLstmPolicy"),
+    ),
     "_training.evaluation": ("MaskedEvalCallback",),
     "_training.resuming.wrapper": ("Resumable",),
     "_registry": ("get_algorithm_class", "get_buffer_class"),
@@ -77,7 +89,7 @@ _EXPORTS = {
 # Saved files name these as ``sb3_per.X`` too, but they are no part of the interface.
 _SAVED = {
     "_buffers.batches": ("OneStep",),
-    "_policies.network": ("DuelingHead", "DuelingQNetwork", "RainbowQNetwork"),
+    "_policies.network": ("DuelingHead", "DuelingQNetwork", "FractionEmbedding", "RainbowQNetwork"),
     "_policies.noisy": ("NoisyLinear",),
     "_policies.policies": ("_blank_policy",),
 }

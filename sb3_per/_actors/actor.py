@@ -23,6 +23,7 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from sb3_per._actors.messages import Briefing, Chunk, EnvCall, Failure, Orders
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._datasets.blocks import steps_per_block
+from sb3_per._training.hidden_states import STATE
 from sb3_per._training.playing import load_to_play
 from sb3_per._training.state import RunState
 
@@ -35,7 +36,7 @@ class _Recorder(SumTreeReplayBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:  # type: ignore[override]
         super().add(obs, next_obs, action, reward, done, infos, stream=self.stream_names[0])
-        self.infos += [{key: info[key] for key in info if key != "terminal_observation"} for info in infos]
+        self.infos += [{key: info[key] for key in info if key not in ("terminal_observation", STATE)} for info in infos]
         self.ends += list(done)
 
     def reset(self) -> None:

@@ -85,7 +85,12 @@ def learn_with_actors(
 
     name = tb_log_name or getattr(inspect.signature(model.learn).parameters.get("tb_log_name"), "default", "run")
     options = {"log_interval": log_interval, "reset_num_timesteps": reset_num_timesteps, "progress_bar": progress_bar}
-    sends_errors = isinstance(model, OwnAlgorithm) and store_of(buffer).options.prioritization != "uniform"
+    # A sequence's error needs the steps of later chunks, so those of a recurrent model get the largest priority.
+    sends_errors = (
+        isinstance(model, OwnAlgorithm)
+        and not model._is_recurrent
+        and store_of(buffer).options.prioritization != "uniform"
+    )
 
     @functools.cache
     def briefing() -> Briefing:

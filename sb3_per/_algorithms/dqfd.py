@@ -170,8 +170,9 @@ class DQfD(PrioritizedDQN):
         return sum(others, first)
 
     def _make_loss_terms(self) -> list[Term]:
+        demonstrations = store_of(self.replay_buffer).router.number(DEMONSTRATIONS)
         return [
-            LargeMargin(store_of(self.replay_buffer).router.number(DEMONSTRATIONS), self.margin, self.margin_weight),
+            LargeMargin(self._branches, demonstrations, self.margin, self.margin_weight),
             OnTarget(super().compute_loss, 0, 1.0),
             OnTarget(super().compute_loss, 1, self.n_step_weight),
         ]

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, TypeVar, cast
 import gymnasium as gym
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
@@ -25,16 +25,25 @@ from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._learning.augmentation import image_layouts
-from sb3_per._learning.behaviour import EpsilonGreedy
+from sb3_per._learning.behaviour import EpsilonGreedy, Recurrent
 from sb3_per._learning.memory import TransitionMemory
+from sb3_per._learning.sequences import SequenceMemory
 from sb3_per._learning.stepper.plain import Stepper
 from sb3_per._learning.stepper.shortcuts import FastStepper
-from sb3_per._learning.targets import GreedyTarget
-from sb3_per._learning.terms import Term
-from sb3_per._policies.heads import SCALAR, Head, of_actions
+from sb3_per._learning.targets import GreedyTarget, MunchausenTarget, TargetRule
+from sb3_per._learning.terms import Conservative, Term
+from sb3_per._policies.branches import branches_of
+from sb3_per._policies.heads import SCALAR, Head
 from sb3_per._policies.noisy import NoisyLinear, fresh_noise
-from sb3_per._policies.policies import RAINBOW_OPTIONS, RainbowPolicy, with_dueling_option
-from sb3_per._training import generators, handover, logs, masks, statistics, weights
+from sb3_per._policies.policies import BranchingPolicy, RainbowPolicy, rainbow_options, with_dueling_option
+from sb3_per._policies.recurrent import (
+    CnnLstmPolicy,
+    MlpLstmPolicy,
+    MultiInputLstmPolicy,
+    RecurrentPolicy,
+    hidden_size_of,
+)
+from sb3_per._training import generators, handover, hidden_states, logs, masks, statistics, weights
 from sb3_per._training.feeds import OwnAlgorithm
 from sb3_per._util import checks, switches
 from sb3_per._util.atomic import replacing
@@ -52,8 +61,8 @@ def with_defaults(defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapp
     return {name: value for name, value in defaults.items() if name not in taken} | dict(kwargs)
 
 
-def _is_rainbows(policy_class: object) -> bool:
-    return isinstance(policy_class, type) and issubclass(policy_class, RainbowPolicy)
+def _is_kind(policy_class: object, kind: type) -> bool:
+    return isinstance(policy_class, type) and issubclass(policy_class, kind)
 
 
 def _expanded(path: Any) -> Any:
@@ -70,22 +79,39 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
 
     To change the algorithm, override ``compute_target``, ``compute_loss`` or ``compute_priority``.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class
-    :param env: the environment, or its id
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``; with an LSTM, ``"MlpLstmPolicy"``,
+        ``"CnnLstmPolicy"`` or ``"MultiInputLstmPolicy"``; or a policy class
+    :param env: the environment, or its id. Its actions are ``Discrete``, ``MultiDiscrete`` or ``MultiBinary``.
     :param double_q: whether the online network chooses the action that the target network values
     :param priority_signal: ``"td"``, or ``"reducible"``: the online network's loss less the target network's
     :param action_masking: never explore, choose or bootstrap from a forbidden action. The mask comes from the env's
         ``action_masks()``, else a Dict observation's ``"action_mask"``, else ``info["action_mask"]``.
     :param augment_images: DrQ's random shift and intensity on the images of training batches
+    :param conservative_weight: the weight of CQL's term, ``logsumexp(Q) - Q[action]``, for learning from logs
+    :param munchausen_weight: above 0, such as 0.9, for Munchausen targets, which replace those of ``double_q``
+    :param munchausen_temperature: that of their softmax policy
+    :param value_rescaling: learn roughly the square root of the returns, so that rewards need no clipping
+    :param sequence_length: with an LSTM, the most steps of a sequence that are learned from. ``batch_size`` then counts
+        sequences.
+    :param burn_in: with an LSTM, the most earlier steps that only refresh the stored state
     """
 
-    action_space: spaces.Discrete
-    action_masking = False
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = DQN.policy_aliases | {
+        "MlpLstmPolicy": MlpLstmPolicy,
+        "CnnLstmPolicy": CnnLstmPolicy,
+        "MultiInputLstmPolicy": MultiInputLstmPolicy,
+    }
+    # A whole model that a release pickled lacks these.
+    action_masking = value_rescaling = False
+    conservative_weight, munchausen_weight, munchausen_temperature = 0.0, 0.0, 0.03
+    sequence_length, burn_in = 20, 10
     _proportional_defaults: ClassVar[dict[str, float]] = {}  # for the buffer
     _stack_depth = 1
     _only_plays = False
     _masks: masks.MaskReader | None = None
     _has_warned_of_masks = False
+    _state: Any = None  # the LSTM's, before the step under way
+    _next_state: Any = None
 
     def __init__(
         self,
@@ -96,24 +122,34 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         priority_signal: str = "td",
         action_masking: bool = False,
         augment_images: bool = False,
+        conservative_weight: float = 0.0,
+        munchausen_weight: float = 0.0,
+        munchausen_temperature: float = 0.03,
+        value_rescaling: bool = False,
+        sequence_length: int = 20,
+        burn_in: int = 10,
         **kwargs: Any,
     ) -> None:
-        self.double_q = double_q
-        self.priority_signal = priority_signal
-        self.action_masking = action_masking
-        self.augment_images = augment_images
+        self.double_q, self.priority_signal = double_q, priority_signal
+        self.action_masking, self.augment_images = action_masking, augment_images
+        self.conservative_weight, self.value_rescaling = conservative_weight, value_rescaling
+        self.munchausen_weight, self.munchausen_temperature = munchausen_weight, munchausen_temperature
+        self.sequence_length, self.burn_in = sequence_length, burn_in
         super().__init__(policy, env, *args, **kwargs)
 
     # One gradient step, and the three hooks in it
 
     def _gradient_step(self, memory: TransitionMemory, batch_size: int) -> float:
         stepper, optimizer = self._stepper, self.policy.optimizer
-        batch = memory.sample(batch_size, stepper, self.q_net)
-        with fresh_noise(self._layers_with_noise()):
+        batch = self._make_head().with_draws(memory.sample(batch_size))
+        with fresh_noise(self._layers_with_noise()), memory.unrolled(self.q_net_target):
             with th.no_grad():
                 targets = self.compute_target(batch)
-            q_values = self._predictions(self.q_net, batch.observations)
-            loss = self._with_penalty(memory.weighted_mean(batch, self.compute_loss(batch, q_values, targets)))
+            q_values = self._predictions(self.q_net, batch)
+            losses = memory.as_column(batch, self.compute_loss(batch, q_values, targets))
+            if self.conservative_weight:
+                losses = losses + self._make_conservative_term()(batch, q_values, targets)
+            loss = self._with_penalty(memory.weighted_mean(batch, losses))
             stepper.backward(loss, optimizer)
             with th.no_grad():
                 stepper.clip(optimizer, self.max_grad_norm)
@@ -133,8 +169,8 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         :param q_values: ``(B, n_actions)``
         :param targets: from ``compute_target``
         """
-        threshold = lap_threshold(self.replay_buffer) or 1.0
-        return self._make_head().loss(of_actions(q_values, batch.actions), targets, threshold)
+        threshold, taken = lap_threshold(self.replay_buffer) or 1.0, self._branches.taken(q_values, batch.actions)
+        return self._branches.mean(self._make_head().at(batch).loss(taken, targets, threshold))
 
     def compute_priority(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
         """Each row's error, ``(B, 1)``, for ``update_priorities``. Runs without gradients."""
@@ -142,19 +178,21 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
 
     def _priority_signal(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor, loss: Term) -> th.Tensor:
         if self.priority_signal == "td":
-            return self._make_head().error(of_actions(q_values, batch.actions), targets)
-        irreducible = loss(batch, self._predictions(self.q_net_target, batch.observations), targets)
+            errors = self._make_head().error(self._branches.taken(q_values, batch.actions), targets)
+            return errors if self._branches.count == 1 else self._branches.mean(errors.abs())
+        irreducible = loss(batch, self._predictions(self.q_net_target, batch), targets)
         losses = loss(batch, q_values, targets)
         return (losses - irreducible).clamp(min=0).masked_fill(losses.isinf(), 0)
 
-    def _predictions(self, network: th.nn.Module, obs: Any) -> th.Tensor:
-        head = self._make_head()
-        return head.predictions(self._stepper.outputs(network, obs, head))
+    def _predictions(self, network: th.nn.Module, batch: ReplaySamples) -> th.Tensor:
+        head = self._make_head().at(batch)
+        return head.predictions(self._stepper.outputs(network, batch.observations, head))
 
     def _first_errors(self, batch: ReplaySamples) -> np.ndarray:
         """For the steps that an actor sends."""
+        batch = self._make_memory().for_hooks(batch)
         with th.no_grad():
-            q_values = self._predictions(self.q_net, batch.observations)
+            q_values = self._predictions(self.q_net, batch)
             errors = self.compute_priority(batch, q_values, self.compute_target(batch)).reshape(-1)
         return errors.masked_fill(errors.isinf(), 0).numpy(force=True)
 
@@ -163,18 +201,33 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
     def _make_head(self) -> Head:
         return SCALAR
 
-    def _make_target_rule(self) -> GreedyTarget:
-        networks = self.q_net_target, self.q_net if self.double_q else self.q_net_target
-        has_statistics = bool(self.batch_norm_stats)
-        return GreedyTarget(
-            self._stepper, self._make_head(), *networks, self.gamma, self.action_masking, has_statistics
-        )
+    def _make_target_rule(self) -> TargetRule:
+        shared = self._stepper, self._make_head(), self._branches, self.q_net_target
+        settings = self.gamma, self.action_masking, self.value_rescaling
+        if self.munchausen_weight:
+            return MunchausenTarget(*shared, *settings, self.munchausen_weight, self.munchausen_temperature)
+        chooser = self.q_net if self.double_q else self.q_net_target
+        return GreedyTarget(*shared, *settings, chooser, bool(self.batch_norm_stats))
+
+    def _make_conservative_term(self) -> Term:
+        return Conservative(self._make_head(), self._branches, self.action_masking, self.conservative_weight)
 
     def _make_behaviour(self) -> EpsilonGreedy:
-        return EpsilonGreedy(self._stepper, self.policy, self.action_space, self.exploration_rate)
+        kind = Recurrent if self._is_recurrent else EpsilonGreedy
+        return kind(self._stepper, self.policy, self.action_space, self._branches, self.exploration_rate)
 
     def _make_memory(self) -> TransitionMemory:
-        return TransitionMemory(self.replay_buffer, self._vec_normalize_env, self._image_layouts)
+        form = masks.MaskFormat.of(self) if self._needs_current_masks() else None
+        network: Any = self.q_net
+        shared = self.replay_buffer, self._vec_normalize_env, self._stepper, network, self._branches
+        if not self._is_recurrent:
+            return TransitionMemory(*shared, self._image_layouts, form)
+        hooks = self.compute_target, self.compute_loss, self.compute_priority
+        are_own = all(getattr(hook, "__globals__", {}).get("__package__") == __package__ for hook in hooks)
+        return SequenceMemory(*shared, self._image_layouts, form, self.sequence_length, self.burn_in, not are_own)
+
+    def _needs_current_masks(self) -> bool:
+        return self.action_masking and bool(self.conservative_weight or self.munchausen_weight)
 
     def _layers_with_noise(self) -> Sequence[NoisyLinear]:
         return ()
@@ -210,7 +263,8 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         self._prepare_buffer(buffer := self.replay_buffer)
         if self.action_masking and not (self._masks and self._masks.is_at(self.env, self.num_timesteps)):
             self._last_obs = None  # as when a callback has stopped training with the env one step ahead
-        resets = reset_num_timesteps or self._last_obs is None
+        if resets := reset_num_timesteps or self._last_obs is None:
+            self._state = self._next_state = None
         if isinstance(buffer, SumTreeReplayBuffer):
             handover.hand_over(self, buffer, self._buffer_keywords())
         total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
@@ -256,46 +310,58 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
 
         :param action_masks: true for each allowed action. With ``action_masking``, by default a Dict observation's own.
         """
-        if action_masks is not None or (self.action_masking and masks.is_in(observation)):
-            tensors, is_batch = self.policy.obs_to_tensor(observation)
-            allowed = masks.for_prediction(self, observation, action_masks, tensors)
-            actions = self._make_behaviour().actions(tensors, allowed, deterministic)
-            return actions if is_batch else actions.squeeze(0), state
-        if self.action_masking and not self._has_warned_of_masks:
+        has_masks = action_masks is not None or (self.action_masking and masks.is_in(observation))
+        if self.action_masking and not (has_masks or self._has_warned_of_masks):
             self._has_warned_of_masks = True
             warn(
                 "predict() got no action mask, so it may choose a forbidden action: pass action_masks=, "
                 "and evaluate with sb3_per.MaskedEvalCallback."
             )
-        if (tensor := self._stepper.as_input(self.policy, super().predict, observation)) is None:
+        tensors: Any = self._stepper.as_input(self.policy, super().predict, observation)
+        if tensors is None and not (has_masks or self._acts_unlike_sb3):
             return super().predict(observation, state, episode_start, deterministic)
-        return self._make_behaviour().actions(tensor, None, deterministic), state
+        tensors, is_batch = self.policy.obs_to_tensor(observation) if tensors is None else (tensors, True)
+        allowed = masks.for_prediction(self, observation, action_masks, tensors) if has_masks else None
+        actions, state = self._make_behaviour().act(tensors, allowed, state, episode_start, deterministic)
+        return actions if is_batch else actions.squeeze(0), state
 
     def _sample_action(
         self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        if not self.action_masking:
+        if not (self.action_masking or self._acts_unlike_sb3):
             return super()._sample_action(learning_starts, action_noise, n_envs)
-        allowed = cast(masks.MaskReader, self._masks).current
-        if self.num_timesteps < learning_starts:
-            actions = self._make_behaviour().random_actions(allowed)
-        else:
-            actions, _ = self.predict(cast(Any, self._last_obs), action_masks=allowed)
+        given: dict[str, Any] = {"action_masks": self._masks.current} if self.action_masking and self._masks else {}
+        is_warming_up, obs = self.num_timesteps < learning_starts, cast(Any, self._last_obs)
+        if self._is_recurrent:
+            state = self._state = self._state or hidden_states.zeros(n_envs, self._lstm_hidden_size)
+            starts: Any = ~state[1].any(axis=(0, 2))
+            actions, self._next_state = self.predict(obs, state, starts, deterministic=is_warming_up, **given)
+        elif not is_warming_up:
+            actions, _ = self.predict(obs, **given)
+        if is_warming_up:
+            actions = self._make_behaviour().random_actions(n_envs, given.get("action_masks"))
         return actions, actions
 
     def _store_transition(
         self, replay_buffer: Any, buffer_action: Any, new_obs: Any, reward: Any, dones: np.ndarray, infos: list[Any]
     ) -> None:
+        extras: dict[str, np.ndarray] = {}
         if self.action_masking:
-            reached = cast(masks.MaskReader, self._masks).after_step(new_obs, dones, infos, self.num_timesteps)
-            infos = [{**info, masks.EXTRA: mask} for info, mask in zip(infos, reached, strict=True)]
+            reader = cast(masks.MaskReader, self._masks)
+            extras |= {masks.CURRENT: reader.current} if self._needs_current_masks() else {}
+            extras[masks.NEXT] = reader.after_step(new_obs, dones, infos, self.num_timesteps)
+        if self._is_recurrent:
+            extras[hidden_states.STATE] = hidden_states.stored(self._state)
+            self._state = hidden_states.after_step(self._next_state, dones)
+        if extras:
+            infos = [info | {name: rows[env] for name, rows in extras.items()} for env, info in enumerate(infos)]
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
 
     # Building the policy and the buffer
 
     def _setup_model(self) -> None:
         self.replay_buffer_class = replay.chosen_class(self.replay_buffer_class)
-        if _is_rainbows(bare := getattr(self.policy_class, "func", None)):  # its file binds the options to the class
+        if _is_kind(bare := getattr(self.policy_class, "func", None), RainbowPolicy):  # its file binds options to it
             self.policy_class = cast(Any, bare)
         migration.take_over_stock_settings(self)
         self._check_options()
@@ -323,10 +389,24 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
 
     def _check_options(self) -> None:
         """And derive what follows from them."""
-        self.double_q = checks.flag("double_q", self.double_q)
-        self.action_masking = checks.flag("action_masking", self.action_masking)
+        for name in ("double_q", "action_masking", "value_rescaling"):
+            setattr(self, name, checks.flag(name, getattr(self, name)))
+        for name in ("conservative_weight", "munchausen_weight"):
+            setattr(self, name, checks.number(name, getattr(self, name)))
+        self.munchausen_temperature = checks.number("munchausen_temperature", self.munchausen_temperature, 1e-12)
+        self.sequence_length = checks.integer("sequence_length", self.sequence_length, 1, checks.MAX_SEQUENCE_LENGTH)
+        self.burn_in = checks.integer("burn_in", self.burn_in, 0, checks.MAX_SEQUENCE_LENGTH)
         checks.choice("priority_signal", self.priority_signal, ("td", "reducible"))
         checks.flag("policy_kwargs['dueling']", self.policy_kwargs.get("dueling", True))
+        self._branches, self._is_recurrent = (
+            branches_of(self.action_space),
+            _is_kind(self.policy_class, RecurrentPolicy),
+        )
+        self._acts_unlike_sb3 = self._is_recurrent or not self._branches.is_plain
+        if self._is_recurrent:
+            self._lstm_hidden_size = hidden_size_of(self.policy_class, self.policy_kwargs)
+        elif (self.sequence_length, self.burn_in) != (PrioritizedDQN.sequence_length, PrioritizedDQN.burn_in):
+            warn("sequence_length and burn_in have no effect without a recurrent policy, such as 'MlpLstmPolicy'.")
         self._takes_shortcuts = switches.takes_shortcuts()
         self._stepper = FastStepper() if self._takes_shortcuts else Stepper()
         self._image_layouts = {}
@@ -336,10 +416,16 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             )
 
     def _policy_settings(self) -> dict[str, Any]:
-        if _is_rainbows(self.policy_class):  # as when this class loads the file of a Rainbow
-            own = {name: vars(self)[name] for name in RAINBOW_OPTIONS if name in vars(self)}
-            return {"policy_kwargs": own | self.policy_kwargs}
-        return {"policy_class": with_dueling_option(self.policy_class)} if "dueling" in self.policy_kwargs else {}
+        if _is_kind(self.policy_class, RainbowPolicy):  # as when this class loads the file of a Rainbow
+            return {"policy_kwargs": rainbow_options(self) | self.policy_kwargs}
+        if "dueling" in self.policy_kwargs:
+            return {"policy_class": with_dueling_option(self.policy_class)}
+        if self._branches.is_plain or _is_kind(self.policy_class, BranchingPolicy):
+            return {}
+        return {
+            "policy_class": with_dueling_option(self.policy_class),
+            "policy_kwargs": {"dueling": False} | self.policy_kwargs,
+        }
 
     def _prepare_optimizer(self) -> None:
         if not {"optimizer_class", "optimizer_kwargs"} & self.policy_kwargs.keys():
@@ -350,8 +436,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
 
     def _prepare_buffer(self, buffer: Any) -> None:
         """Raises if it cannot serve this model."""
-        if self.action_masking:
-            replay.expect_masks(self, buffer)
+        replay.prepare(self, buffer)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. A hindsight buffer gets the new env too."""
@@ -384,13 +469,15 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         super().save(_expanded(path), *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        own = ("_stepper", "_takes_shortcuts", "_only_plays", "_masks", "_has_warned_of_masks")
+        own = ("_stepper", "_takes_shortcuts", "_only_plays", "_masks", "_has_warned_of_masks", "_branches")
         return [*super()._excluded_save_params(), *own, *weights.BATCH_STATISTICS]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_stepper", "_branches")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_stepper" not in state:  # a whole model that a release pickled
-            self._check_options()
+        self._check_options()
 
     def get_parameters(self) -> dict[str, dict]:
         """As in SB3, with the same keys whether or not a network is compiled."""

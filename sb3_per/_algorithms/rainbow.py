@@ -16,6 +16,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._algorithms.dqn import PrioritizedDQN, with_defaults
+from sb3_per._buffers.batches import ReplaySamples
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._policies.heads import CategoricalHead, Head
 from sb3_per._policies.network import RainbowQNetwork
 from sb3_per._policies.noisy import NoisyLinear
@@ -26,7 +28,9 @@ from sb3_per._policies.policies import (
     RainbowMlpPolicy,
     RainbowMultiInputPolicy,
     RainbowPolicy,
+    rainbow_options,
 )
+from sb3_per._policies.recurrent import RainbowCnnLstmPolicy, RainbowMlpLstmPolicy, RainbowMultiInputLstmPolicy
 from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
@@ -47,22 +51,30 @@ class Rainbow(PrioritizedDQN):
     epsilon-greedy exploration.
 
     With more than one atom, ``compute_target`` gives the projected distribution, ``(B, n_atoms)``. The other two hooks
-    take log-probabilities, ``(B, n_actions, n_atoms)``, and give the cross-entropy and the KL divergence.
+    take log-probabilities, ``(B, n_actions, n_atoms)``, and give the cross-entropy and the KL divergence. With the other
+    two distributions they get quantiles in the same shapes, and give the quantile Huber loss and the mean error.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, or a subclass of Rainbow's policies
+    :param policy: a name, as for ``PrioritizedDQN``, or a subclass of Rainbow's policies
     :param env: the environment, or its id
-    :param n_atoms: how many returns the distribution has; 1 for plain Q-values
-    :param v_min: the least of them
+    :param n_atoms: how many returns a categorical distribution has, or 1 for plain Q-values; else how many
+        quantiles
+    :param v_min: the least of a categorical distribution's returns
     :param v_max: the greatest. Discounted returns beyond the two are clipped.
     :param noisy: whether to explore by noise on the weights
     :param noise_std: its first scale
+    :param distribution: ``"categorical"`` (C51), ``"quantile"`` (QR-DQN) or ``"implicit"`` (IQN). The last two need no
+        ``v_min`` or ``v_max``.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": RainbowMlpPolicy,
         "CnnPolicy": RainbowCnnPolicy,
         "MultiInputPolicy": RainbowMultiInputPolicy,
+        "MlpLstmPolicy": RainbowMlpLstmPolicy,
+        "CnnLstmPolicy": RainbowCnnLstmPolicy,
+        "MultiInputLstmPolicy": RainbowMultiInputLstmPolicy,
     }
+    distribution = "categorical"  # for a whole model that a release pickled
     q_net: RainbowQNetwork
     q_net_target: RainbowQNetwork
     _proportional_defaults: ClassVar[dict[str, float]] = {"alpha": 0.5}
@@ -77,9 +89,11 @@ class Rainbow(PrioritizedDQN):
         v_max: float = 10.0,
         noisy: bool = True,
         noise_std: float = 0.5,
+        distribution: str = "categorical",
         **kwargs: Any,
     ) -> None:
         self.n_atoms, self.v_min, self.v_max, self.noisy, self.noise_std = n_atoms, v_min, v_max, noisy, noise_std
+        self.distribution = distribution
         keywords = with_defaults(_DEFAULTS | (_WITH_NOISE if noisy else {}), args, kwargs)
         self._may_start_too_late = "learning_starts" in keywords.keys() - kwargs.keys()
         self._target_means: list[th.Tensor] | None = []  # None once they have been warned about
@@ -92,7 +106,18 @@ class Rainbow(PrioritizedDQN):
         self.noise_std = checks.number("noise_std", self.noise_std)
         if self.v_min >= self.v_max:
             raise ValueError(f"v_min must be less than v_max, got {self.v_min} and {self.v_max}")
+        checks.choice("distribution", self.distribution, ("categorical", "quantile", "implicit"))
+        if self.distribution != "categorical" and (self.v_min, self.v_max) != (-10, 10):
+            raise ValueError(
+                f"v_min and v_max do not go with distribution={self.distribution!r}, which finds the range of the "
+                "returns by itself: leave them out"
+            )
         super()._check_options()
+
+    def _prepare_buffer(self, buffer: Any) -> None:
+        if self.distribution == "implicit" and not isinstance(buffer, SumTreeReplayBuffer):
+            raise TypeError(f"distribution='implicit' needs one of sb3-per's buffers, not a {type(buffer).__name__}")
+        super()._prepare_buffer(buffer)
 
     def _policy_settings(self) -> dict[str, Any]:
         if not issubclass(self.policy_class, RainbowPolicy):
@@ -109,7 +134,7 @@ class Rainbow(PrioritizedDQN):
 
     def save(self, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
         """As in SB3. The file's policy class knows the atoms, so that stock ``DQN.load`` reads the same values."""
-        bound = functools.partial(self.policy_class, **{name: getattr(self, name) for name in RAINBOW_OPTIONS})
+        bound = functools.partial(self.policy_class, **rainbow_options(self))
         with temporarily(self, policy_class=bound):
             super().save(path, *args, **kwargs)
 
@@ -119,8 +144,10 @@ class Rainbow(PrioritizedDQN):
             head.v_min, head.v_max, head.on_targets = self.v_min, self.v_max, self._watch_range
         return head
 
-    def _predictions(self, network: Any, obs: Any) -> th.Tensor:
-        return super()._predictions(network, obs) if network.is_plain() else network.log_distribution(obs)
+    def _predictions(self, network: Any, batch: ReplaySamples) -> th.Tensor:
+        return (
+            super()._predictions(network, batch) if network.is_plain() else network.log_distribution(batch.observations)
+        )
 
     def _layers_with_noise(self) -> Sequence[NoisyLinear]:
         return [*self.q_net.noisy_layers, *self.q_net_target.noisy_layers]

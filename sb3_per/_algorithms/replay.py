@@ -7,22 +7,48 @@ import io
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
+import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import open_path
 
 from sb3_per._algorithms import migration
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, reads_in_its_own_way, store_of
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
 from sb3_per._buffers.state import with_n_envs
 from sb3_per._registry import get_buffer_class
 from sb3_per._store.files.container import SIGNATURE
-from sb3_per._training import handover, masks
+from sb3_per._training import handover, hidden_states, masks
 from sb3_per._util.warn import warn
 
 _REDUCIBLE_EPSILON = 0.01
+
+
+class _Extra(NamedTuple):
+    """One that a model stores with each step."""
+
+    space: spaces.Space
+    default: Callable[[Any, int], np.ndarray]  # for steps that come without it
+    what: str = ""
+    reason: str = ""  # the option that cannot do without it, if any
+
+
+def _extras(model: Any) -> dict[str, _Extra]:
+    found = {}
+    if model.action_masking:
+        form = masks.MaskFormat.of(model)
+        space = spaces.MultiBinary(form.n_actions)
+        found[masks.NEXT] = _Extra(space, form.of_stored_steps, "action masks", "action_masking=True")
+        found[masks.CURRENT] = _Extra(space, form.unknown)
+    if model._is_recurrent:
+        states = hidden_states.space_for(model._lstm_hidden_size)
+        zeros = np.zeros(states.shape, states.dtype)
+        found[hidden_states.STATE] = _Extra(
+            states, lambda _, count: np.tile(zeros, (count, 1, 1)), "LSTM states", "an LSTM"
+        )
+    return found
 
 
 def chosen_class(given: Any) -> type[ReplayBuffer]:
@@ -39,8 +65,8 @@ def keywords(model: Any, proportional_defaults: dict[str, float]) -> dict[str, A
         found.setdefault("epsilon", _REDUCIBLE_EPSILON)
     if model._stack_depth > 1:
         found.setdefault("frame_stack", model._stack_depth)
-    if model.action_masking:
-        found["extras"] = {masks.EXTRA: spaces.MultiBinary(int(model.action_space.n)), **(found.get("extras") or {})}
+    if own := {name: one.space for name, one in _extras(model).items() if one.reason or model._needs_current_masks()}:
+        found["extras"] = {**own, **(found.get("extras") or {})}
     if hasattr(model, "_sb3_per_format") and isinstance(found.get("streams"), dict):
         # A model is often loaded with one env, just to play.
         found["streams"] = {
@@ -60,13 +86,33 @@ def new_buffer(model: Any) -> SumTreeReplayBuffer:
     return buffer
 
 
-def expect_masks(model: Any, buffer: Any) -> None:
-    if not (isinstance(buffer, SumTreeReplayBuffer) and masks.EXTRA in store_of(buffer).extras):
-        raise TypeError(
-            f"action_masking=True needs one of sb3-per's buffers with the extra {masks.EXTRA!r}: let the model "
-            "build its own, and copy other data in with add_from()"
+def prepare(model: Any, buffer: Any) -> None:
+    """Raises if the buffer cannot serve the model."""
+    store = store_of(buffer) if isinstance(buffer, SumTreeReplayBuffer) else None
+    for name, extra in _extras(model).items():
+        if store is not None and name in store.extras and store.extras[name].shape == extra.space.shape:
+            store.default_extra(name, extra.default)
+        elif extra.reason:
+            raise TypeError(
+                f"{extra.reason} needs one of sb3-per's buffers with the extra {name!r}, of shape {extra.space.shape}: "
+                "let the model build its own, and copy other data in with add_from()"
+            )
+    if store is None:
+        return
+    if model._is_recurrent and store.blueprint.goals is not None:
+        raise ValueError(
+            "an LSTM policy does not go with hindsight replay, since its stored states have seen the old goals: "
+            "use a policy without an LSTM, with stacked frames if it needs a past"
         )
-    store_of(buffer).default_extra(masks.EXTRA, masks.MaskFormat.of(model).of_stored_steps)
+    if model._is_recurrent and reads_in_its_own_way(buffer):
+        raise TypeError(
+            f"an LSTM policy reads its own sequences, so {type(buffer).__name__}'s override of sample() or "
+            "_get_samples() would not be called: do its work in the model's compute_target() or compute_loss()"
+        )
+    if model.augment_images and store.options.random_shift:
+        raise ValueError(
+            "augment_images=True already shifts images, and the buffer's random_shift would again: use one"
+        )
 
 
 def read(model: Any, path: str | Path | io.BufferedIOBase, unpickle: Callable[[Any], None]) -> ReplayBuffer:
@@ -97,8 +143,10 @@ def adapted(model: Any, loaded: ReplayBuffer) -> ReplayBuffer:
         if issubclass(model.replay_buffer_class, SumTreeReplayBuffer):
             warn(f"The loaded {type(loaded).__name__} has no priorities, so training uses none.")
         return loaded
-    if model.action_masking and masks.EXTRA not in store_of(loaded).extras:
+    if missing := [
+        one.what for name, one in _extras(model).items() if one.reason and name not in store_of(loaded).extras
+    ]:
         (buffer := new_buffer(model)).add_from(loaded)
-        warn("The loaded buffer has no action masks, so its transitions go to a new one, without their priorities.")
+        warn(f"The loaded buffer has no {missing[0]}, so its transitions go to a new one, without their priorities.")
         return buffer
     return loaded if loaded.n_envs == model.n_envs else with_n_envs(loaded, model.n_envs)

@@ -88,9 +88,9 @@ def as_transitions(arrays: Arrays, env: VecNormalize | None, tensor: ToTensor) -
     obs, actions, next_obs, dones, rewards, discounts, weights, indices, streams, extras, one_step = arrays
     is_plain = env is None and type(obs) is not dict
     fields = (
-        tensor(obs) if is_plain else _observations(obs, env, tensor),
+        tensor(obs) if is_plain else as_observations(obs, env, tensor),
         tensor(actions),
-        tensor(next_obs) if is_plain else _observations(next_obs, env, tensor),
+        tensor(next_obs) if is_plain else as_observations(next_obs, env, tensor),
         tensor(dones),
         tensor(rewards),
         None if discounts is None else tensor(discounts),
@@ -111,9 +111,9 @@ def as_sequences(arrays: Arrays, env: VecNormalize | None, tensor: ToTensor) -> 
         return tensor(array)
 
     return SequenceSamples(
-        _observations(obs, env, tensor if env is None else masked_tensor),
+        as_observations(obs, env, tensor if env is None else masked_tensor),
         tensor(actions),
-        _observations(next_obs, env, tensor if env is None else masked_tensor),
+        as_observations(next_obs, env, tensor if env is None else masked_tensor),
         tensor(dones),
         tensor(rewards),
         _tensors(extras, tensor),
@@ -126,10 +126,10 @@ def as_sequences(arrays: Arrays, env: VecNormalize | None, tensor: ToTensor) -> 
 
 def _as_one_step(arrays: Arrays, env: VecNormalize | None, tensor: ToTensor) -> OneStep:
     rewards, next_obs, dones, extras = arrays
-    return OneStep(tensor(rewards), _observations(next_obs, env, tensor), tensor(dones), _tensors(extras, tensor))
+    return OneStep(tensor(rewards), as_observations(next_obs, env, tensor), tensor(dones), _tensors(extras, tensor))
 
 
-def _observations(obs: Any, env: VecNormalize | None, tensor: ToTensor) -> Observations:
+def as_observations(obs: Any, env: VecNormalize | None, tensor: ToTensor) -> Observations:
     if env is not None:
         obs = env.normalize_obs(obs)
     return _tensors(obs, tensor) if isinstance(obs, dict) else tensor(obs)

@@ -479,6 +479,14 @@ def store_of(buffer: SumTreeReplayBuffer) -> Store:
     return buffer._store
 
 
+def tensor_maker(buffer: SumTreeReplayBuffer) -> ToTensor:
+    return buffer._to_tensor()
+
+
+def reads_in_its_own_way(buffer: SumTreeReplayBuffer) -> bool:
+    return buffer._has_own_reader or type(buffer).sample is not SumTreeReplayBuffer.sample
+
+
 def options_of(cls: type[SumTreeReplayBuffer], keywords: Mapping[str, Any], n_envs: int) -> Options:
     """Those of a buffer of this class, built with these keywords."""
     return cls._parse(keywords, n_envs)

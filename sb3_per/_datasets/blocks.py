@@ -57,5 +57,5 @@ def by_episode(writers: np.ndarray, follows: np.ndarray, endings: np.ndarray) ->
     return order, endings
 
 
-def for_each_key(function: Callable[[Any], np.ndarray], obs: Any) -> Any:
+def for_each_key(function: Callable[[Any], Any], obs: Any) -> Any:
     return {key: function(array) for key, array in obs.items()} if isinstance(obs, dict) else function(obs)

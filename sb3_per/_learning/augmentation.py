@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from sb3_per._util.warn import warn
 _LARGEST_SHIFT = 4
 _INTENSITY_STD = 0.05
 _MOST_COLOURS = 4
+
+Groups = tuple[int, th.Tensor]  # how many groups of images there are, and each image's: one group changes alike
 
 
 def image_layouts(space: spaces.Space, are_normalized: bool) -> dict[Any, bool]:
@@ -40,31 +43,32 @@ def _is_channel_last(space: Any) -> bool:
     return middle != last and (first == middle > _MOST_COLOURS or last < first)
 
 
-def on_images(batch: Any, layouts: Mapping[Any, bool], change: Callable[[th.Tensor], th.Tensor]) -> Any:
+def on_each_image(obs: Any, layouts: Mapping[Any, bool], change: Callable[[th.Tensor], th.Tensor]) -> Any:
     def one(images: th.Tensor, is_channel_last: bool) -> th.Tensor:
         return change(images.movedim(3, 1)).movedim(1, 3).contiguous() if is_channel_last else change(images)
 
-    def changed(obs: Any) -> Any:
-        return (
-            one(obs, layouts[None]) if None in layouts else obs | {key: one(obs[key], layouts[key]) for key in layouts}
-        )
+    return one(obs, layouts[None]) if None in layouts else obs | {key: one(obs[key], layouts[key]) for key in layouts}
 
+
+def on_images(batch: Any, layouts: Mapping[Any, bool], change: Callable[[th.Tensor], th.Tensor]) -> Any:
+    changed = functools.partial(on_each_image, layouts=layouts, change=change)
     if (one_step := getattr(batch, "one_step", None)) is not None:
         batch = batch._replace(one_step=one_step._replace(next_observations=changed(one_step.next_observations)))
     return batch._replace(observations=changed(batch.observations), next_observations=changed(batch.next_observations))
 
 
-def shifted(images: th.Tensor) -> th.Tensor:
+def shifted(images: th.Tensor, groups: Groups | None = None) -> th.Tensor:
     """Each of ``(B, C, H, W)`` moved at random, with its edge pixels repeated to fill the gap."""
-    count, _, height, width = images.shape
+    (count, _, height, width), (n_draws, owners) = images.shape, groups or (len(images), slice(None))
     padded = functional.pad(
         images if images.dtype is th.uint8 else images.float(), [_LARGEST_SHIFT] * 4, mode="replicate"
     )
-    down, right = th.randint(2 * _LARGEST_SHIFT + 1, (2, count), device=images.device)
+    down, right = th.randint(2 * _LARGEST_SHIFT + 1, (2, n_draws), device=images.device)[:, owners]
     return padded.unfold(2, height, 1).unfold(3, width, 1)[th.arange(count, device=images.device), :, down, right]
 
 
-def with_random_intensity(images: th.Tensor) -> th.Tensor:
+def with_random_intensity(images: th.Tensor, groups: Groups | None = None) -> th.Tensor:
     """As floats, on the same scale."""
-    factors = 1 + _INTENSITY_STD * th.randn(len(images), 1, 1, 1, device=images.device).clamp_(-2, 2)
-    return images.to(th.float32, copy=True).mul_(factors)
+    n_draws, owners = groups or (len(images), slice(None))
+    factors = 1 + _INTENSITY_STD * th.randn(n_draws, 1, 1, 1, device=images.device).clamp_(-2, 2)
+    return images.to(th.float32, copy=True).mul_(factors[owners])

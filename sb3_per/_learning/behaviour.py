@@ -1,43 +1,75 @@
-"""Behaviours. A behaviour turns a batch of observations, and their masks if there are any, into actions."""
+"""Behaviours. A behaviour turns a batch of observations, with their masks and states if there are any, into actions."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._learning.stepper.plain import Stepper
-from sb3_per._learning.targets import without_forbidden
+from sb3_per._policies.branches import Branches
 from sb3_per._policies.network import noisy_layers_of
 from sb3_per._policies.noisy import fresh_noise
 
 
 @dataclasses.dataclass
 class EpsilonGreedy:
-    """Explores by random actions, and by the noise of a network that has any. It draws as SB3's DQN does."""
+    """Explores by random choices, and by the noise of a network that has any. It draws as SB3's DQN does."""
 
     stepper: Stepper
-    policy: DQNPolicy
-    action_space: spaces.Discrete
+    policy: Any
+    action_space: spaces.Space
+    branches: Branches
     epsilon: float
 
-    def random_actions(self, allowed: np.ndarray) -> np.ndarray:
-        return np.array([self.action_space.sample(mask) for mask in allowed.astype(np.int8)])
+    def act(
+        self, obs: Any, allowed: np.ndarray | None, state: Any, episode_start: Any, deterministic: bool
+    ) -> tuple[np.ndarray, Any]:
+        """The actions and the next state, from tensors on the network's device and ``(B, n_actions)`` masks."""
+        count = len(next(iter(obs.values())) if type(obs) is dict else obs)
+        return self._actions(lambda: self._values(obs, deterministic), count, allowed, deterministic), state
 
-    def actions(self, obs: Any, allowed: np.ndarray | None, deterministic: bool) -> np.ndarray:
-        """``(B,)``, from tensors on the network's device and ``(B, n_actions)`` masks."""
-        if not deterministic and np.random.rand() < self.epsilon:
-            if allowed is None:
-                return np.array([self.action_space.sample() for _ in range(len(obs))])
-            return self.random_actions(allowed)
+    def random_actions(self, count: int, allowed: np.ndarray | None) -> np.ndarray:
+        return self.branches.actions_of(self._random_choices(count, allowed), self.action_space.dtype)
+
+    def _values(self, obs: Any, deterministic: bool) -> th.Tensor:
         self.stepper.set_training_mode(self.policy, False)
         network = self.policy.q_net
         with th.no_grad(), fresh_noise(() if deterministic else noisy_layers_of(network)):
-            values = self.stepper.values(network, obs)
+            return self.stepper.values(network, obs)
+
+    def _actions(
+        self, values_of: Callable[[], th.Tensor], count: int, allowed: np.ndarray | None, deterministic: bool
+    ) -> np.ndarray:
+        branches = self.branches
+        if not deterministic and branches.count == 1 and np.random.rand() < self.epsilon:
+            return self.random_actions(count, allowed)
+        values = values_of()
         if allowed is not None:
-            values = without_forbidden(values, th.as_tensor(allowed, device=values.device))
-        return values.argmax(1).cpu().numpy()
+            values = branches.without_forbidden(values, th.as_tensor(allowed, device=values.device))
+        choices = branches.reduce(th.argmax, values).cpu().numpy()
+        if not deterministic and branches.count > 1:  # each decision explores by itself
+            explores = np.random.rand(count, branches.count) < self.epsilon
+            choices = np.where(explores, self._random_choices(count, allowed), choices) if explores.any() else choices
+        return branches.actions_of(choices, self.action_space.dtype)
+
+    def _random_choices(self, count: int, allowed: np.ndarray | None) -> np.ndarray:
+        if not self.branches.is_plain:
+            return self.branches.random_choices(self.action_space.np_random, count, allowed)
+        masks = [()] * count if allowed is None else allowed.astype(np.int8)[:, None]
+        return np.array([[self.action_space.sample(*mask)] for mask in masks])
+
+
+class Recurrent(EpsilonGreedy):
+    """Its state moves on whether or not the action is random."""
+
+    def act(
+        self, obs: Any, allowed: np.ndarray | None, state: Any, episode_start: Any, deterministic: bool
+    ) -> tuple[np.ndarray, Any]:
+        self.stepper.set_training_mode(self.policy, False)
+        values, state = self.policy.step(obs, state, episode_start, deterministic)
+        return self._actions(lambda: values, len(values), allowed, deterministic), state

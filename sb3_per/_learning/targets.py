@@ -9,14 +9,10 @@ from stable_baselines3.dqn.policies import QNetwork
 
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._learning.stepper.plain import Stepper
-from sb3_per._policies.heads import Head, of_actions
+from sb3_per._policies.backup import Backup, unscaled
+from sb3_per._policies.branches import Branches
+from sb3_per._policies.heads import NEXT_FRACTIONS, Head
 from sb3_per._training import masks
-
-
-def without_forbidden(values: th.Tensor, allowed: th.Tensor) -> th.Tensor:
-    """``(B, n_actions)``, in which no forbidden action is the best. A row that allows none allows all."""
-    forbidden = ~allowed.bool() & allowed.bool().any(dim=1, keepdim=True)
-    return values.clamp(min=th.finfo(values.dtype).min).masked_fill_(forbidden, -th.inf)
 
 
 def discounts_of(batch: ReplaySamples, gamma: float) -> th.Tensor:
@@ -27,24 +23,38 @@ def discounts_of(batch: ReplaySamples, gamma: float) -> th.Tensor:
 
 
 @dataclasses.dataclass
-class GreedyTarget:
-    """Bootstraps from the best allowed action. With a ``chooser`` other than the target network it is Double Q."""
-
+class TargetRule:
     stepper: Stepper
     head: Head
+    branches: Branches
     network: QNetwork
-    chooser: QNetwork
     gamma: float
     is_masked: bool
+    is_rescaled: bool
+
+    def __call__(self, batch: ReplaySamples) -> th.Tensor:
+        raise NotImplementedError
+
+    def _next_outputs(self, batch: ReplaySamples) -> th.Tensor:
+        return self.stepper.outputs(self.network, batch.next_observations, self.head.at(batch, NEXT_FRACTIONS))
+
+    def _allowed(self, values: th.Tensor, batch: ReplaySamples, mask: str) -> th.Tensor:
+        return self.branches.without_forbidden(values, batch.extras[mask]) if self.is_masked else values
+
+
+@dataclasses.dataclass
+class GreedyTarget(TargetRule):
+    """Bootstraps from the best allowed action. With a ``chooser`` other than the target network it is Double Q."""
+
+    chooser: QNetwork
     has_batch_statistics: bool
 
     def __call__(self, batch: ReplaySamples) -> th.Tensor:
-        outputs = self.stepper.outputs(self.network, batch.next_observations, self.head)
+        outputs = self._next_outputs(batch)
         values = self.head.values(outputs) if self.chooser is self.network else self._values_of_chooser(batch)
-        if self.is_masked:
-            values = without_forbidden(values, batch.extras[masks.EXTRA])
-        best = of_actions(outputs, values.argmax(dim=1, keepdim=True))
-        return self.head.target(best, batch.rewards, discounts_of(batch, self.gamma))
+        best = self.branches.reduce(th.argmax, self._allowed(values, batch, masks.NEXT))
+        backup = Backup(batch.rewards, discounts_of(batch, self.gamma), self.is_rescaled)
+        return self.head.target(self.branches.taken(outputs, best), backup)
 
     def _values_of_chooser(self, batch: ReplaySamples) -> th.Tensor:
         if not (self.has_batch_statistics and self.chooser.training):
@@ -54,3 +64,27 @@ class GreedyTarget:
             return self.stepper.values(self.chooser, batch.next_observations)
         finally:
             self.chooser.set_training_mode(True)
+
+
+@dataclasses.dataclass
+class MunchausenTarget(TargetRule):
+    """Bootstraps from the target network's softmax policy, and adds its log to the reward (Vieillard et al. 2020)."""
+
+    weight: float
+    temperature: float
+
+    def __call__(self, batch: ReplaySamples) -> th.Tensor:
+        branches, outputs = self.branches, self._next_outputs(batch)
+        now = self._log_policy(self.stepper.values(self.network, batch.observations), batch, masks.CURRENT)
+        bonus = branches.mean((self.temperature * branches.taken(now, batch.actions)).clamp_(-1, 0))
+        following = self._log_policy(self.head.values(outputs), batch, masks.NEXT)
+        weights = following.exp() / branches.count
+        entropy_terms = (-self.temperature * following).masked_fill_(weights == 0, 0)
+        rewards, discounts = batch.rewards + self.weight * bonus, discounts_of(batch, self.gamma)
+        return self.head.target(outputs, Backup(rewards, discounts, self.is_rescaled, weights, entropy_terms))
+
+    def _log_policy(self, values: th.Tensor, batch: ReplaySamples, mask: str) -> th.Tensor:
+        """``(B, n_actions)``. The best value is taken off first, since large logits would lose their last digits."""
+        branches, values = self.branches, self._allowed(unscaled(values) if self.is_rescaled else values, batch, mask)
+        logits = (values - branches.spread(branches.reduce(th.amax, values))) / self.temperature
+        return logits - branches.spread(branches.reduce(th.logsumexp, logits))

@@ -8,7 +8,9 @@ from collections.abc import Callable
 import torch as th
 
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._policies.heads import of_actions
+from sb3_per._policies.branches import Branches
+from sb3_per._policies.heads import Head
+from sb3_per._training import masks
 
 Term = Callable[[ReplaySamples, th.Tensor, th.Tensor], th.Tensor]
 
@@ -30,12 +32,32 @@ class OnTarget:
 class LargeMargin:
     """On the rows of one stream: by how much the action taken falls short of beating all others by ``margin``."""
 
+    branches: Branches
     stream: int
     margin: float
     weight: float
 
     def __call__(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        margins = th.full_like(q_values, self.margin).scatter(1, batch.actions.long(), 0.0)
-        shortfall = (q_values + margins).amax(dim=1, keepdim=True) - of_actions(q_values, batch.actions)
+        branches = self.branches
+        margins = th.full_like(q_values, self.margin).scatter(1, branches.positions(batch.actions), 0.0)
+        shortfall = branches.reduce(th.amax, q_values + margins) - branches.taken(q_values, batch.actions)
         is_in_stream = th.as_tensor(batch.streams[:, None] == self.stream, device=q_values.device)
-        return self.weight * shortfall.where(is_in_stream, 0)
+        return self.weight * branches.mean(shortfall).where(is_in_stream, 0)
+
+
+@dataclasses.dataclass
+class Conservative:
+    """CQL (Kumar et al. 2020): it lowers the values of the allowed actions that the data does not take."""
+
+    head: Head
+    branches: Branches
+    is_masked: bool
+    weight: float
+
+    def __call__(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        branches, values = self.branches, self.head.values(q_values)
+        taken = branches.taken(values, batch.actions)
+        if self.is_masked:  # an action that was taken counts as allowed, or its value would rise without end
+            allowed = batch.extras[masks.CURRENT].scatter(1, branches.positions(batch.actions), 1)
+            values = values.masked_fill(allowed == 0, -th.inf)
+        return self.weight * branches.mean(branches.reduce(th.logsumexp, values) - taken)

@@ -1,52 +1,60 @@
 """Heads: what a network's last layer says about each action, and how that is learned.
 
-``B`` is the number of rows. A head holds no state, so it is made whenever it is needed and never saved.
+``B`` is the number of rows, and ``K`` that of the decisions in a step. A head holds no state, so it is made whenever it
+is needed and never saved.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch as th
 from torch.nn import functional
+
+from sb3_per._policies.backup import Backup
+
+FRACTIONS, NEXT_FRACTIONS = "quantile_fractions", "next_quantile_fractions"  # among a batch's extras
 
 
 class Head:
     """The contract. ``outputs`` are the last layer's, as ``(B, n_actions, size)``."""
 
-    size: int  # how many numbers the last layer gives for each action
+    size: int  # how many numbers the network gives for each action
+    drawn_fractions: th.Tensor | None = None  # (B, size), for a network that takes them
+
+    def with_draws(self, batch: Any) -> Any:
+        """The batch of a gradient step, with whatever this head draws at random for it."""
+        return batch
+
+    def at(self, batch: Any, name: str = FRACTIONS) -> Head:
+        """This head, with what it has drawn for that batch."""
+        return self
 
     def shaped(self, last_layer: th.Tensor) -> th.Tensor:
         """``outputs``, from a last layer that may be flat."""
         return last_layer if last_layer.ndim == 3 else last_layer.unflatten(1, (-1, self.size))
 
     def values(self, outputs: th.Tensor) -> th.Tensor:
-        """``(B, n_actions)``: the expected returns, by which actions are chosen."""
+        """``(B, n_actions)``: the expected returns, by which actions are chosen. It takes predictions too."""
         raise NotImplementedError
 
     def predictions(self, outputs: th.Tensor) -> th.Tensor:
         """What the hooks get as ``q_values``, in the shape of ``outputs``."""
         return outputs
 
-    def target(self, next_outputs: th.Tensor, rewards: th.Tensor, discounts: th.Tensor) -> th.Tensor:
-        """``(B, size)``, from the next action's ``(B, size)``. The other two are ``(B, 1)``."""
-        return th.addcmul(rewards, next_outputs, discounts)
+    def target(self, next_outputs: th.Tensor, backup: Backup) -> th.Tensor:
+        """``(B, size)``, from the ``(B, M, size)`` outputs for the next choices."""
+        return backup.returns(backup.mixed(backup.raw(next_outputs)))
 
     def loss(self, predictions: th.Tensor, targets: th.Tensor, huber_threshold: float) -> th.Tensor:
-        """``(B, 1)``, from the ``(B, size)`` predictions for the actions taken."""
+        """``(B, K)``, from the ``(B, K, size)`` predictions for the choices taken, and ``(B, size)`` targets."""
         raise NotImplementedError
 
     def error(self, predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        """``(B, 1)``, from the same. Its size becomes the row's priority."""
+        """``(B, K)``, from the same. Its size becomes the row's priority."""
         raise NotImplementedError
-
-
-def of_actions(per_action: th.Tensor, actions: th.Tensor) -> th.Tensor:
-    """``(B, size)``: each row's entry for its action in ``(B, 1)``."""
-    if per_action.ndim == 2:
-        return per_action.gather(1, actions.long())
-    return per_action.gather(1, actions.long().unsqueeze(2).expand(-1, 1, per_action.shape[2])).squeeze(1)
 
 
 class ScalarHead(Head):
@@ -61,6 +69,7 @@ class ScalarHead(Head):
         return outputs
 
     def loss(self, predictions: th.Tensor, targets: th.Tensor, huber_threshold: float) -> th.Tensor:
+        targets = targets if predictions.shape[1] == 1 else targets.expand_as(predictions)
         return functional.huber_loss(predictions, targets, reduction="none", delta=huber_threshold)
 
     def error(self, predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:
@@ -86,27 +95,76 @@ class CategoricalHead(Head):
     def predictions(self, outputs: th.Tensor) -> th.Tensor:
         return outputs.log_softmax(dim=2)
 
-    def target(self, next_outputs: th.Tensor, rewards: th.Tensor, discounts: th.Tensor) -> th.Tensor:
-        returns, probabilities = th.addcmul(rewards, discounts, self.support), next_outputs.softmax(dim=1)
+    def target(self, next_outputs: th.Tensor, backup: Backup) -> th.Tensor:
+        probabilities, atoms = next_outputs.softmax(dim=2), backup.raw(self.support[None, None])
+        if backup.weights is None:  # all choices have the same atoms
+            probabilities = backup.mixed(probabilities)
+        else:
+            probabilities = (probabilities * backup.weights.unsqueeze(2)).flatten(1)
+        returns = backup.returns(atoms.flatten(1))
         if self.on_targets is not None:
             self.on_targets((returns * probabilities).sum(dim=1))
-        return project(returns, probabilities, self.v_min, self.v_max)
+        return project(returns, probabilities, self.size, self.v_min, self.v_max)
 
     def loss(self, predictions: th.Tensor, targets: th.Tensor, huber_threshold: float) -> th.Tensor:
         """The cross-entropy."""
-        return -(targets * predictions).sum(dim=1, keepdim=True)
+        return -(targets.unsqueeze(1) * predictions).sum(dim=2)
 
     def error(self, predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:
         """The KL divergence."""
-        return (th.xlogy(targets, targets) - targets * predictions).sum(dim=1, keepdim=True).clamp_(min=0)
+        targets = targets.unsqueeze(1)
+        return (th.xlogy(targets, targets) - targets * predictions).sum(dim=2).clamp_(min=0)
 
 
-def project(returns: th.Tensor, probabilities: th.Tensor, v_min: float, v_max: float) -> th.Tensor:
-    """Each of ``(B, n_atoms)`` returns gives its probability to the two atoms around it, by nearness."""
-    last = probabilities.shape[1] - 1
+def project(returns: th.Tensor, probabilities: th.Tensor, n_atoms: int, v_min: float, v_max: float) -> th.Tensor:
+    """``(B, n_atoms)``. Each of a row's returns gives its probability to the two atoms around it, by nearness."""
+    last = n_atoms - 1
     places = ((returns - v_min) * (last / (v_max - v_min))).clamp_(0, last)
     # The upper atom is the lower one plus 1, not a ceiling, which would lose the mass that falls on an atom.
     lower = places.nan_to_num().long().clamp_(max=last - 1)
     upper_parts = probabilities * (places - lower)
-    projected = th.zeros_like(probabilities).scatter_add_(1, lower, probabilities - upper_parts)
+    projected = probabilities.new_zeros(len(returns), n_atoms).scatter_add_(1, lower, probabilities - upper_parts)
     return projected.scatter_add_(1, lower + 1, upper_parts)
+
+
+@dataclasses.dataclass
+class QuantileHead(Head):
+    """The return's quantiles at fixed fractions (Dabney et al. 2018a)."""
+
+    size: int
+    fixed_fractions: th.Tensor
+    drawn_fractions: th.Tensor | None = None
+
+    def values(self, outputs: th.Tensor) -> th.Tensor:
+        return outputs.mean(dim=2)
+
+    def loss(self, predictions: th.Tensor, targets: th.Tensor, huber_threshold: float) -> th.Tensor:
+        fractions = self.fixed_fractions if self.drawn_fractions is None else self.drawn_fractions.unsqueeze(1)
+        return quantile_huber_loss(predictions, targets, fractions)
+
+    def error(self, predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        return _pairwise_errors(predictions, targets).abs_().mean(dim=(2, 3))
+
+
+class ImplicitHead(QuantileHead):
+    """The same at fractions that are drawn for each row, and that the network takes (Dabney et al. 2018b)."""
+
+    def with_draws(self, batch: Any) -> Any:
+        own, following = th.rand(2, len(batch.rewards), self.size, device=batch.rewards.device)
+        return batch._replace(extras={**batch.extras, FRACTIONS: own, NEXT_FRACTIONS: following})
+
+    def at(self, batch: Any, name: str = FRACTIONS) -> Head:
+        return ImplicitHead(self.size, self.fixed_fractions, batch.extras.get(name))
+
+
+def _pairwise_errors(predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:
+    """``(B, K, size, the targets' size)``"""
+    return targets[:, None, None] - predictions.unsqueeze(3)
+
+
+def quantile_huber_loss(predictions: th.Tensor, targets: th.Tensor, fractions: th.Tensor) -> th.Tensor:
+    """``(B, K)``, with a threshold of 1: summed over the predictions, and averaged over the targets."""
+    errors = _pairwise_errors(predictions, targets)
+    weights = th.where(errors < 0, 1 - fractions.unsqueeze(-1), fractions.unsqueeze(-1))
+    losses = functional.huber_loss(errors, errors.new_zeros(()).expand_as(errors), reduction="none")
+    return (weights * losses).mean(dim=3).sum(dim=2)

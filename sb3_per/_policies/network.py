@@ -1,8 +1,9 @@
-"""Our one Q-network: SB3's encoder and layers, with a head, and optionally dueling streams and noise."""
+"""Our one Q-network: SB3's encoder and layers, with a head, and optionally an LSTM, dueling streams and noise."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch as th
@@ -11,20 +12,30 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 
-from sb3_per._policies.heads import SCALAR, CategoricalHead, Head
+from sb3_per._policies.branches import branches_with
+from sb3_per._policies.heads import SCALAR, CategoricalHead, Head, ImplicitHead, QuantileHead
 from sb3_per._policies.noisy import NoisyLinear, fresh_noise, make_noisy
+from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
 
-_DUELING_ONLY = {"n_atoms": 1, "v_min": 0.0, "v_max": 0.0, "noisy": False, "noise_std": 0.0, "dueling": True}
+_DEFAULT_PARTS = {
+    **{"n_atoms": 1, "v_min": 0.0, "v_max": 0.0, "noisy": False, "noise_std": 0.0, "dueling": True},
+    **{"distribution": "categorical", "branch_sizes": None, "lstm_hidden_size": 0},
+}
+_N_COSINES = 64
+
+State = tuple[th.Tensor, th.Tensor]  # the LSTM's h and c, each (1, B, lstm_hidden_size)
 
 
 @public
 class DuelingHead(nn.Module):
-    """Q = V + A - mean(A), with one stream of layers for each (Wang et al. 2016)."""
+    """Q = V + A - mean(A), with one stream of layers for each (Wang et al. 2016). Each branch has its own mean."""
 
-    def __init__(self, advantage: nn.Module, value: nn.Module) -> None:
+    branch_sizes: tuple[int, ...] | None = None  # for one branch
+
+    def __init__(self, advantage: nn.Module, value: nn.Module, branch_sizes: tuple[int, ...] | None = None) -> None:
         super().__init__()
-        self.advantage, self.value = advantage, value
+        self.advantage, self.value, self.branch_sizes = advantage, value, branch_sizes
 
     def forward(self, features: th.Tensor) -> th.Tensor:
         return self._joined(self.value(features), self.advantage(features))
@@ -32,35 +43,71 @@ class DuelingHead(nn.Module):
     def _joined(self, values: th.Tensor, advantages: th.Tensor) -> th.Tensor:
         if values.shape[1] > 1:  # one for each of the head's numbers
             values, advantages = values.unsqueeze(1), advantages.unflatten(1, (-1, values.shape[1]))
-        return values + advantages - advantages.mean(dim=1, keepdim=True)
+        branches = branches_with(self.branch_sizes or (advantages.shape[1],))
+        return values + advantages - branches.spread(branches.reduce(th.mean, advantages))
+
+
+@public
+class FractionEmbedding(nn.Module):
+    """Gives each row's features once for each fraction, times an embedding of it. ``layers`` come before that."""
+
+    def __init__(self, layers: nn.Module, width: int) -> None:
+        super().__init__()
+        self.layers, self.linear = layers, nn.Linear(_N_COSINES, width)
+
+    def forward(self, features: th.Tensor, fractions: th.Tensor) -> th.Tensor:
+        """``(B, size, width)``, from ``(B, size)`` fractions or ``(size,)`` for all rows."""
+        cosines = (fractions.unsqueeze(-1) * (th.pi * th.arange(_N_COSINES, device=fractions.device))).cos_()
+        return self.layers(features).unsqueeze(1) * self.linear(cosines).relu_()
 
 
 class HeadedQNetwork(QNetwork):
-    """Called, it gives expected values, as any ``QNetwork`` does. ``parts`` has its own keywords."""
+    """Called, it gives expected values, as any ``QNetwork`` does. ``parts`` has its own keywords.
 
-    # Dueling networks that a release pickled have neither of these two.
-    parts: dict[str, Any] = _DUELING_ONLY
+    Its ``action_space`` is ``Discrete``, with a value for each choice of each of the policy's decisions.
+    """
+
+    # Networks that a release pickled lack some of these.
+    parts: dict[str, Any] = _DEFAULT_PARTS
     noisy_layers: Sequence[NoisyLinear] = ()
-    support: th.Tensor
+    is_recurrent = is_implicit = False
+    support: th.Tensor  # the atoms, or the fixed fractions
+    _recall: Callable[[PyTorchObs], th.Tensor] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        parts = self.parts = {name: kwargs.pop(name, default) for name, default in _DUELING_ONLY.items()}
+        parts = self.parts = {name: kwargs.pop(name, default) for name, default in _DEFAULT_PARTS.items()}
         super().__init__(*args, **kwargs)
-        self.n_atoms = parts["n_atoms"]
-        self.register_buffer("support", th.linspace(parts["v_min"], parts["v_max"], parts["n_atoms"]), persistent=False)
-        if (size := self.make_head().size) > 1:
-            self.q_net = self._layers_for(int(self.action_space.n) * size)
+        self.n_atoms = size = parts["n_atoms"]
+        self.is_recurrent, self.is_implicit = parts["lstm_hidden_size"] > 0, parts["distribution"] == "implicit"
+        atoms, fractions = th.linspace(parts["v_min"], parts["v_max"], size), (th.arange(size) + 0.5) / size
+        self.register_buffer(
+            "support", atoms if parts["distribution"] == "categorical" else fractions, persistent=False
+        )
+
+        width, hidden, size = self.features_dim, self.net_arch, self.make_head().size
+        if self.is_recurrent:
+            self.lstm, width = nn.LSTM(width, parts["lstm_hidden_size"]), parts["lstm_hidden_size"]
+        if self.is_implicit:  # the fractions enter before the last hidden layer, but never meet raw observations
+            is_raw = not (self.is_recurrent or list(self.features_extractor.parameters()))
+            earlier = hidden[: max(len(hidden) - 1, is_raw)]
+            self.embedding = FractionEmbedding(self._layers(width, 0, earlier), [width, *earlier][-1])
+            width, hidden, size = [width, *earlier][-1], hidden[len(earlier) :], 1
+        if size > 1 or self.is_recurrent or self.is_implicit:
+            self.q_net = self._layers(width, int(self.action_space.n) * size, hidden)
         if parts["dueling"]:
-            self.q_net = DuelingHead(self.q_net, self._layers_for(size))  # type: ignore[assignment]
+            self.q_net = DuelingHead(self.q_net, self._layers(width, size, hidden), parts["branch_sizes"])  # type: ignore[assignment]
         if parts["noisy"]:  # SB3's CNN holds the hidden layer. A custom extractor may rely on its layers being plain.
             hosts = [*(module for module in self.modules() if type(module) is NatureCNN), self.q_net]
+            hosts += [self.embedding.layers] if self.is_implicit else []
             self.noisy_layers = [layer for host in hosts for layer in make_noisy(host, parts["noise_std"])]
 
-    def _layers_for(self, n_outputs: int) -> nn.Sequential:
-        return nn.Sequential(*create_mlp(self.features_dim, n_outputs, self.net_arch, self.activation_fn))
+    def _layers(self, n_inputs: int, n_outputs: int, hidden: list[int]) -> nn.Sequential:
+        return nn.Sequential(*create_mlp(n_inputs, n_outputs, hidden, self.activation_fn))
 
     def make_head(self) -> Head:
         parts = self.parts
+        if parts.get("distribution", "categorical") != "categorical":
+            return (ImplicitHead if self.is_implicit else QuantileHead)(parts["n_atoms"], self.support)
         if parts["n_atoms"] == 1:
             return SCALAR
         return CategoricalHead(parts["n_atoms"], self.support, parts["v_min"], parts["v_max"])
@@ -69,8 +116,28 @@ class HeadedQNetwork(QNetwork):
         head = self.make_head()
         return head.values(head.shaped(self.last_layer(obs)))
 
-    def last_layer(self, obs: PyTorchObs) -> th.Tensor:
-        return super().forward(obs)
+    def last_layer(self, obs: PyTorchObs, fractions: th.Tensor | None = None) -> th.Tensor:
+        if not self.is_recurrent:
+            features = self.encode(obs)
+        else:  # an observation whose past is not known begins an episode
+            features = self.lstm(self.encode(obs)[None])[0][0] if self._recall is None else self._recall(obs)
+        if not self.is_implicit:
+            return self.q_net(features)
+        per_fraction = self.embedding(features, self.support if fractions is None else fractions)
+        return self.q_net(per_fraction.flatten(0, 1)).unflatten(0, per_fraction.shape[:2]).transpose(1, 2)
+
+    def encode(self, obs: PyTorchObs) -> th.Tensor:
+        return self.extract_features(obs, self.features_extractor)
+
+    def recalling(self, recall: Callable[[PyTorchObs], th.Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, ``recall`` gives the LSTM's outputs for the observations that the network is called with."""
+        return temporarily(self, _recall=recall)
+
+    def step(self, obs: PyTorchObs, state: State | None) -> tuple[th.Tensor, State]:
+        """A recurrent network's expected values for one more step, and its state after that."""
+        outputs, next_state = self.lstm(self.encode(obs)[None], state)
+        with self.recalling(lambda _: outputs[0]):
+            return self(obs), next_state
 
     def is_plain(self) -> bool:
         """Whether the head reads its layers' outputs as they are."""
@@ -106,8 +173,8 @@ class RainbowQNetwork(HeadedQNetwork):
         found = [getattr(method, "__func__", None) for method in (self.distribution, self.log_distribution)]
         return self.n_atoms == 1 or found == [RainbowQNetwork.distribution, RainbowQNetwork.log_distribution]
 
-    def last_layer(self, obs: PyTorchObs) -> th.Tensor:
-        return super().last_layer(obs) if self.is_plain() else self.distribution(obs).log()
+    def last_layer(self, obs: PyTorchObs, fractions: th.Tensor | None = None) -> th.Tensor:
+        return super().last_layer(obs, fractions) if self.is_plain() else self.distribution(obs).log()
 
 
 def noisy_layers_of(network: nn.Module) -> Sequence[NoisyLinear]:

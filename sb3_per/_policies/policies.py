@@ -5,27 +5,63 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 
-from sb3_per._policies.network import DuelingQNetwork, HeadedQNetwork, RainbowQNetwork
+from sb3_per._policies.branches import branches_of
+from sb3_per._policies.network import DuelingQNetwork, HeadedQNetwork, RainbowQNetwork, noisy_layers_of
+from sb3_per._policies.noisy import fresh_noise
 from sb3_per._util.public import public
 
 RAINBOW_ADAM_EPSILON = 1.5e-4
-RAINBOW_OPTIONS = ("n_atoms", "v_min", "v_max", "noisy", "noise_std")  # which a model gives its policy
+RAINBOW_OPTIONS = ("n_atoms", "v_min", "v_max", "noisy", "noise_std", "distribution")
 
 
-class _DuelingOption(DQNPolicy):
+def rainbow_options(model: object) -> dict[str, Any]:
+    """Those that a model gives its policy. A policy's subclass need not know ``distribution`` unless it is used."""
+    options = {name: vars(model)[name] for name in RAINBOW_OPTIONS if name in vars(model)}
+    return {name: value for name, value in options.items() if value != "categorical"}
+
+
+class BranchingPolicy(DQNPolicy):
+    """It serves any discrete action space. Its networks see one choice for each of their outputs."""
+
+    def _build(self, lr_schedule: Any) -> None:
+        if not (branches := branches_of(self.action_space)).is_plain:
+            self.net_args["action_space"] = spaces.Discrete(branches.n_outputs)
+        super()._build(lr_schedule)
+
+    def _more_parts(self) -> dict[str, Any]:
+        """The network's keywords that are no options of the model."""
+        return {"branch_sizes": branches.sizes} if (branches := branches_of(self.action_space)).count > 1 else {}
+
+    def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        if branches_of(self.action_space).is_plain:
+            return super()._predict(obs, deterministic)
+        with fresh_noise(() if deterministic else noisy_layers_of(self.q_net)):
+            values = self.q_net(obs)
+        return th.as_tensor(self._best_actions(values), device=values.device)
+
+    def _best_actions(self, values: th.Tensor) -> np.ndarray:
+        branches = branches_of(self.action_space)
+        return branches.actions_of(branches.reduce(th.argmax, values).numpy(force=True), self.action_space.dtype)
+
+
+class _DuelingOption(BranchingPolicy):
     def __init__(self, *args: Any, dueling: bool = True, **kwargs: Any) -> None:
         self.dueling = dueling  # first, since the base constructor builds the networks
         super().__init__(*args, **kwargs)
 
     def make_q_net(self) -> QNetwork:
-        network = super().make_q_net()
-        if not self.dueling:
+        network, parts = super().make_q_net(), self._more_parts()
+        if not (self.dueling or "lstm_hidden_size" in parts):
             return network
         if type(network) is not QNetwork:
             raise TypeError(f"dueling=True cannot add its heads to a custom network, {type(network).__name__}")
-        return DuelingQNetwork(**network._get_constructor_parameters()).to(self.device)
+        return DuelingQNetwork(**network._get_constructor_parameters(), **parts, dueling=self.dueling).to(self.device)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), "dueling": self.dueling}
@@ -46,7 +82,7 @@ class DuelingMultiInputPolicy(_DuelingOption, MultiInputPolicy):
     """The same for DQN's ``MultiInputPolicy``."""
 
 
-class RainbowPolicy(DQNPolicy):
+class RainbowPolicy(BranchingPolicy):
     network_class: type[HeadedQNetwork] = RainbowQNetwork
 
     def __init__(
@@ -58,17 +94,18 @@ class RainbowPolicy(DQNPolicy):
         noisy: bool = True,
         noise_std: float = 0.5,
         dueling: bool = True,
+        distribution: str = "categorical",
         **kwargs: Any,
     ) -> None:
-        self.parts = {"n_atoms": n_atoms, "v_min": v_min, "v_max": v_max}
-        self.parts |= {"noisy": noisy, "noise_std": noise_std, "dueling": dueling}
+        self.parts: dict[str, Any] = {"n_atoms": n_atoms, "v_min": v_min, "v_max": v_max}
+        self.parts |= {"noisy": noisy, "noise_std": noise_std, "dueling": dueling, "distribution": distribution}
         if not {"optimizer_class", "optimizer_kwargs"} & kwargs.keys():
             kwargs["optimizer_kwargs"] = {"eps": RAINBOW_ADAM_EPSILON}
         super().__init__(*args, **kwargs)
 
     def make_q_net(self) -> QNetwork:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None)
-        return self.network_class(**arguments, **self.parts).to(self.device)
+        return self.network_class(**arguments, **self.parts, **self._more_parts()).to(self.device)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {**super()._get_constructor_parameters(), **self.parts}

@@ -19,10 +19,10 @@ def read_batch(starts: Transitions, options: Options, gamma: float, normalize: N
     """In the order of ``ReplaySamples``."""
     if options.n_steps == 1:
         ends, discounts = starts, None
-        rewards = starts.rewards() if normalize is None else _rewards(starts, normalize)
+        rewards = starts.rewards() if normalize is None else read_rewards(starts, normalize)
     else:
         ends, rewards, discounts = starts.windows(options.n_steps, gamma, normalize)
-    first_step = (_rewards(starts, normalize), starts.dones()) if options.one_step else None
+    first_step = (read_rewards(starts, normalize), starts.dones()) if options.one_step else None
     return read_windows(starts, ends, rewards, ends.dones(), discounts, first_step, options.extras, shifters)
 
 
@@ -39,10 +39,10 @@ def read_windows(
     """The batch around rewards and dones that are known. ``first_step`` has those of the 1-step view."""
     obs, next_obs = starts.observations(ends, shifters)
     weights, indices, streams = starts.identities()
-    extras, one_step = _extras(starts, ends, names) if names else {}, None
+    extras, one_step = read_extras(starts, ends, names) if names else {}, None
     if first_step is not None:
         following = starts.observations(starts, shifters)[1]
-        one_step = first_step[0], following, first_step[1], _extras(starts, starts, names)
+        one_step = first_step[0], following, first_step[1], read_extras(starts, starts, names)
     return obs, starts.column(0), next_obs, dones, rewards, discounts, weights, indices, streams, extras, one_step
 
 
@@ -52,16 +52,26 @@ def read_sequences(
     """In the order of ``SequenceSamples``."""
     steps, mask = ends.histories(length, pads_end)
     obs, next_obs = steps.observations(steps, shifters)
-    rows = obs, steps.column(0), next_obs, steps.dones(), _rewards(steps, normalize), _extras(steps, steps, extras)
+    rows = (
+        obs,
+        steps.column(0),
+        next_obs,
+        steps.dones(),
+        read_rewards(steps, normalize),
+        read_extras(steps, steps, extras),
+    )
     return *rows, mask, *ends.identities()
 
 
-def _rewards(steps: Transitions, normalize: Normalize) -> np.ndarray:
+def read_rewards(steps: Transitions, normalize: Normalize) -> np.ndarray:
     return steps.rewards() if normalize is None else normalize(steps.rewards()).astype(np.float32)
 
 
-def _extras(starts: Transitions, ends: Transitions, names: Collection[str]) -> dict[str, np.ndarray]:
+def read_extras(
+    starts: Transitions, ends: Transitions, names: Collection[str], without: str | None = None
+) -> dict[str, np.ndarray]:
     return {
         name: (ends if name.startswith("next_") else starts).column(number)
         for number, name in enumerate(names, start=1)
+        if name != without
     }

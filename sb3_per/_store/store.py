@@ -238,6 +238,10 @@ class Store:
         with self._drawing(batch_size, required, stream, uniform) as ends:
             return reading.read_sequences(ends, length, pads_end, self.extras, normalize, self.shifts.shifters)
 
+    def check_room(self, batch_size: Any, length: int) -> None:
+        """For a batch of sequences."""
+        self._batch_limit.checked_size(batch_size, length)
+
     def drawing(self, batch_size: Any, stream: Any, uniform: Any) -> contextlib.AbstractContextManager[Transitions]:
         """For a caller with a step of its own between drawing and reading. If that raises, nothing was drawn."""
         return self._drawing(self._batch_limit.checked_size(batch_size), 1, stream, uniform)

@@ -11,31 +11,19 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_per._policies.branches import Branches, branches_of
+from sb3_per._store.store import Store
 from sb3_per._training.handover import layers_of, stack_depth
 from sb3_per._util import checks
 
 KEY = "action_mask"
-EXTRA = "next_action_mask"
+NEXT, CURRENT = "next_action_mask", "current_action_mask"  # the buffer's extras
 _METHOD = "action_masks"
 _IN_OBSERVATION = f"the observation's {KEY!r}"
 
 
 def is_in(obs: Any) -> bool:
     return isinstance(obs, Mapping) and KEY in obs
-
-
-def _or_all(masks: np.ndarray) -> np.ndarray:
-    """A mask that allows nothing allows all."""
-    return masks | ~masks.any(axis=1, keepdims=True)
-
-
-def _check_allows_some(masks: np.ndarray) -> np.ndarray:
-    if not masks.any(axis=1).all():
-        raise ValueError(
-            f"the action mask of env {masks.any(axis=1).argmin()} allows nothing, though its episode goes on: "
-            "end the episode there, or allow an action that passes"
-        )
-    return masks
 
 
 def _scales_masks(normalizer: VecNormalize | None) -> bool:
@@ -45,12 +33,30 @@ def _scales_masks(normalizer: VecNormalize | None) -> bool:
 class MaskFormat(NamedTuple):
     """Reads masks as ``(count, n_actions)`` booleans. Those in observations may be stacked ``depth`` deep."""
 
-    n_actions: int
+    branches: Branches
     depth: int
 
     @classmethod
     def of(cls, model: Any) -> MaskFormat:
-        return cls(int(model.action_space.n), model._stack_depth)
+        return cls(model._branches, model._stack_depth)
+
+    @property
+    def n_actions(self) -> int:
+        return self.branches.n_outputs
+
+    def or_all(self, masks: np.ndarray) -> np.ndarray:
+        """A decision for which nothing is allowed is allowed all."""
+        return masks | np.repeat(self.branches.count_allowed(masks) == 0, self.branches.sizes, axis=1)
+
+    def check_allows_some(self, masks: np.ndarray) -> np.ndarray:
+        if not (counts := self.branches.count_allowed(masks)).all():
+            env, decision = np.argwhere(counts == 0)[0]
+            which = f" for decision {decision}" if self.branches.count > 1 else ""
+            raise ValueError(
+                f"the action mask of env {env} allows nothing{which}, though its episode goes on: "
+                "end the episode there, or allow an action that passes"
+            )
+        return masks
 
     def checked(self, masks: Any, count: int, name: str) -> np.ndarray:
         array = checks.numeric_array(name, masks)
@@ -77,7 +83,24 @@ class MaskFormat(NamedTuple):
 
     def of_stored_steps(self, next_obs: Any, count: int) -> np.ndarray:
         """For steps that come without masks: those of their observations, or else all actions."""
-        return _or_all(self.in_raw(next_obs, count)) if is_in(next_obs) else np.ones((count, self.n_actions), bool)
+        return self.or_all(self.in_raw(next_obs, count)) if is_in(next_obs) else np.ones((count, self.n_actions), bool)
+
+    def unknown(self, next_obs: Any, count: int) -> np.ndarray:
+        """What is stored for a step that comes without its own state's mask."""
+        return np.zeros((count, self.n_actions), bool)
+
+    def of_own_states(self, store: Store, indices: np.ndarray) -> np.ndarray:
+        """For each step the mask that is stored, else its observation's, else the one that the step before led to."""
+        columns, count = {name: number for number, name in enumerate(store.extras, start=1)}, len(indices)
+        with store.locating(indices) as steps:
+            masks = steps.column(columns[CURRENT]) != 0 if CURRENT in columns else self.unknown(None, count)
+            if not (is_known := masks.any(axis=1, keepdims=True)).all():
+                if KEY in (keys := store.layout.keys or ()):
+                    derived = self.in_raw({KEY: steps.observation(keys.index(KEY), False)}, count)
+                else:
+                    derived = steps.histories(2, False)[0].column(columns[NEXT])[:, 0] != 0
+                masks = np.where(is_known, masks, derived)
+        return self.or_all(masks)
 
     def _newest(self, masks: np.ndarray, count: int) -> np.ndarray:
         if self.depth > 1 and masks.size == count * self.depth * self.n_actions:
@@ -97,9 +120,9 @@ def for_prediction(model: Any, obs: Any, given: Any, tensors: Any) -> np.ndarray
     """The masks that were ``given``, or else those in ``obs``, of which the policy has made ``tensors``."""
     form, count = MaskFormat.of(model), len(next(iter(tensors.values())) if isinstance(tensors, dict) else tensors)
     if given is not None:
-        return _check_allows_some(form.checked(given, count, "action_masks"))
+        return form.check_allows_some(form.checked(given, count, "action_masks"))
     if _scales_masks(normalizer := model.get_vec_normalize_env()):
-        return _check_allows_some(form.in_normalized(obs, count, normalizer))
+        return form.check_allows_some(form.in_normalized(obs, count, normalizer))
     values = checks.numeric_array(KEY, obs[KEY])
     if (
         values.dtype.kind == "f"
@@ -107,7 +130,7 @@ def for_prediction(model: Any, obs: Any, given: Any, tensors: Any) -> np.ndarray
         and not _is_whole(values, model.observation_space)
     ):
         raise _unreadable("it seems normalised, and this model has no VecNormalize")
-    return _check_allows_some(form.in_raw(obs, count))
+    return form.check_allows_some(form.in_raw(obs, count))
 
 
 def _is_whole(values: np.ndarray, space: Any) -> bool:
@@ -133,7 +156,7 @@ class MaskReader:
     _step: int | None = None
 
     def __init__(self, env: VecEnv) -> None:
-        self.env, self._format = env, MaskFormat(int(cast(spaces.Discrete, env.action_space).n), stack_depth(env))
+        self.env, self._format = env, MaskFormat(branches_of(env.action_space), stack_depth(env))
         self._method, self._normalizer, self._base = _method_of(env), unwrap_vec_normalize(env), layers_of(env)[-1]
         self._is_observed = isinstance(env.observation_space, spaces.Dict) and KEY in env.observation_space.spaces
         # SuperSuit merges a reset's info into that of the step before, and shows an empty mask to a player who waits.
@@ -156,7 +179,8 @@ class MaskReader:
         return self.env is env and self._step == step
 
     def set_current(self, masks: np.ndarray, step: int) -> None:
-        self.current, self._step = _or_all(masks) if self._is_supersuit else _check_allows_some(masks), step
+        self.current = self._format.or_all(masks) if self._is_supersuit else self._format.check_allows_some(masks)
+        self._step = step
 
     def after_reset(self, obs: Any, step: int = 0) -> None:
         self.set_current(self._read(obs, self._base.reset_infos), step)
@@ -188,7 +212,7 @@ class MaskReader:
     def _last_of_episode(self, info: Mapping[str, Any]) -> np.ndarray:
         last = info.get("terminal_observation") if self._is_observed else None
         if last is not None and _scales_masks(self._normalizer):  # which has kept no raw copy of this one
-            return _or_all(self._format.in_normalized(last, 1, self._normalizer))
+            return self._format.or_all(self._format.in_normalized(last, 1, self._normalizer))
         if last is None and KEY in info and not self._is_supersuit:
-            return _or_all(self._format.checked(info[KEY], 1, f"info[{KEY!r}]"))
+            return self._format.or_all(self._format.checked(info[KEY], 1, f"info[{KEY!r}]"))
         return self._format.of_stored_steps(last, 1)

@@ -58,12 +58,19 @@ cdef class Shifter:
                 memcpy(target + (plane * height + row) * line, target + (plane * height + edge) * line, line)
 
     def apply(self, images, const int64_t[::1] groups not None):
-        """Shift images in place. Neighbours with the same number in `groups` move alike."""
+        """Shift images in place. Those with the same number in `groups` move alike."""
         cdef View view = exactly(images, UINT8, groups.shape[0] * self.nbytes)
-        cdef Py_ssize_t i
+        cdef Py_ssize_t i, n_drawn = 0
+        cdef Scratch room = scratch(2 * groups.shape[0] * sizeof(Py_ssize_t))
+        cdef Py_ssize_t* distances = <Py_ssize_t*>room.data
         if view.buffer.readonly:
             raise ValueError("cannot shift read-only images")
         for i in range(groups.shape[0]):
-            if i == 0 or groups[i] != groups[i - 1]:
+            if not 0 <= groups[i] < groups.shape[0]:
+                raise IndexError("groups are numbered from 0, and there are no more of them than images")
+            while n_drawn <= groups[i]:
                 self.draw()
+                distances[2 * n_drawn], distances[2 * n_drawn + 1] = self.down, self.right
+                n_drawn += 1
+            self.down, self.right = distances[2 * groups[i]], distances[2 * groups[i] + 1]
             self.move(view.data + i * self.nbytes, view.data + i * self.nbytes, self.planes)

@@ -20,6 +20,8 @@ from torch.nn import functional
 from sb3_per._policies.encoders import DataEfficientCNN
 from sb3_per._policies.network import DuelingHead, HeadedQNetwork, RainbowQNetwork
 from sb3_per._policies.noisy import NoisyLinear
+from sb3_per._policies.policies import BranchingPolicy
+from sb3_per._policies.recurrent import RecurrentPolicy
 
 # torch's private tables of hooks on all modules. A table that this torch lacks counts as not empty.
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -31,6 +33,7 @@ _STOCK_METHODS = {
     *(HeadedQNetwork.last_layer, RainbowQNetwork.last_layer),
     *(BaseModel.extract_features, BaseModel.set_training_mode, QNetwork._predict, HeadedQNetwork._predict),
     *(DQN.predict, DQNPolicy.predict, DQNPolicy.obs_to_tensor, DQNPolicy._predict, DQNPolicy.set_training_mode),
+    *(BranchingPolicy._predict, RecurrentPolicy.predict),
 }
 _FUNCTION_OF = operator.attrgetter("__func__")
 _TRAIN, _CALL = nn.Module.train, nn.Module.__call__
@@ -95,7 +98,8 @@ def _q_values(network: Any, obs: Any) -> th.Tensor:
 
 def last_layer(network: HeadedQNetwork, obs: Any) -> th.Tensor:
     """``network.last_layer(obs)``"""
-    return _q_values(network, obs) if are_stock(network.last_layer) and network.is_plain() else network.last_layer(obs)
+    is_as_in_sb3 = are_stock(network.last_layer) and not (network.is_recurrent or network.is_implicit)
+    return _q_values(network, obs) if is_as_in_sb3 and network.is_plain() else network.last_layer(obs)
 
 
 def _expected_values(network: HeadedQNetwork, obs: Any) -> th.Tensor:

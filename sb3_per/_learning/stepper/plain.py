@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -24,6 +24,8 @@ class Stepper:
 
     def outputs(self, network: nn.Module, obs: Any, head: Head) -> th.Tensor:
         """What ``head`` reads. Plain Q-values come from calling the network, which may be the user's own."""
+        if head.drawn_fractions is not None:
+            return cast(Any, network).last_layer(obs, head.drawn_fractions)
         return self.values(network, obs) if head is SCALAR else head.shaped(self._last_layer(network, obs))
 
     def _last_layer(self, network: Any, obs: Any) -> th.Tensor:
@@ -39,9 +41,9 @@ class Stepper:
         """``obs`` as a tensor, if nothing would notice that SB3's ``predict`` is passed over."""
         return None
 
-    def arranged(self, batch: Any, network: nn.Module) -> Any:
-        """The same batch, in the memory layout that suits the network."""
-        return batch
+    def arranged(self, obs: Any, network: nn.Module) -> Any:
+        """The same observations, in the memory layout that suits the network."""
+        return obs
 
     def prepare(self, optimizer: th.optim.Optimizer, device: th.device) -> None:
         """Choose the kernel of an optimiser that the user did not configure, whatever its state's file says."""

@@ -63,14 +63,10 @@ class FastStepper(Stepper):
             return th.from_numpy(np.array(obs))  # a network may write to its input
         return None
 
-    def arranged(self, batch: Any, network: nn.Module) -> Any:
+    def arranged(self, obs: Any, network: nn.Module) -> Any:
         """The CPU convolves channel-last images fastest. A custom extractor may rely on the usual layout."""
         extractor = modules.child(network, "features_extractor")
-        if type(extractor) not in (NatureCNN, DataEfficientCNN) or not batch.observations.is_cpu:
-            return batch
-        return batch._replace(
-            observations=_channels_last(batch.observations), next_observations=_channels_last(batch.next_observations)
-        )
+        return _channels_last(obs) if type(extractor) in (NatureCNN, DataEfficientCNN) and obs.is_cpu else obs
 
     def _fuses_adam(self, device: th.device) -> bool:
         return device.type == "cuda" or (device.type == "cpu" and th.__version__ >= "2.4")

@@ -18,6 +18,7 @@ from sb3_per._training.resuming.callbacks import depth_first
 DRAWN = ("actions", "buffer_actions", "train_freq", "learning_starts")  # a rollout keeps the last two from its start
 PLAYED = (*DRAWN, "new_obs", "rewards", "dones", "infos")
 _OF_THE_MODEL = ("_last_obs", "_last_original_obs", "action_noise", "lr_schedule", "exploration_schedule")
+_OF_AN_LSTM = ("_state", "_next_state")
 _OF_RETURNS = ("gamma", "n_steps")
 _OF_GSDE = ("exploration_mat", "exploration_matrices")
 
@@ -39,7 +40,7 @@ class Acting(NamedTuple):
         noise = vars(model.actor.action_dist) if model.use_sde else {}
         return {
             "env": envs.state_of(model.env),
-            "model": {name: getattr(model, name) for name in _OF_THE_MODEL if hasattr(model, name)},
+            "model": {name: getattr(model, name) for name in _OF_THE_MODEL + _OF_AN_LSTM if hasattr(model, name)},
             "gsde": {name: noise[name].numpy(force=True) for name in _OF_GSDE if name in noise},
             "masks": masks.current if isinstance(masks, MaskReader) else None,
         }

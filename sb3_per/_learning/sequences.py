@@ -1,0 +1,167 @@
+"""The memory of a recurrent learner: R2D2's sequences (Kapturowski et al. 2019), unrolled into ordinary rows.
+
+Both networks run over the sequences once. While a gradient step lasts, a network that is called with the batch's
+observations or next observations answers from that run, so the target rules and the hooks need not know of time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from sb3_per._buffers.batches import OneStep, ReplaySamples, as_observations, reward_normalizer
+from sb3_per._buffers.buffer import store_of, tensor_maker
+from sb3_per._datasets.blocks import for_each_key
+from sb3_per._learning.augmentation import on_each_image, shifted, with_random_intensity
+from sb3_per._learning.memory import TransitionMemory
+from sb3_per._policies.network import HeadedQNetwork
+from sb3_per._store import reading
+from sb3_per._store.spans import Spans, read_spans
+from sb3_per._training.hidden_states import STATE
+
+
+class _Layout(NamedTuple):
+    """How the states of a batch are arranged in time. Padding comes last, where it changes nothing before it."""
+
+    first_state: th.Tensor  # (2, 1, B, hidden): h and c as they were stored
+    n_unrolled: int  # the states after so many are those of the burn-in
+    grid: th.Tensor  # (T, B): which state comes when
+    burn_in_grid: th.Tensor  # the same for those spans that have a burn-in
+    burn_in_spans: th.Tensor
+    burn_in_lengths: th.Tensor  # on the CPU, where torch wants them
+
+
+@dataclasses.dataclass
+class SequenceMemory(TransitionMemory):
+    network: HeadedQNetwork
+    length: int
+    burn_in: int
+    copies_next_observations: bool  # only an override of a hook can look at them
+
+    def sample(self, batch_size: int) -> ReplaySamples:
+        store, tensor = store_of(self.buffer), tensor_maker(self.buffer)
+        normalize, options = reward_normalizer(self.normalizer), store.options
+        store.check_room(batch_size, self.length + self.burn_in + options.n_steps)
+        with store.drawing(batch_size, None, False) as drawn:
+            spans = read_spans(store, drawn, self.length, self.burn_in)
+            rows, count = spans.learned, len(spans.learned)
+            self._drawn, self._rows = drawn.identities()[1], (spans.owners[:count], spans.times[:count])
+            self._states = self._prepared(as_observations(spans.observations, self.normalizer, tensor), spans)
+            self._layout = _layout_of(spans, spans.firsts.column(1 + list(store.extras).index(STATE)), tensor)
+            self._places: dict[int, tuple[Any, th.Tensor]] = {}  # by the id of what a network may be called with
+
+            def later(steps: int) -> Any:
+                return self._observations_at(np.minimum(spans.times[:count] + steps, spans.lengths[self._rows[0]]))
+
+            def extras(ends: Any) -> dict[str, th.Tensor]:
+                return for_each_key(tensor, reading.read_extras(rows, ends, store.extras, without=STATE))
+
+            ends, rewards, discounts = rows.windows(options.n_steps, store.gamma(), normalize)
+            weights, indices, streams = rows.identities()
+            one_step = None
+            if options.one_step:
+                first_rewards = tensor(reading.read_rewards(rows, normalize))
+                one_step = OneStep(first_rewards, later(1), tensor(rows.dones()), extras(rows))
+            batch = ReplaySamples(
+                self._observations_at(spans.times[:count], for_each_key(lambda states: states[:count], self._states)),
+                tensor(rows.column(0)),
+                later(options.n_steps),
+                tensor(ends.dones()),
+                tensor(rewards),
+                None if options.n_steps == 1 else tensor(discounts),
+                tensor(weights),
+                indices,
+                streams,
+                extras(ends),
+                one_step,
+            )
+            return self.for_hooks(batch)
+
+    def _prepared(self, states: Any, spans: Spans) -> Any:
+        """All states of a span are augmented alike."""
+        if not self.image_layouts:
+            return self.stepper.arranged(states, self.network)
+        groups = len(spans.lengths), tensor_maker(self.buffer)(spans.owners)
+        states = on_each_image(states, self.image_layouts, functools.partial(shifted, groups=groups))
+        states = self.stepper.arranged(states, self.network)
+        return on_each_image(states, self.image_layouts, functools.partial(with_random_intensity, groups=groups))
+
+    def _observations_at(self, times: np.ndarray, obs: Any = None) -> Any:
+        """The rows' observations at these times of their spans, or a token for them where nobody can tell."""
+        places = tensor_maker(self.buffer)(times * len(self._drawn) + self._rows[0])
+        if obs is None and self.copies_next_observations:
+            chosen = self._layout.grid.flatten()[places]
+            obs = for_each_key(lambda states: states[chosen], self._states)
+        obs = places if obs is None else obs
+        self._places[id(obs)] = obs, places
+        return obs
+
+    @contextlib.contextmanager
+    def unrolled(self, target_network: Any) -> Iterator[None]:
+        online = _unroll(self.network, self._states, self._layout)
+        with th.no_grad():
+            target = _unroll(target_network, self._states, self._layout)
+        with self.network.recalling(self._recall(online)), target_network.recalling(self._recall(target)):
+            yield
+
+    def _recall(self, outputs: th.Tensor) -> Any:
+        def outputs_for(obs: Any) -> th.Tensor:
+            if id(obs) not in self._places:
+                raise ValueError(
+                    "in a gradient step, a network with an LSTM takes only batch.observations and "
+                    "batch.next_observations themselves, since it knows the past of no others. Call it with those, "
+                    "and then select or change the values that it gives"
+                )
+            return outputs.index_select(0, self._places[id(obs)][1])
+
+        return outputs_for
+
+    def _update_priorities(self, batch: ReplaySamples, errors: np.ndarray) -> None:
+        if len(errors) != len(batch.rewards):
+            raise ValueError(f"compute_priority must return one error for each of {len(batch.rewards)} rows")
+        by_span, is_row = (np.zeros((len(self._drawn), self.length), dtype) for dtype in (np.float64, bool))
+        by_span[self._rows], is_row[self._rows] = errors, True
+        self.buffer.update_priorities(self._drawn, by_span, mask=is_row)
+
+
+def _layout_of(spans: Spans, first_state: np.ndarray, tensor: Any) -> _Layout:
+    count, n_unrolled = len(spans.lengths), int((spans.times >= 0).sum())
+    grid = np.zeros((spans.lengths.max() + 1, count), np.int64)
+    grid[spans.times[:n_unrolled], spans.owners[:n_unrolled]] = np.arange(n_unrolled)
+    owners, times = spans.owners[n_unrolled:], spans.times[n_unrolled:]
+    lengths = np.bincount(owners, minlength=count)
+    earlier = np.zeros((lengths.max(), count), np.int64)
+    earlier[times + lengths[owners], owners] = np.arange(len(owners))
+    longest_first = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    return _Layout(
+        tensor(np.ascontiguousarray(first_state.swapaxes(0, 1)[:, None], np.float32)),
+        n_unrolled,
+        tensor(grid),
+        tensor(np.ascontiguousarray(earlier[:, longest_first])),
+        tensor(longest_first),
+        th.from_numpy(lengths[longest_first]),
+    )
+
+
+def _unroll(network: HeadedQNetwork, states: Any, layout: _Layout) -> th.Tensor:
+    """``(T * B, hidden)``: the LSTM's outputs after the burn-in. The extractor sees each state once, and no padding."""
+    state = layout.first_state
+    if len(layout.burn_in_lengths):
+        with th.no_grad():
+            features = network.encode(for_each_key(lambda part: part[layout.n_unrolled :], states))
+            packed = pack_padded_sequence(_in_time(features, layout.burn_in_grid), layout.burn_in_lengths)
+            _, refreshed = network.lstm(packed, state.index_select(2, layout.burn_in_spans).unbind())
+            state = state.index_copy(2, layout.burn_in_spans, th.stack(refreshed))
+    features = network.encode(for_each_key(lambda part: part[: layout.n_unrolled], states))
+    return network.lstm(_in_time(features, layout.grid), state.unbind())[0].flatten(0, 1)
+
+
+def _in_time(features: th.Tensor, grid: th.Tensor) -> th.Tensor:
+    return features.index_select(0, grid.flatten()).unflatten(0, grid.shape)
