@@ -129,6 +129,7 @@ class Steps:
 @final
 class Writer:
     logs: list[FrameLog]
+    open_step: int
 
 @final
 class Stream:

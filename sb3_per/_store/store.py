@@ -203,6 +203,13 @@ class Store:
             if needs_review:
                 self._review()
 
+    def open_step(self, stream: int, source: int) -> int | None:
+        """The index of a source's last step, which may have been evicted, unless that ended its episode."""
+        with self.lock:
+            held = self._core.streams[stream]
+            counter = held.writer(source).open_step
+            return None if counter < 0 else held.first_index - held.ring.oldest + counter
+
     def edit(self, indices: Any, rewards: Any = None, actions: Any = None, extras: Any = None) -> None:
         with self.locating(indices) as transitions:
             count, columns = len(transitions), {}

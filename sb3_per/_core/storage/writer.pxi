@@ -19,7 +19,7 @@ cdef class Writer:
     cdef uint16_t number
     cdef Ring ring
     cdef readonly list logs  # one per observation key
-    cdef int64_t open_step  # counter of its newest step if that did not end the episode, else -1
+    cdef readonly int64_t open_step  # counter of its newest step if that did not end the episode, else -1
     cdef int64_t newest_slot  # while a checkpoint is being read
 
     cdef inline void end_episode(self) noexcept:
