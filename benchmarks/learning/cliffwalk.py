@@ -26,7 +26,7 @@ def updates_needed(n: int, prioritization: str, seed: int) -> int:
     buffer = SumTreeReplayBuffer(
         len(rows), spaces.Discrete(n), spaces.Discrete(2), "cpu", prioritization=prioritization, beta=0, seed=seed
     )
-    buffer.add_rollout(*rows.T, np.zeros(len(rows), bool))
+    buffer.add_rollout(*rows.T, np.ones(len(rows), bool))  # shuffled, so each row is an episode
     true_q = np.zeros((n, 2))
     true_q[np.arange(n), np.arange(n) % 2] = gamma ** np.arange(n)[::-1]
     q, updates = rng.normal(0, 0.1, (n, 2)), 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sb3_per._core import Ending, Layout, Steps
+from sb3_per._store.store import Store
 
 _BLOCK_BYTES = 2**21  # stays in the processor's cache between being gathered and being stored
 
@@ -24,9 +25,16 @@ class Block(NamedTuple):
     infos: Sequence[Any] = ()  # one for each step, or none
     follows_a_gap: bool = False
 
-    def steps(self, layout: Layout) -> Steps:
+    def steps(self, target: Store, errors: Any = None) -> Steps:
         """Raises if the data does not fit."""
-        return Steps(layout, len(self.endings), *self[:5], None, self.extras)
+        if not target.blueprint.handle_timeout_termination:
+            self.endings[self.endings == Ending.TIMED_OUT] = Ending.TERMINATED
+        return Steps(target.layout, len(self.endings), *self[:5], errors, self.extras)
+
+    def open_end(self) -> list[np.ndarray] | None:
+        """Each key's last next_obs, unless that ends an episode."""
+        arrays = self.next_obs.values() if isinstance(self.next_obs, dict) else [self.next_obs]
+        return [np.array(array[-1]) for array in arrays] if self.endings[-1] == Ending.GOES_ON else None
 
 
 class Load(NamedTuple):

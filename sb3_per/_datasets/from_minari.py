@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecTransposeImage
 
 from sb3_per._core import Ending
 from sb3_per._datasets.blocks import Block, Load, for_each_key
 from sb3_per._datasets.buffers import check_same_spaces
-from sb3_per._store.inputs import can_be_scaled, keys_of_extra, stored_actions
+from sb3_per._datasets.frames import form_of, frames_by_key
+from sb3_per._datasets.logs import Log, endings_of
+from sb3_per._store.inputs import can_be_scaled, keys_of_extra
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
 from sb3_per._util.progress import progress_bar
@@ -31,7 +33,7 @@ def is_minari_dataset(source: object) -> bool:
 
 def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
     number = target.router.for_bulk(stream)
-    transposed = transposed_keys(dataset.observation_space, dataset.action_space, target)
+    transposed_keys(_as_stacked(dataset.observation_space, target), dataset.action_space, target)
 
     if getattr(dataset.storage, "jpeg_encoding", True) and has_images(dataset.observation_space, dataset.action_space):
         warn(
@@ -39,26 +41,48 @@ def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
             "Record with DataCollector(env, jpeg_encoding=False) to keep them exact."
         )
 
-    def blocks() -> Iterator[Block]:
-        for episode in dataset.iterate_episodes():
-            if len(episode.rewards):
-                try:
-                    block = _block(episode, dataset.action_space, transposed, target)
-                    block.steps(target.layout)
-                except (ValueError, TypeError) as error:
-                    raise (ValueError if isinstance(error, ValueError) else TypeError)(
-                        f"episode {episode.id} of the source cannot be loaded: {error}. "
-                        "dataset.filter_episodes() can leave it out"
-                    ) from None
-                yield block
-
     # A dataset may not fit in memory, so it is read twice: a bad episode then changes nothing.
-    count = 0
+    count, doubts = 0, dict[str, str]()
     with progress_bar("Checking dataset", dataset.total_steps, " steps") as bar:
-        for block in blocks():
-            count += len(block.endings)
-            bar.update(len(block.endings))
+        for episode in _episodes(dataset):
+            try:
+                found = _log(episode, dataset.action_space, target).check()
+            except (ValueError, TypeError) as error:
+                raise (ValueError if isinstance(error, ValueError) else TypeError)(
+                    f"episode {episode.id} of the source cannot be loaded: {error}. "
+                    "dataset.filter_episodes() can leave it out"
+                ) from None
+            doubts = {kind: f"Episode {episode.id}: {doubt}" for kind, doubt in found.items()} | doubts
+            count += len(episode.rewards)
+            bar.update(len(episode.rewards))
+    for doubt in doubts.values():
+        warn(doubt)
+
+    def blocks() -> Iterator[Block]:
+        for episode in _episodes(dataset):
+            steps = range(0 if target.infos is None else len(episode.rewards))
+            infos = [_info_at(episode.infos or {}, step, len(steps)) for step in steps]
+            yield from _log(episode, dataset.action_space, target).blocks(infos)
+
     return [Load(number, count, blocks())]
+
+
+def _episodes(dataset: Any) -> Iterator[Any]:
+    return (episode for episode in dataset.iterate_episodes() if len(episode.rewards))
+
+
+def _as_stacked(observation_space: spaces.Space, store: Store) -> spaces.Space:
+    """The space of the observations once those that are single frames have been stacked."""
+    parts = subspaces(observation_space)
+    for (key, needed), depth in zip(subspaces(store.blueprint.observation_space).items(), store.depths, strict=True):
+        part = parts.get(key)
+        form = None if part is None or part.shape is None else form_of(part.shape, needed.shape, depth)
+        if form is not None and form.depth > 1:
+            stack = batch_space(parts[key], depth)
+            if isinstance(stack, spaces.Box):
+                stack = spaces.Box(stack.low.min(), stack.high.max(), needed.shape, stack.low.dtype.type)
+            parts[key] = stack
+    return parts[None] if None in parts else spaces.Dict(parts)
 
 
 def transposed_keys(observation_space: spaces.Space, action_space: spaces.Space, store: Store) -> list[Any]:
@@ -87,45 +111,25 @@ def _needs_transposing(offered: spaces.Space, needed: spaces.Space) -> bool:
     return is_image_space(offered) and needed.shape != shape and needed.shape == (shape[2], shape[0], shape[1])
 
 
-def _block(episode: Any, action_space: spaces.Space, transposed: list[Any], target: Store) -> Block:
-    layout, count, obs = target.layout, len(episode.rewards), episode.observations
+def _log(episode: Any, action_space: spaces.Space, target: Store) -> Log:
+    count, obs = len(episode.rewards), episode.observations
     for array in obs.values() if isinstance(obs, dict) else [obs]:
         if len(array) != count + 1:
             raise ValueError(
                 f"its {count} steps need {count + 1} observations, the last included, but it has {len(array)}"
             )
-    if transposed == [None]:
-        obs = VecTransposeImage.transpose_image(np.asarray(obs))
-    elif transposed:
-        obs = {**obs, **{key: VecTransposeImage.transpose_image(np.asarray(obs[key])) for key in transposed}}
-    rewards = layout.reward.conform(episode.rewards, count, "rewards")
-    if not np.isfinite(rewards).all():
-        raise ValueError("it has rewards that are not finite")
-    endings = np.array(layout.endings(count, episode.terminations, episode.truncations, None, True), np.uint8)
+    endings = endings_of(target, count, terminations=episode.terminations, truncations=episode.truncations)
     endings[-1] = endings[-1] or Ending.CUT
-
-    next_obs = for_each_key(lambda array: array[1:], obs)
-    extras, recorded = [], dict(leaves(episode.infos or {}))
+    extras, recorded = {}, dict(leaves(episode.infos or {}))
     for name, field in target.extras.items():
-        key = next((key for key in keys_of_extra(name) if key in recorded), None)
-        if key is None and field.default is not None:
-            extras.append(field.default(next_obs, count))
-            continue
-        if key is None:
+        if (key := next((key for key in keys_of_extra(name) if key in recorded), None)) is not None:
+            extras[name] = recorded[key][-count:]  # the first info, if there is one too many, came from reset()
+        elif field.default is None:
             raise ValueError(f"the extra {name!r} is missing from its infos")
-        # The first info, if there is one more than there are steps, came from reset().
-        extras.append(field.conform(recorded[key][-count:], count, f"infos[{key!r}]"))
+    before = frames_by_key(target, "obs", for_each_key(lambda array: array[:-1], obs), count)
+    after = frames_by_key(target, "next_obs", for_each_key(lambda array: array[1:], obs), count)
     scale = can_be_scaled(target.blueprint.action_space)
-    actions = stored_actions(action_space, layout.columns[0], episode.actions, count, scale)
-    return Block(
-        for_each_key(lambda array: array[:-1], obs),
-        next_obs,
-        actions,
-        rewards,
-        endings,
-        extras,
-        () if target.infos is None else [_info_at(episode.infos or {}, step, count) for step in range(count)],
-    )
+    return Log(target, before, after, episode.actions, episode.rewards, endings, extras, scale, action_space)
 
 
 def leaves(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

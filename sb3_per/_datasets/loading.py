@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_per._core import Ending, Source
+from sb3_per._core import Source
 from sb3_per._datasets.blocks import Load
 from sb3_per._datasets.buffers import own_loads, stock_loads
 from sb3_per._datasets.from_minari import is_minari_dataset, minari_loads
+from sb3_per._datasets.mappings import mapping_loads
 from sb3_per._store.store import Store
 from sb3_per._util.progress import progress_bar
 
@@ -22,7 +24,12 @@ def _loads(source: Any, target: Store, stream: str | None) -> list[Load]:
         return stock_loads(source, target, stream)
     if is_minari_dataset(source):
         return minari_loads(source, target, stream)
-    raise TypeError(f"source must be an SB3 ReplayBuffer or a MinariDataset, got {type(source).__name__}")
+    if isinstance(source, Mapping):
+        return mapping_loads(source, target, stream)
+    raise TypeError(
+        "source must be an SB3 ReplayBuffer, a MinariDataset, or a mapping of arrays such as a dict or an opened .npz, "
+        f"got {type(source).__name__}"
+    )
 
 
 def load_from(source: Any, target: Store, stream: str | None) -> None:
@@ -38,9 +45,7 @@ def load_from(source: Any, target: Store, stream: str | None) -> None:
                 for block in load.blocks:
                     if block.follows_a_gap:
                         target.end_episodes(Source.BULK_LOADS)
-                    if not target.blueprint.handle_timeout_termination:
-                        block.endings[block.endings == Ending.TIMED_OUT] = Ending.TERMINATED
-                    target.add_consecutive(block.steps(target.layout), load.stream, Source.BULK_LOADS, block.infos)
+                    target.add_consecutive(block.steps(target), load.stream, Source.BULK_LOADS, block.infos)
                     bar.update(len(block.endings))
     finally:
         target.end_episodes(Source.BULK_LOADS)

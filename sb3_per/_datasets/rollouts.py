@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from sb3_per._core import Steps
+import numpy as np
+
+from sb3_per._datasets.frames import frames_by_key
+from sb3_per._datasets.logs import Log, count_of, endings_of
 from sb3_per._store import inputs, routing
-from sb3_per._store.layout import flags
 from sb3_per._store.store import Store
-from sb3_per._util import checks
+from sb3_per._util.warn import warn
+
+# For each stream and source, the index and the next_obs of the last step that was stacked here. The store's own copy
+# comes first, since it is saved. This one serves when other steps have evicted that in the middle of an episode.
+_OPEN_ENDS: WeakKeyDictionary[Store, dict[tuple[int, int], tuple[int | None, Any]]] = WeakKeyDictionary()
 
 
 def load_rollout(
@@ -17,17 +24,29 @@ def load_rollout(
 ) -> None:
     """``arrays`` are those that the buffer's method takes by position."""
     obs, next_obs, actions, rewards, terminated, truncated = arrays
-    layout, blueprint = target.layout, target.blueprint
-    number, source = target.router.for_bulk(stream), routing.source_of(actor)
-    rewards = checks.numeric_array("rewards", rewards)
-    if rewards.ndim == 0:
-        raise ValueError("rewards must have one entry per step, got a single number")
-    count = len(rewards)
-    rewards = layout.reward.conform(rewards, count, "rewards")
-    terminated, truncated = flags(terminated, count, "terminated"), flags(truncated, count, "truncated")
-    endings = layout.endings(count, terminated, truncated, None, blueprint.handle_timeout_termination)
-    actions = inputs.stored_actions(blueprint.action_space, layout.columns[0], actions, count, scale_actions)
-    columns = inputs.read_extras(target.extras, count, next_obs, extras)
-    steps = Steps(layout, count, obs, next_obs, actions, rewards, endings, errors, columns)
-    target.expect_load(number, count)
-    target.add_consecutive(steps, number, source)
+    number, source, count = target.router.for_bulk(stream), routing.source_of(actor), count_of(rewards)
+    endings = endings_of(target, count, terminated=terminated, truncated=truncated)
+    obs, next_obs = frames_by_key(target, "obs", obs, count), frames_by_key(target, "next_obs", next_obs, count)
+    extras = inputs.declared_extras(target.extras, extras)
+    log = Log(target, obs, next_obs, actions, rewards, endings, extras, scale_actions)
+    for doubt in log.check().values():
+        warn(doubt)
+    with target.lock:
+        # One block, since the core stores all of a call's steps or none.
+        block = log.block(slice(None), _open_end(target, number, source) if log.needs_stacking else None)
+        steps = block.steps(target, errors)
+        target.expect_load(number, count)
+        target.add_consecutive(steps, number, source)
+        if log.needs_stacking and count:
+            _OPEN_ENDS.setdefault(target, {})[number, source] = target.open_step(number, source), block.open_end()
+
+
+def _open_end(target: Store, stream: int, source: int) -> list[np.ndarray] | None:
+    """Each key's next_obs of the source's last step, unless that ended an episode."""
+    if (index := target.open_step(stream, source)) is None:
+        return None
+    if index < target.fills()[stream].first_index:
+        kept_index, kept = _OPEN_ENDS.get(target, {}).get((stream, source), (None, None))
+        return kept if kept_index == index else None
+    with target.locating([index]) as step:
+        return [step.observation(key, True)[0] for key in range(len(target.depths))]

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_per._core import Field, Layout, info_values
-from sb3_per._store.layout import flags, range_of
+from sb3_per._store.layout import RowError, flags, range_of
 from sb3_per._util import checks
 
 INFO_KEYS = ("TimeLimit.truncated", "replay_stream", "final_obs")
@@ -146,7 +146,8 @@ def checked_actions(action_space: spaces.Space, field: Field, actions: Any, rows
         low, high = map(np.ravel, range_of(action_space))
         is_valid &= (low <= stored) & (stored <= high)
     if not is_valid.all():
-        raise ValueError(f"actions must be finite values of the space {action_space}, got {given[~is_valid][0]}")
+        found = given[~is_valid][0]
+        raise RowError.at(~is_valid, f"actions must be finite values of the space {action_space}, got {found}")
     return stored
 
 

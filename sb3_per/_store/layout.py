@@ -18,8 +18,24 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 _SMALLEST_PICTURE = 32
 
 
-class LossyCastError(ValueError):
+class RowError(ValueError):
+    """A bad value. The message leaves out its ``row``, since only the caller knows what that stands for."""
+
+    row = 0
+
+    @classmethod
+    def at(cls, is_bad: np.ndarray, message: str) -> RowError:
+        error = cls(message)
+        error.row = first_row(is_bad)
+        return error
+
+
+class LossyCastError(RowError):
     """A field's dtype cannot hold a value that it was given."""
+
+
+def first_row(is_marked: np.ndarray) -> int:
+    return int(np.unravel_index(is_marked.argmax(), is_marked.shape or (1,))[0])
 
 
 def build_layout(observation_space: Any, action_space: Any, extras: Mapping[str, Any]) -> Layout:
@@ -77,25 +93,31 @@ def _field(shape: tuple[int, ...], dtype: DTypeLike, conform: Callable[..., np.n
 def _conform(
     shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str, hint: str = "", truncates: bool = False
 ) -> np.ndarray:
-    """Unlike NumPy's assignment this never broadcasts, which would hide a wrong shape, and makes up no integer.
-
-    :param truncates: whether a fraction may be cut off, which SB3's algorithms rely on for a Box of integers
-    """
+    """Unlike NumPy's assignment this never broadcasts, which would hide a wrong shape."""
     array = checks.numeric_array(name, value)
     accepted = [(rows, *shape), *([(rows,), (rows, 1)] if math.prod(shape) == 1 else [])]
     if array.shape not in accepted and not (rows == 1 and (1, *array.shape) in accepted):
         raise ValueError(f"{name} must have shape {(rows, *shape)}, got {array.shape}{hint}")
-    if array.dtype != dtype:
-        with np.errstate(over="ignore", invalid="ignore"):
-            given, array = array, array.astype(dtype)
-        if dtype.kind in ("iu" if truncates else "iub") and not np.can_cast(given.dtype, dtype):
-            is_lost = array != (np.trunc(given) if truncates and given.dtype.kind == "f" else given)
-            if np.count_nonzero(is_lost):
-                raise LossyCastError(
-                    f"{name} has the value {given[is_lost][0]}, which its space's {dtype} cannot hold: "
-                    "correct the value, or declare a space that holds it"
-                )
-    return array.reshape(rows, *shape)
+    array = array.reshape(rows, *shape)
+    return array if array.dtype == dtype else cast(array, dtype, name, truncates)
+
+
+def cast(given: np.ndarray, dtype: np.dtype, name: str, truncates: bool) -> np.ndarray:
+    """Unlike NumPy's cast this makes up no integer.
+
+    :param truncates: whether a fraction may be cut off, which SB3's algorithms rely on for a Box of integers
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = given.astype(dtype, copy=False)
+    if dtype.kind in ("iu" if truncates else "iub") and not np.can_cast(given.dtype, dtype):
+        is_lost = array != (np.trunc(given) if truncates and given.dtype.kind == "f" else given)
+        if np.count_nonzero(is_lost):
+            raise LossyCastError.at(
+                is_lost,
+                f"{name} has the value {given[is_lost][0]}, which its space's {dtype} cannot hold: "
+                "correct the value, or declare a space that holds it",
+            )
+    return array
 
 
 def _or_one_for_all(conform: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
@@ -142,8 +164,8 @@ def _conform_action(
 
 def _conform_flag(shape: tuple[int, ...], dtype: np.dtype, value: Any, rows: int, name: str) -> np.ndarray:
     array = checks.numeric_array(name, value)
-    if array.dtype != dtype and not ((array == 0) | (array == 1)).all():
-        raise ValueError(f"{name} must hold only booleans, or 0 and 1")
+    if array.dtype != dtype and (is_other := (array != 0) & (array != 1)).any():
+        raise RowError.at(is_other, f"{name} must hold only booleans, or 0 and 1")
     return _conform(shape, dtype, array.astype(dtype, copy=False), rows, name)
 
 

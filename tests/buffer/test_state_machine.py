@@ -403,7 +403,7 @@ class BufferMachine(RuleBasedStateMachine):
 
 
 TestAgainstTwin = pytest.mark.filterwarnings(
-    "ignore:frame_stack=", "ignore:The stream .* holds", "ignore:This buffer has priorities"
+    "ignore:frame_stack=", "ignore:The stream .* holds", "ignore:This buffer has priorities", "ignore:Of the .* rows"
 )(BufferMachine.TestCase)
 TestAgainstTwin.settings = settings(
     max_examples=int(os.environ.get("SB3_PER_EXAMPLES", "150")),

@@ -17,7 +17,7 @@ from minari.data_collector import EpisodeBuffer
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_per import HindsightReplayBuffer, PrioritizedReplayBuffer
 
@@ -82,6 +82,39 @@ def test_datasets_arrive_as_sb3_would_store_them(record, space):
     np.testing.assert_allclose(flat(batch.rewards), joined(lambda e: e.rewards[::-1].cumsum()[::-1]), atol=1e-5)
     assert flat(batch.one_step.dones) == joined(lambda episode: episode.terminations).tolist()
     assert_same(batch.one_step.extras["next_mask"], joined(lambda episode: episode.infos["mask"][1:]))
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-1, 1, (3,)), PICTURE, spaces.Discrete(3)], ids=str)
+@pytest.mark.parametrize("stacker", [VecFrameStack, wrappers.FrameStackObservation])
+def test_single_frames_are_stacked_as_the_wrapper_would(record, space, stacker):
+    if stacker is VecFrameStack:
+        if not isinstance(space, spaces.Box):
+            pytest.skip("VecFrameStack takes only Boxes")
+        env = VecFrameStack(make_vec_env(lambda: Noise(space)), 3)
+        env = VecTransposeImage(env) if space is PICTURE else env
+    else:
+        env = make_vec_env(lambda: stacker(Noise(space), 3))
+    buffer = make(999, space=env.observation_space, actions=ACTIONS, frame_stack=3)
+    buffer.add_from(dataset := record(space))
+    assert buffer.n_transitions == dataset.total_steps
+    for seed, episode in enumerate(buffer.episodes()):
+        env.seed(seed)
+        expected = [env.reset()[0].copy()]
+        for _ in episode.rewards:
+            obs, _, _, infos = env.step([0])
+            expected.append(infos[0].get("terminal_observation", obs[0]).copy())
+        assert_same(episode.observations, np.array(expected))
+
+
+@pytest.mark.filterwarnings("ignore:Observation is not in")
+def test_a_nan_gets_one_warning_that_names_its_first_episode(record):
+    def spoil(env):
+        return wrappers.TransformObservation(env, lambda obs: obs * np.nan if env.np_random_seed > 1 else obs, LINE)
+
+    dataset = record(LINE, spoil)
+    with pytest.warns(UserWarning, match="Episode 2: In row 0, obs has a NaN") as caught:
+        make(actions=ACTIONS).add_from(dataset)
+    assert len(caught) == 1
 
 
 def test_a_bad_last_episode_or_wrong_space_changes_nothing(record):
