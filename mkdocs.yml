@@ -7,6 +7,7 @@ nav:
   - rainbow.md
   - masks.md
   - hindsight.md
+  - loading.md
   - demonstrations.md
   - actors.md
   - episodes.md
