@@ -90,14 +90,20 @@ def run_measured(command: Sequence[str | Path]) -> tuple[str, float, int]:
 class Evaluations(BaseCallback):
     """The greedy policy's mean return, at regular steps."""
 
-    def __init__(self, job: Job, interval: int, make_env: Callable[[], gym.Env] | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        interval: int,
+        make_env: Callable[[], gym.Env] | None = None,
+        episodes: int = EVALUATION_EPISODES,
+    ) -> None:
         super().__init__()
-        self.env = make_vec_env(make_env or job.task, EVALUATION_EPISODES, seed=10_000 + 100 * job.seed)
+        self.env = make_vec_env(make_env or job.task, episodes, seed=10_000 + 100 * job.seed)
         self.interval = interval
         self.curve: Curve = []
 
     def evaluate(self, model: BaseAlgorithm) -> list[float]:
-        returns, _ = evaluate_policy(model, self.env, EVALUATION_EPISODES, return_episode_rewards=True)
+        returns, _ = evaluate_policy(model, self.env, self.env.num_envs, return_episode_rewards=True)
         self.curve.append((model.num_timesteps, sum(returns) / len(returns)))
         return returns
 

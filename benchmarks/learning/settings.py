@@ -1,5 +1,7 @@
 """Our shipped settings, and RL Zoo 2.9's for DQN as the number of steps and the model's arguments."""
 
+import copy
+import math
 from importlib.resources import files
 from typing import Any
 
@@ -22,3 +24,15 @@ ZOO_DQN = {
     "MountainCar-v0": (120_000, _dqn(4e-3, 128, 10_000, 1_000, 0.98, 600, 16, 8, 0.2, 0.07)),
 }
 ZOO_LUNAR_LANDER = (100_000, _dqn(6.3e-4, 128, 50_000, 0, 0.99, 250, 4, -1, 0.12, 0.1))
+ZOO_QUANTILES = {"CartPole-v1": 10, "Acrobot-v1": 25, "MountainCar-v0": 25}  # its QR-DQN otherwise has DQN's settings
+
+
+def quantile_settings(algorithm: type, task: str) -> dict[str, Any]:
+    """For sb3-contrib's QRDQN, or for Rainbow with nothing that QRDQN lacks."""
+    settings = copy.deepcopy(ZOO_DQN[task][1])
+    if algorithm.__name__ == "QRDQN":
+        settings["policy_kwargs"]["n_quantiles"] = ZOO_QUANTILES[task]
+        return settings
+    settings["policy_kwargs"]["dueling"], settings["max_grad_norm"] = False, math.inf
+    plain = {"noisy": False, "double_q": False, "n_steps": 1, "replay_buffer_kwargs": {"prioritization": "uniform"}}
+    return settings | plain | {"distribution": "quantile", "n_atoms": ZOO_QUANTILES[task]}

@@ -48,14 +48,15 @@ class SequenceMemory(TransitionMemory):
     def sample(self, batch_size: int) -> ReplaySamples:
         store, tensor = store_of(self.buffer), tensor_maker(self.buffer)
         normalize, options = reward_normalizer(self.normalizer), store.options
+        self._states: Any = None  # the next batch is read sooner into the memory that the last one frees
+        self._places: dict[int, tuple[Any, th.Tensor]] = {}  # by the id of what a network may be called with
         store.check_room(batch_size, self.length + self.burn_in + options.n_steps)
         with store.drawing(batch_size, None, False) as drawn:
             spans = read_spans(store, drawn, self.length, self.burn_in)
             rows, count = spans.learned, len(spans.learned)
             self._drawn, self._rows = drawn.identities()[1], (spans.owners[:count], spans.times[:count])
-            self._states = self._prepared(as_observations(spans.observations, self.normalizer, tensor), spans)
+            self._states = self._augmented(as_observations(spans.observations, self.normalizer, tensor), spans)
             self._layout = _layout_of(spans, spans.firsts.column(1 + list(store.extras).index(STATE)), tensor)
-            self._places: dict[int, tuple[Any, th.Tensor]] = {}  # by the id of what a network may be called with
 
             def later(steps: int) -> Any:
                 return self._observations_at(np.minimum(spans.times[:count] + steps, spans.lengths[self._rows[0]]))
@@ -84,10 +85,10 @@ class SequenceMemory(TransitionMemory):
             )
             return self.for_hooks(batch)
 
-    def _prepared(self, states: Any, spans: Spans) -> Any:
+    def _augmented(self, states: Any, spans: Spans) -> Any:
         """All states of a span are augmented alike."""
         if not self.image_layouts:
-            return self.stepper.arranged(states, self.network)
+            return states
         groups = len(spans.lengths), tensor_maker(self.buffer)(spans.owners)
         states = on_each_image(states, self.image_layouts, functools.partial(shifted, groups=groups))
         states = self.stepper.arranged(states, self.network)
@@ -105,9 +106,10 @@ class SequenceMemory(TransitionMemory):
 
     @contextlib.contextmanager
     def unrolled(self, target_network: Any) -> Iterator[None]:
-        online = _unroll(self.network, self._states, self._layout)
+        states = self.stepper.arranged(self._states, self.network)
+        online = _unroll(self.network, states, self._layout)
         with th.no_grad():
-            target = _unroll(target_network, self._states, self._layout)
+            target = _unroll(target_network, states, self._layout)
         with self.network.recalling(self._recall(online)), target_network.recalling(self._recall(target)):
             yield
 

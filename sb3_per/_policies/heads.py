@@ -143,7 +143,7 @@ class QuantileHead(Head):
         return quantile_huber_loss(predictions, targets, fractions)
 
     def error(self, predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        return _pairwise_errors(predictions, targets).abs_().mean(dim=(2, 3))
+        return _pairwise_errors(predictions, targets).abs_().mean(dim=0).mean(dim=2)
 
 
 class ImplicitHead(QuantileHead):
@@ -158,13 +158,19 @@ class ImplicitHead(QuantileHead):
 
 
 def _pairwise_errors(predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:
-    """``(B, K, size, the targets' size)``"""
-    return targets[:, None, None] - predictions.unsqueeze(3)
+    """``(the targets' size, B, K, size)``. A mean over the first axis is the quickest."""
+    return targets.T.contiguous()[:, :, None, None] - predictions
 
 
 def quantile_huber_loss(predictions: th.Tensor, targets: th.Tensor, fractions: th.Tensor) -> th.Tensor:
-    """``(B, K)``, with a threshold of 1: summed over the predictions, and averaged over the targets."""
-    errors = _pairwise_errors(predictions, targets)
-    weights = th.where(errors < 0, 1 - fractions.unsqueeze(-1), fractions.unsqueeze(-1))
-    losses = functional.huber_loss(errors, errors.new_zeros(()).expand_as(errors), reduction="none")
-    return (weights * losses).mean(dim=3).sum(dim=2)
+    """``(B, K)``, with a threshold of 1: summed over the predictions, and averaged over the targets.
+
+    With ``c`` the error clipped to [-1, 1], a pair's loss is ``slope * (error - c / 2)``, and its derivative is
+    ``slope = abs(fraction - (error < 0)) * c``. Giving autograd that spares it a pass back through all pairs.
+    """
+    fixed = predictions.detach()
+    errors = _pairwise_errors(fixed, targets.detach())
+    clipped = errors.clamp(-1, 1)
+    slopes = clipped.abs().mul_((fractions - 0.5).expand_as(fixed).contiguous()).add_(clipped, alpha=0.5)
+    losses = errors.sub_(clipped, alpha=0.5).mul_(slopes).mean(dim=0)
+    return th.addcmul(losses, slopes.mean(dim=0), fixed - predictions).sum(dim=2)

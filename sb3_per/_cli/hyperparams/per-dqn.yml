@@ -76,3 +76,25 @@ MountainCar-v0:
   gradient_steps: 8
   exploration_fraction: 0.2
   exploration_final_eps: 0.07
+
+# RL Zoo's CartPole with the velocities hidden
+CartPoleNoVel-v1:
+  n_timesteps: 100_000
+  policy: MlpLstmPolicy
+  policy_kwargs:
+    lstm_hidden_size: 64
+    net_arch: [64]
+    dueling: true
+  normalize:
+    norm_reward: false
+  value_rescaling: true
+  buffer_size: 100_000
+  n_steps: 5
+  gamma: 0.99
+  learning_rate: lin_0.001
+  batch_size: 32
+  learning_starts: 1_000
+  target_update_interval: 500
+  train_freq: 8
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
