@@ -43,6 +43,7 @@ if _typing.TYPE_CHECKING:
     from sb3_per._training.checkpoints.contents import load_checkpoint as load_checkpoint
     from sb3_per._training.cloning import CloningCallback as CloningCallback
     from sb3_per._training.evaluation import MaskedEvalCallback as MaskedEvalCallback
+    from sb3_per._training.nesting import FlattenNesting as FlattenNesting
     from sb3_per._training.offline import learn_offline as learn_offline
     from sb3_per._training.placeholder import PlaceholderEnv as PlaceholderEnv
     from sb3_per._training.resuming.wrapper import Resumable as Resumable
@@ -82,6 +83,7 @@ _EXPORTS = {
     "_training.checkpoints.callback": ("AtomicCheckpointCallback",),
     "_training.checkpoints.contents": ("load_checkpoint",),
     "_training.cloning": ("CloningCallback",),
+    "_training.nesting": ("FlattenNesting",),
     "_training.offline": ("learn_offline",),
     "_training.placeholder": ("PlaceholderEnv",),
     "_training.callback": ("PrioritizedReplayCallback",),

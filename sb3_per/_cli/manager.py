@@ -120,6 +120,8 @@ class Manager(exp_manager.ExperimentManager):
         args, origin, env_id = self.args, self._start.origin, self.env_name.gym_id
         changes = changes | ({"env_kwargs": self.env_kwargs} if self.env_kwargs else {})
         is_shipped = args.conf_file is None and self.algo not in ZOO_ALGORITHMS
+        if is_shipped and changes.get("distribution", "categorical") != "categorical":  # quantiles find their range
+            base = {key: value for key, value in base.items() if key not in ("v_min", "v_max")}
         settings = checked(base | checked(changes, ALGOS[self.algo], "--hyperparams"), ALGOS[self.algo], self.config)
         settings |= added_to(base, changes) if is_shipped else {}
         if origin is not None:

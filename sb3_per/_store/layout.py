@@ -16,6 +16,7 @@ from sb3_per._util import checks
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _SMALLEST_PICTURE = 32
+NESTING_ADVICE = ": wrap the env in sb3_per.FlattenNesting, and use 'MultiInputPolicy'"
 
 
 class RowError(ValueError):
@@ -78,7 +79,10 @@ def range_of(space: Any) -> tuple[Any, Any]:
 
 def _array_of(name: str, space: Any) -> tuple[tuple[int, ...], np.dtype]:
     if not isinstance(space, _ARRAY_SPACES):
-        raise TypeError(f"{name} must be a Box, Discrete, MultiDiscrete or MultiBinary space, got {space!r}")
+        advice = (
+            NESTING_ADVICE if name.startswith("observation") and isinstance(space, (spaces.Dict, spaces.Tuple)) else ""
+        )
+        raise TypeError(f"{name} must be a Box, Discrete, MultiDiscrete or MultiBinary space, got {space!r}{advice}")
     shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
     if dtype.itemsize > 8 or not dtype.isnative:
         raise TypeError(f"{name} has the dtype {dtype}, which torch cannot hold")

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_per._buffers.buffer import store_of
 from sb3_per._policies.branches import ACTION_SPACES
 from sb3_per._training.loop import Feed, Loop, Step, set_up
+from sb3_per._training.nesting import check_not_nested
 from sb3_per._training.placeholder import check_can_step
 from sb3_per._util.patching import temporarily
 
@@ -127,6 +128,11 @@ class OwnAlgorithm(off_policy_algorithm.OffPolicyAlgorithm):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "supported_action_spaces": ACTION_SPACES})  # DQN asks for Discrete
+
+    @staticmethod
+    def _wrap_env(env: Any, *args: Any, **kwargs: Any) -> VecEnv:
+        check_not_nested(getattr(env, "observation_space", None))
+        return off_policy_algorithm.OffPolicyAlgorithm._wrap_env(env, *args, **kwargs)
 
     def _may_replace(self, method: Any) -> bool:
         return self._takes_shortcuts and getattr(method, "__globals__", None) is vars(off_policy_algorithm)
