@@ -134,7 +134,10 @@ class Noise(gym.Env):
     """Random observations and rewards, in short episodes that terminate or time out."""
 
     def __init__(self, observation_space, action_space=None):
-        self.observation_space, self.action_space = observation_space, action_space or spaces.Discrete(3)
+        self.observation_space, self.action_space = (
+            observation_space,
+            spaces.Discrete(3) if action_space is None else action_space,
+        )
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -56,8 +56,8 @@ def hidden_velocities(job: Job) -> Curve:
 
 
 def cue(job: Job) -> Curve:
-    evaluations = Evaluations(job, 10_000, CUE["Cue"], episodes=100)
-    CUE["make_model"]("MlpLstmPolicy" if job.arm == "LSTM" else "MlpPolicy", job.seed).learn(100_000, evaluations)
+    evaluations = Evaluations(job, 2_000, CUE["Cue"], episodes=100)
+    CUE["make_model"]("MlpLstmPolicy" if job.arm == "LSTM" else "MlpPolicy", job.seed).learn(30_000, evaluations)
     return evaluations.curve
 
 

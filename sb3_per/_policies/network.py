@@ -87,6 +87,8 @@ class HeadedQNetwork(QNetwork):
         width, hidden, size = self.features_dim, self.net_arch, self.make_head().size
         if self.is_recurrent:
             self.lstm, width = nn.LSTM(width, parts["lstm_hidden_size"]), parts["lstm_hidden_size"]
+            # With torch's biases, a gradient halves at each step back. These cells start out keeping 2 to 55 steps.
+            self.lstm.bias_hh_l0.detach()[width : 2 * width] += th.linspace(0, 4, width)
         if self.is_implicit:  # the fractions enter before the last hidden layer, but never meet raw observations
             is_raw = not (self.is_recurrent or list(self.features_extractor.parameters()))
             earlier = hidden[: max(len(hidden) - 1, is_raw)]

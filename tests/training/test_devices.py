@@ -19,6 +19,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 
 from sb3_per import (
     AtomicCheckpointCallback,
+    CloningCallback,
     DQfD,
     HindsightReplayBuffer,
     PrioritizedDQN,
@@ -40,6 +41,8 @@ class Masked(Noise):
 vectors, pictures = functools.partial(Noise, VECTOR), functools.partial(Noise, PICTURE)
 both = functools.partial(Noise, spaces.Dict(a=PICTURE, b=VECTOR))
 masked = functools.partial(Masked, VECTOR)
+decisions = functools.partial(Noise, VECTOR, spaces.MultiDiscrete([2, 3], start=[1, 1]))
+SOFT = {"munchausen_weight": 0.9, "munchausen_temperature": 0.1, "conservative_weight": 1, "value_rescaling": True}
 control = functools.partial(gym.make, "Pendulum-v1")
 DEMONSTRATIONS = {
     "demo_size": 50,
@@ -58,6 +61,14 @@ WITHOUT_NOISE = {
     "hindsight": (PrioritizedDQN, "MultiInputPolicy", BitFlippingEnv, {"replay_buffer_class": HindsightReplayBuffer}),
     "atoms": (Rainbow, "MlpPolicy", vectors, {"noisy": False, "n_atoms": 9, "v_min": -4, "v_max": 4}),
     "max": (Rainbow, "MlpPolicy", masked, {"noisy": False, "double_q": False, "action_masking": True}),
+    "branches": (PrioritizedDQN, "MlpPolicy", decisions, SOFT | {"policy_kwargs": {"dueling": True}}),
+    "quantiles": (
+        Rainbow,
+        "MlpPolicy",
+        masked,
+        SOFT | {"noisy": False, "distribution": "quantile", "action_masking": True},
+    ),
+    "LSTM": (PrioritizedDQN, "MultiInputLstmPolicy", both, {"sequence_length": 3, "burn_in": 2, "n_steps": 2}),
     "DQfD": (DQfD, "MlpPolicy", vectors, DEMONSTRATIONS),
     "DQN": (DQN, "MlpPolicy", vectors, {"replay_buffer_kwargs": {"prioritization": "lap"}}),
     "QRDQN": (QRDQN, "MlpPolicy", vectors, {}),
@@ -65,6 +76,12 @@ WITHOUT_NOISE = {
 }
 SETUPS = WITHOUT_NOISE | {
     "Rainbow": (Rainbow, "CnnPolicy", pictures, {"augment_images": True, "batch_size": 64, "noise_std": 0.1}),
+    "implicit": (
+        Rainbow,
+        "CnnLstmPolicy",
+        pictures,
+        {"distribution": "implicit", "n_atoms": 4, "augment_images": True, "sequence_length": 2, "burn_in": 1},
+    ),
     **{cls.__name__: (cls, "MlpPolicy", control, {}) for cls in (SAC, TD3, TQC, CrossQ)},
 }
 
@@ -78,7 +95,8 @@ def checkpointed(name, device, folder):
             checkpointed("DQN", "cpu", folder / "teacher").replay_buffer, stream="demonstrations"
         )
         model.pretrain(2)
-    return model.learn(48, [PrioritizedReplayCallback(), AtomicCheckpointCallback(999, folder)])
+    cloning = [CloningCallback(stream=model.replay_buffer.stream_names[0])] * (cls in (TD3, TQC))
+    return model.learn(48, [*cloning, PrioritizedReplayCallback(), AtomicCheckpointCallback(999, folder)])
 
 
 def loaded(name, device, folder):

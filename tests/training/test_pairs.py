@@ -1,5 +1,6 @@
 """Every pair of the learner's options, wrappers and ways to run, in as few short runs as a covering array needs."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -27,7 +28,15 @@ CHOICES = {
     "priority_signal": ["td", "reducible"],
     "action_masking": [None, "method", "observation", "info"],
     "augment_images": [False, True],
+    "random_shift": [0, 1],
     "n_atoms": [1, 5],
+    "distribution": ["categorical", "quantile", "implicit"],
+    "conservative_weight": [0, 0.5],
+    "munchausen_weight": [0, 0.9],
+    "value_rescaling": [False, True],
+    "lstm": [False, True],
+    "actions": ["one", "one from 5", "several"],
+    "offline": [False, True],
     "noisy": [False, True],
     "dueling": [False, True],
     "n_steps": [1, 3],
@@ -42,16 +51,24 @@ CHOICES = {
     "device": [False, True],
 }
 ONLY_NUMBERS = {"v_min", "v_max", "noise_std", "demo_size", "demo_share", "margin", "n_step_weight"}  # choose no code
-ONLY_NUMBERS |= {"margin_weight", "l2_weight"}
+ONLY_NUMBERS |= {"margin_weight", "l2_weight", "munchausen_temperature", "sequence_length", "burn_in"}
 # Each of these values goes only with the listed values of another choice.
 NEEDS = {
     ("n_atoms", 5): {"algorithm": ["Rainbow"]},
+    ("distribution", "quantile"): {"algorithm": ["Rainbow"]},
+    ("distribution", "implicit"): {"algorithm": ["Rainbow"]},
+    ("random_shift", 1): {"observations": ["image", "dict"], "augment_images": [False]},
     ("noisy", True): {"algorithm": ["Rainbow"]},
     ("augment_images", True): {"observations": ["image", "dict"]},
     ("action_masking", "observation"): {"observations": ["dict"]},
     ("resumed", "exactly"): {"actors": [False], "device": [False]},
 }
-TOTAL, STOP, GAMMA, N_ACTIONS = 64, 42, 0.5, 3
+TOTAL, STOP, GAMMA, OFFLINE_STEPS = 64, 42, 0.5, 8
+ACTIONS = {
+    "one": (spaces.Discrete(3), [3]),
+    "one from 5": (spaces.Discrete(3, start=5), [3]),
+    "several": (spaces.MultiDiscrete([3, 2], start=[0, -1]), [3, 2]),
+}
 
 
 def is_allowed(case):
@@ -90,18 +107,20 @@ CASES = covering_array()
 class Logged(gym.Env):
     """A state is three random bytes that name the episode, and its step. The env logs each step."""
 
-    action_space = spaces.Discrete(N_ACTIONS)
-
     def __init__(self, case, folder):
         self.case, self.folder = case, folder
+        self.action_space, self.sizes = copy.deepcopy(ACTIONS[case["actions"]])
         parts = {"vector": spaces.Box(0, 255, (4,)), "image": spaces.Box(0, 255, (1, 25, 25), np.uint8)}
-        parts |= {"action_mask": spaces.Box(0, 1, (N_ACTIONS,))} if case["action_masking"] == "observation" else {}
+        parts |= (
+            {"action_mask": spaces.Box(0, 1, (sum(self.sizes),))} if case["action_masking"] == "observation" else {}
+        )
         self.observation_space = parts.get(case["observations"]) or spaces.Dict(parts)
         if case["action_masking"] == "method":
             self.action_masks = lambda: self.mask
 
     def observe(self):
-        self.mask = (self.np_random.integers(1, 8) >> np.arange(N_ACTIONS) & 1) | (not self.case["action_masking"])
+        masks = [self.np_random.integers(1, 2**size) >> np.arange(size) & 1 for size in self.sizes]
+        self.mask = np.concatenate(masks) | (not self.case["action_masking"])
         image = np.resize(np.uint8(self.state), (1, 25, 25))
         parts = {"vector": np.float32(self.state), "image": image, "action_mask": np.float32(self.mask)}
         obs = parts.get(self.case["observations"])
@@ -114,12 +133,14 @@ class Logged(gym.Env):
         return self.observe()
 
     def step(self, action):
-        assert self.mask[action], "a forbidden action"
+        assert np.asarray(action) in self.action_space
+        allowed, action = self.mask, np.ravel(action)
+        assert allowed[np.cumsum([0, *self.sizes[:-1]]) + action - self.action_space.start].all(), "a forbidden action"
         before, self.state = self.state, [*self.state[:3], self.state[3] + 1]
         (obs, info), ending = self.observe(), self.np_random.random()
-        outcome = int(self.np_random.integers(-3, 4) + action), bool(ending < 0.1), bool(ending > 0.9)
+        outcome = int(self.np_random.integers(-3, 4) + action.sum()), bool(ending < 0.1), bool(ending > 0.9)
         with (self.folder / f"{os.getpid()}.log").open("a") as file:
-            print(json.dumps([before, int(action), *outcome, self.mask.tolist()]), file=file)
+            print(json.dumps([before, action.tolist(), *outcome, self.mask.tolist(), allowed.tolist()]), file=file)
         return obs, *outcome, info
 
 
@@ -135,21 +156,27 @@ def make_env(case, folder, actor=None):
 
 def new_model(case, folder, device):
     cls = getattr(sb3_per, case["algorithm"])
-    names = ["double_q", "priority_signal", "augment_images", "n_steps", *["n_atoms", "noisy"] * (cls is Rainbow)]
+    names = ["double_q", "priority_signal", "augment_images", "n_steps", "conservative_weight", "munchausen_weight"]
+    names += ["value_rescaling", *["n_atoms", "noisy", "distribution"] * (cls is Rainbow)]
     settings = {name: case[name] for name in names} | {"action_masking": bool(case["action_masking"])}
     settings |= {"gamma": GAMMA, "batch_size": 8, "learning_rate": 0.01, "target_update_interval": 10}
     settings |= {"policy_kwargs": {"net_arch": [4], "dueling": case["dueling"]}, "device": device}
     if case["observations"] != "vector":
         settings["policy_kwargs"]["features_extractor_class"] = Tiny
-    replay = {"prioritization": case["prioritization"], "epsilon": 0.01}
+    teaching = {"action_masking": settings["action_masking"], "policy_kwargs": dict(settings["policy_kwargs"])}
+    if case["lstm"]:
+        name = {"vector": "Mlp", "image": "Cnn", "dict": "MultiInput"}[case["observations"]]
+        settings |= {"policy": f"{name}LstmPolicy", "sequence_length": 3, "burn_in": 2}
+        settings["policy_kwargs"]["lstm_hidden_size"] = 4
+    replay = {"prioritization": case["prioritization"], "epsilon": 0.01, "random_shift": case["random_shift"]}
     model = build(make_env(case, folder), cls, replay=replay, **settings)
-    if cls is DQfD:
-        masking = {"action_masking": model.action_masking, "policy_kwargs": settings["policy_kwargs"]}
-        teacher = build(make_env(case, folder), seed=99, **masking).learn(8)
-        model.replay_buffer.add_from(teacher.replay_buffer, stream="demonstrations")
+    if cls is DQfD or case["offline"]:
+        teacher = build(make_env(case, folder), seed=99, **teaching).learn(8)
+        model.replay_buffer.add_from(teacher.replay_buffer, stream=model.replay_buffer.stream_names[-1])
         model.set_random_seed(0)
+    if cls is DQfD:
         model.pretrain(2)
-    return model
+    return sb3_per.learn_offline(model, OFFLINE_STEPS) if case["offline"] else model
 
 
 class Tiny(BaseFeaturesExtractor):
@@ -190,20 +217,26 @@ def assert_stored_as_logged(case, model, folder):
     lines = [json.loads(line) for path in folder.glob("*.log") for line in path.read_text().splitlines()]
     batch = everything(model.replay_buffer)
     states, next_states = states_in(batch.observations, 0), states_in(batch.next_observations, 0)
-    assert len(set(states)) == len(states) == model.num_timesteps + 8 * (case["algorithm"] == "DQfD")
-    actions = dict(zip(states, batch.actions[:, 0].tolist(), strict=True))
+    n_taught = 8 * (case["algorithm"] == "DQfD" or case["offline"])
+    assert len(set(states)) == len(states) == model.num_timesteps + n_taught - OFFLINE_STEPS * case["offline"]
+    actions = dict(zip(states, batch.actions.tolist(), strict=True))
     log = {tuple(state): rest for state, action, *rest in lines if actions.get(tuple(state)) == action}
     assert log.keys() == set(states)
     for row, (*episode, t) in enumerate(states):
         window = [log[state] for k in range(case["n_steps"]) if (state := (*episode, t + k)) in log]
-        _, terminated, truncated, mask = window[-1]
+        _, terminated, truncated, mask, _ = window[-1]
         is_clipped = case["normalize"] and (terminated or truncated)  # SB3 has only a normalised copy of a last state
         assert next_states[row] == (*episode, t + len(window)) or is_clipped
         assert batch.rewards[row].item() == sum(GAMMA**k * step[0] for k, step in enumerate(window))
         assert batch.dones[row].item() == terminated
         if case["action_masking"]:
             is_unknown = (terminated or truncated) and case["action_masking"] == "method"
-            assert batch.extras["next_action_mask"][row].tolist() == ([1] * N_ACTIONS if is_unknown else mask)
+            assert batch.extras["next_action_mask"][row].tolist() == ([1] * len(mask) if is_unknown else mask)
+            if case["conservative_weight"] or case["munchausen_weight"]:
+                current = batch.extras["current_action_mask"][row].tolist()
+                assert current == window[0][-1] or (n_taught and not any(current))
+        if case["lstm"] and (t == 0 or not n_taught):
+            assert batch.extras["lstm_state"][row].any().item() == (t > 0)
     if case["frame_stack"] > 1:
         assert states_in(batch.observations, 1) == [(*episode, t - 1) if t else (0,) * 4 for *episode, t in states]
 
@@ -222,7 +255,7 @@ def test_what_must_always_hold(case, tmp_path, monkeypatch, request, quick_actor
     assert_stored_as_logged(case, model, tmp_path / "run")
     assert (model._n_updates >= 4, (priorities(model) != 1).sum() > 10) == (True, True)
     model.save(tmp_path / "model")
-    obs = model.replay_buffer.get([0, 1, 2], model.get_vec_normalize_env()).observations
+    obs = model.replay_buffer.get(model.replay_buffer.stored_indices()[:3], model.get_vec_normalize_env()).observations
     assert_same(type(model).load(tmp_path / "model", device=device).q_net(obs), model.q_net(obs))
     if case["resumed"] == "exactly":
         assert_same(all_bits(model), all_bits(trained(case, tmp_path / "unbroken", device, stops=False)))
@@ -230,7 +263,7 @@ def test_what_must_always_hold(case, tmp_path, monkeypatch, request, quick_actor
 
 def test_the_cases_cover_every_pair_and_every_option():
     assert set(all_pairs()) == set().union(*map(pairs_in, CASES))
-    assert len(CASES) < 30
+    assert len(CASES) < 40
     for cls in (PrioritizedDQN, Rainbow, DQfD):
         options = {one.name for one in inspect.signature(cls).parameters.values() if one.kind is one.KEYWORD_ONLY}
         assert options - ONLY_NUMBERS <= CHOICES.keys()

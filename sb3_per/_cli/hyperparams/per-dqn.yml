@@ -90,7 +90,7 @@ CartPoleNoVel-v1:
   value_rescaling: true
   buffer_size: 100_000
   n_steps: 5
-  gamma: 0.99
+  gamma: 0.98
   learning_rate: lin_0.001
   batch_size: 32
   learning_starts: 1_000
