@@ -127,6 +127,28 @@ for op in (
     _ATEN.impl(op, _bound(_kernel, op), "PrivateUse1")
 
 
+def _by_way_of_the_cpu(op, *args):
+    """torch has an LSTM cell only for the CPU and for CUDA. A packed sequence's sizes are on the CPU for both."""
+    tensors = [one for one in tree_leaves(args) if isinstance(one, th.Tensor) and one.is_floating_point()]
+    if not all(map(_is_ours, tensors)):
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got standin:0 and cpu")
+    return tuple(one.to(DEVICE) for one in op(*tree_map(lambda one: one.cpu() if _is_ours(one) else one, args)))
+
+
+for op in (aten.lstm.input, aten.lstm.data):
+    _ATEN.impl(op, _bound(_by_way_of_the_cpu, op), "AutogradPrivateUse1")
+
+
+def _load_lstm(lstm, *args, **kwargs):
+    """Parameters that have weak references cannot be swapped."""
+    lstm._flat_weight_refs = []
+    th.nn.Module._load_from_state_dict(lstm, *args, **kwargs)
+    lstm._init_flat_weights()
+
+
+th.nn.LSTM._load_from_state_dict = _load_lstm
+
+
 def _restore(storage, location):
     if location.startswith("standin"):
         return _alias(th.empty(0, dtype=th.uint8).set_(storage), DEVICE).untyped_storage()

@@ -39,7 +39,7 @@ def conservative(job: Job) -> Curve:
 
 
 def cloning(job: Job) -> Curve:
-    """10,000 gradient steps offline, and then 5,000 steps online, over which the weight of cloning falls to 0."""
+    """10,000 gradient steps offline, and then 5,000 steps online, with the same weight of cloning."""
     env, weight = gym.make(job.task), 0.4 * (job.arm == "TD3 with cloning")
     log, score = record(env, [swinger(strength=0.6, noise=0.1)] * 50, job.seed)
     if job.arm == LOG:
@@ -58,7 +58,7 @@ def cloning(job: Job) -> Curve:
     evaluations = Evaluations(job, 1_000)
     learn_offline(model, 10_000, [CloningCallback(weight), evaluations])
     model.set_env(env)
-    model.learn(5_000, [CloningCallback((weight, 0, 2_500)), evaluations], reset_num_timesteps=False)
+    model.learn(5_000, [CloningCallback(weight), evaluations], reset_num_timesteps=False)
     return evaluations.curve
 
 
