@@ -127,16 +127,14 @@ for op in (
     _ATEN.impl(op, _bound(_kernel, op), "PrivateUse1")
 
 
-def _by_way_of_the_cpu(op, *args):
-    """torch has an LSTM cell only for the CPU and for CUDA. A packed sequence's sizes are on the CPU for both."""
-    tensors = [one for one in tree_leaves(args) if isinstance(one, th.Tensor) and one.is_floating_point()]
-    if not all(map(_is_ours, tensors)):
-        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got standin:0 and cpu")
-    return tuple(one.to(DEVICE) for one in op(*tree_map(lambda one: one.cpu() if _is_ours(one) else one, args)))
+def _lstm_cell(from_input, from_hidden, c, input_bias, hidden_bias):
+    """torch asks every device but the CPU for this kernel."""
+    write, forget, new, read = (gates := from_input + from_hidden + input_bias + hidden_bias).chunk(4, dim=1)
+    c = forget.sigmoid() * c + write.sigmoid() * new.tanh()
+    return read.sigmoid() * c.tanh(), c, gates
 
 
-for op in (aten.lstm.input, aten.lstm.data):
-    _ATEN.impl(op, _bound(_by_way_of_the_cpu, op), "AutogradPrivateUse1")
+_ATEN.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
 
 
 def _load_lstm(lstm, *args, **kwargs):
