@@ -5,9 +5,12 @@ nav:
   - algorithms.md
   - migrating.md
   - rainbow.md
+  - heads.md
+  - recurrent.md
   - masks.md
   - hindsight.md
   - loading.md
+  - offline.md
   - demonstrations.md
   - actors.md
   - episodes.md

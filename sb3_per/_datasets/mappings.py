@@ -18,6 +18,7 @@ from sb3_per._util import checks
 from sb3_per._util.warn import warn
 
 _NEEDED = ("observations", "actions", "rewards", "terminals")
+_MASK, _NEXT_MASK = "action_mask", "next_action_mask"
 _OTHER_NAMES = {
     "observations": ("obs", "states"),
     "next_observations": ("next_obs", "next_states"),
@@ -33,6 +34,8 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
     endings = endings_of(target, count, terminals=columns["terminals"], timeouts=timeouts)
     endings[-1:][endings[-1:] == Ending.GOES_ON] = Ending.CUT
     obs = frames_by_key(target, "observations", columns["observations"], count)
+    if _MASK in columns and _NEXT_MASK in target.extras:
+        columns = _masks_by_step(columns[_MASK], endings) | columns
     if "next_observations" in columns:
         next_obs, picks = frames_by_key(target, "next_observations", columns["next_observations"], count), None
     else:
@@ -54,7 +57,8 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
 
 def _columns(source: Mapping[Any, Any], target: Store) -> dict[str, Any]:
     """Reads each wanted key once and no other, since an ``.npz`` unpacks an array whenever it is asked for it."""
-    wanted, keys, columns = (*_NEEDED, "timeouts", "next_observations", *target.extras), list(map(str, source)), {}
+    keys, columns = list(map(str, source)), {}
+    wanted = (*_NEEDED, "timeouts", "next_observations", *target.extras, *[_MASK] * (_NEXT_MASK in target.extras))
     unknown = [key for key in keys if key not in wanted and key.partition("/")[0] not in wanted]
     for name in wanted:
         spellings = (name, *_OTHER_NAMES.get(name, ()))
@@ -69,6 +73,15 @@ def _columns(source: Mapping[Any, Any], target: Store) -> dict[str, Any]:
         elif name in _NEEDED or (name in target.extras and target.extras[name].default is None):
             raise ValueError(f"the source needs the key {name!r}, but has only {keys!r:.400}")
     return columns
+
+
+def _masks_by_step(masks: Any, endings: np.ndarray) -> dict[str, np.ndarray]:
+    """A log has the mask under which each action was chosen. That of an episode's last state is unknown."""
+    masks = checks.numeric_array(_MASK, unboxed(masks))
+    if masks.ndim != 2 or len(masks) != len(endings):
+        raise ValueError(f"{_MASK} must have shape ({len(endings)}, the number of actions), got {masks.shape}")
+    following = np.where(endings[:, None] == Ending.GOES_ON, np.roll(masks, -1, axis=0), True)
+    return {_NEXT_MASK: following, "current_action_mask": masks}
 
 
 def _without_next_observations(endings: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:

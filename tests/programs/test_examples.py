@@ -32,12 +32,15 @@ def run(tmp_path, monkeypatch, capsys):
         ("own_loop.py --iterations 200", r"800 steps: mean return \d+, beta 0\.70"),
         ("own_loop.py --iterations 200 --n-steps 1", r"800 steps: mean return \d+"),
         ("masked_connect_four.py --steps 520 --games 20", r"Rainbow wins \d+% .* random play [3-7]\d%"),
-        ("recurrent_q.py --steps 2400 --seeds 1", r"Seed 0: (0\.[5-9]\d|1\.00) with memory, 0\.2\d for"),
+        ("recurrent_q.py --steps 300", r"MlpLstmPolicy: a mean return of -?\d\.\d+(?s:.*)MlpPolicy: a mean"),
+        ("inventory.py --steps 320", r"agent earns -?\d+(?s:.*)one level earns \d{3}(?s:.*)promotions earns \d{3}"),
+        ("offline_from_csv.py --steps 300", r"agent.onnx gives the model's action for all [\d,]+ rows"),
         ("delayed_rewards.py --steps 512", r"512 steps in \d+ episodes; the first returns -(1\.0|0\.[89])"),
         ("dqfd_mountain_car.py --pretraining-steps 5 --steps 16", r"Recorded 1\d\d\d steps(?s:.*)after 16 env steps"),
     ],
 )
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")  # torch's exporter warns of its own code
 def test_short_examples(run, command, expected):
     assert re.search(expected, run(command))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import Every, assert_same, record_batches, signal_after
+from helpers import Every, assert_same, everything, record_batches, signal_after
 from models import all_bits, build, exploring, priorities
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DDPG, DQN, SAC, TD3
@@ -288,3 +288,12 @@ def test_cloning_adds_nothing_without_rows_from_its_stream():
         model.set_random_seed(0)
         learn_offline(model, 4, listed)
     assert_same(*map(all_bits, models))
+
+
+def test_a_logs_masks_reach_both_of_a_steps_states():
+    model, log = build(placeholder(), action_masking=True, conservative_weight=1), log_for(spaces.Discrete(3))
+    masks = np.eye(3, dtype=bool)[log["actions"]]
+    model.replay_buffer.add_from(log | {"action_mask": masks})
+    extras = everything(model.replay_buffer).extras
+    assert extras["current_action_mask"].tolist() == masks.tolist()
+    assert extras["next_action_mask"].tolist() == (np.roll(masks, -1, axis=0) | log["terminals"][:, None]).tolist()
