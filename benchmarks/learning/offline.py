@@ -6,6 +6,7 @@ import torch as th
 from stable_baselines3 import SAC, TD3
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.utils import ConstantSchedule
 
 from benchmarks.learning.logs import balancer, record, swinger
 from benchmarks.learning.runs import Curve, Evaluations, Job, complete
@@ -39,7 +40,7 @@ def conservative(job: Job) -> Curve:
 
 
 def cloning(job: Job) -> Curve:
-    """10,000 gradient steps offline, and then 5,000 steps online, with the same weight of cloning."""
+    """10,000 gradient steps offline, and 5,000 steps online, where half of each batch is from the log and cloned."""
     env, weight = gym.make(job.task), 0.4 * (job.arm == "TD3 with cloning")
     log, score = record(env, [swinger(strength=0.6, noise=0.1)] * 50, job.seed)
     if job.arm == LOG:
@@ -50,15 +51,17 @@ def cloning(job: Job) -> Curve:
         gamma=0.98,
         action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.1)),
         replay_buffer_class=SumTreeReplayBuffer,
+        replay_buffer_kwargs={"streams": {"agent": {}, "log": {"size": 10_000, "share": 0.5}}},
         policy_kwargs={"net_arch": [64, 64]},
         seed=job.seed,
         device="cpu",
     )
-    model.replay_buffer.add_from(log)
-    evaluations = Evaluations(job, 1_000)
-    learn_offline(model, 10_000, [CloningCallback(weight), evaluations])
+    model.replay_buffer.add_from(log, stream="log")
+    callbacks = [CloningCallback(weight, stream="log"), evaluations := Evaluations(job, 1_000)]
+    learn_offline(model, 10_000, callbacks)
     model.set_env(env)
-    model.learn(5_000, [CloningCallback(weight), evaluations], reset_num_timesteps=False)
+    model.lr_schedule = ConstantSchedule(3e-4)
+    model.learn(5_000, callbacks, reset_num_timesteps=False)
     return evaluations.curve
 
 

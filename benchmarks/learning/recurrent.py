@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch as th
-from popgym.envs.repeat_previous import RepeatPrevious
+from popgym.envs.repeat_previous import RepeatPreviousEasy
 from rl_zoo3.wrappers import MaskVelocityWrapper
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -69,7 +69,7 @@ class WithoutStates(PrioritizedReplayBuffer):
 
 
 def repeat_previous(job: Job) -> Curve:
-    make_env = functools.partial(RepeatPrevious, k=6)
+    make_env = RepeatPreviousEasy
     model = PrioritizedDQN(
         "MlpLstmPolicy",
         gym.wrappers.TransformReward(make_env(), np.sign),
@@ -77,21 +77,21 @@ def repeat_previous(job: Job) -> Curve:
         gamma=0.5,
         train_freq=8,
         target_update_interval=500,
-        sequence_length=10,
+        sequence_length=6,
         burn_in=0 if job.arm == "neither" else 10,
         replay_buffer_class=WithoutStates if job.arm == "neither" else PrioritizedReplayBuffer,
         policy_kwargs={"lstm_hidden_size": 64, "net_arch": [64]},
         seed=job.seed,
         device="cpu",
     )
-    model.learn(50_000, evaluations := Evaluations(job, 2_500, make_env))
+    model.learn(40_000, evaluations := Evaluations(job, 2_000, make_env))
     return evaluations.curve
 
 
 STUDIES = {
     "hidden_velocities": (hidden_velocities, "CartPoleNoVel-v1", ("LSTM", "four frames", "no memory", "RecurrentPPO")),
     "cue": (cue, "A cue for 30 steps", ("LSTM", "no memory")),
-    "repeat_previous": (repeat_previous, "RepeatPrevious", ("stored state and burn-in", "neither")),
+    "repeat_previous": (repeat_previous, "RepeatPreviousEasy", ("stored state and burn-in", "neither")),
 }
 
 if __name__ == "__main__":
