@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, ClassVar, Literal
 
@@ -240,7 +241,13 @@ class SumTreeReplayBuffer(StockAttributes):
     # Sampling
 
     def sample(  # type: ignore[override]
-        self, batch_size: int, env: VecNormalize | None = None, *, stream: str | None = None, uniform: bool = False
+        self,
+        batch_size: int,
+        env: VecNormalize | None = None,
+        *,
+        stream: str | None = None,
+        uniform: bool = False,
+        newest: int | None = None,
     ) -> ReplaySamples:
         """Draw a batch of transitions, with replacement, in random order.
 
@@ -248,10 +255,11 @@ class SumTreeReplayBuffer(StockAttributes):
         :param env: normalises observations and rewards
         :param stream: draw from this stream alone
         :param uniform: ignore priorities and reward balance; all weights are then 1
+        :param newest: draw as if each stream held only its last so many transitions. Not with rank priorities.
         """
         if self._has_own_reader:
-            return self._sample_through_reader(batch_size, env, stream, uniform)
-        drawn = self._store.sample(batch_size, stream, uniform, None if env is None else reward_normalizer(env))
+            return self._sample_through_reader(batch_size, env, stream, uniform, newest)
+        drawn = self._store.sample(batch_size, stream, uniform, newest, None if env is None else reward_normalizer(env))
         return as_transitions(drawn, env, self._to_tensor())
 
     def sample_sequences(
@@ -264,6 +272,7 @@ class SumTreeReplayBuffer(StockAttributes):
         stream: str | None = None,
         uniform: bool = False,
         pad: Literal["start", "end"] = "start",
+        newest: int | None = None,
     ) -> SequenceSamples:
         """Draw transitions as ``sample`` does, each with the steps of its episode that led to it.
 
@@ -271,17 +280,33 @@ class SumTreeReplayBuffer(StockAttributes):
         :param exact: draw only transitions that have all their earlier steps. Weights are not corrected
             for this. If there is none, raises ``ValueError``.
         :param pad: where the zeros of a short sequence go. With ``"end"``, position 0 is always a real step.
+        :param newest: limits the drawn steps; those that led to them may be older
         """
-        drawn = self._store.sample_sequences(batch_size, length, exact, pad, stream, uniform, reward_normalizer(env))
+        normalize = reward_normalizer(env)
+        drawn = self._store.sample_sequences(batch_size, length, exact, pad, stream, uniform, newest, normalize)
         return as_sequences(drawn, env, self._to_tensor())
 
     def get(self, indices: ArrayLike, env: VecNormalize | None = None) -> ReplaySamples:
         """The transitions with these indices, with weights of 1. Raises ``IndexError`` for one that is gone."""
         return as_transitions(self._store.get(indices, reward_normalizer(env)), env, self._to_tensor())
 
-    def stored_indices(self, stream: str | None = None) -> np.ndarray:
-        """The indices of all transitions held, or of one stream's: stream by stream, oldest first."""
-        return self._store.stored_indices(stream)
+    def stored_indices(self, stream: str | None = None, *, newest: int | None = None) -> np.ndarray:
+        """The indices of all transitions held, or of one stream's: stream by stream, oldest first.
+
+        :param newest: only each stream's last so many, at a cost that does not grow with the buffer
+        """
+        return self._store.stored_indices(stream, newest)
+
+    def neighbours(self, indices: ArrayLike | th.Tensor, offset: int) -> np.ndarray:
+        """The index ``offset`` steps later in each one's episode, or earlier if that is negative.
+
+        It is -1 where that step is not stored, and for -1 and transitions that are gone.
+        """
+        return self._store.neighbours(indices, offset)
+
+    def probabilities(self, indices: ArrayLike | th.Tensor) -> np.ndarray:
+        """Each one's probability of being a given row of ``sample()`` now; 0 for -1 and transitions that are gone."""
+        return self._store.probabilities(indices)
 
     def episodes(self, stream: str | None = None) -> Iterator[Episode]:
         """The episodes held now, one in memory at a time: stream by stream, by their oldest stored step.
@@ -302,8 +327,8 @@ class SumTreeReplayBuffer(StockAttributes):
         """
         return write_dataset(self._store, dataset_id, stream, env, metadata)
 
-    def _sample_through_reader(self, batch_size: int, env: VecNormalize | None, stream: Any, uniform: Any) -> Any:
-        with self._store.drawing(batch_size, stream, uniform) as drawn:
+    def _sample_through_reader(self, batch_size: int, env: VecNormalize | None, *choice: Any) -> Any:
+        with self._store.drawing(batch_size, *choice) as drawn:
             rows, outer = arrays.rows_of(self._store, drawn.identities()[1]), self._drawn
             self._drawn = rows, drawn
             try:
@@ -404,6 +429,15 @@ class SumTreeReplayBuffer(StockAttributes):
     @gamma.setter
     def gamma(self, value: float | None) -> None:
         self._store.assign("gamma", value)
+
+    @property
+    def shares(self) -> Mapping[str, float]:
+        """Each stream's share of a batch. Assign a dict at any time: streams that it leaves out split the rest."""
+        return types.MappingProxyType(self._store.shares)
+
+    @shares.setter
+    def shares(self, shares: Mapping[str, float]) -> None:
+        self._store.assign_shares(shares)
 
     # Looking at it
 

@@ -118,13 +118,19 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
         self.end_episodes()
 
     def sample(  # type: ignore[override]
-        self, batch_size: int, env: VecNormalize | None = None, *, stream: str | None = None, uniform: bool = False
+        self,
+        batch_size: int,
+        env: VecNormalize | None = None,
+        *,
+        stream: str | None = None,
+        uniform: bool = False,
+        newest: int | None = None,
     ) -> ReplaySamples:
         """Draw a batch as any of our buffers does, and give some of its rows a new goal and its reward."""
         if self._has_own_reader:
-            return super().sample(batch_size, env, stream=stream, uniform=uniform)
+            return super().sample(batch_size, env, stream=stream, uniform=uniform, newest=newest)
         normalize = reward_normalizer(env)
-        with self._store.drawing(batch_size, stream, uniform) as drawn:
+        with self._store.drawing(batch_size, stream, uniform, newest) as drawn:
             arrays = self._read(drawn, normalize)
         return as_transitions(arrays, env, self._to_tensor())
 

@@ -208,23 +208,36 @@ cdef class Core:
 
     # Choosing
 
-    def draw(self, Py_ssize_t count, Py_ssize_t stream, bint uniform, double beta, Py_ssize_t length=1):
+    def draw(self, Py_ssize_t count, Py_ssize_t stream, bint uniform, double beta, Py_ssize_t length=1,
+             int64_t newest=0):
         """`count` transitions from one stream, or from all if it is -1, that end `length` steps each."""
-        if not 0 < count < 2**31:
+        if not 0 < count < 2**31 or newest < 0:
             raise ValueError(f"cannot draw {count} transitions")
+        if newest and not uniform and self.rules.prioritization == RANK:
+            raise ValueError(
+                "newest cannot go with prioritization='rank', whose ranks are those in the whole stream: "
+                "use another prioritization, or pass uniform=True"
+            )
         cdef Transitions transitions = new_transitions(self.streams, self.layout, count, (count,))
         cdef Draw draw = Draw.__new__(Draw)
         draw.streams = self.streams if stream < 0 else [self.stream(stream)]
         draw.rules, draw.generator = self.rules, self.generator
-        draw.count, draw.uniform, draw.length = count, uniform, length
+        draw.count, draw.uniform, draw.length, draw.newest = count, uniform, length, newest
         draw.slots, draw.chances = scratch(count * sizeof(int64_t)), scratch(count * sizeof(double))
-        while not draw.fill(transitions.choices):
-            pass
-        transitions.prefetch_rows()
-        draw.weigh(transitions.choices, beta, self.streams)
+        cdef list narrowed = self.streams if newest and not uniform else []
+        try:
+            for one in narrowed:
+                draw.narrow(one)
+            while not draw.fill(transitions.choices):
+                pass
+            transitions.prefetch_rows()
+            draw.weigh(transitions.choices, beta, self.streams)
+        finally:
+            for one in narrowed:
+                (<Stream>one).selector.widen()
         draw.shuffle(transitions.choices)
         transitions.tally()
-        if not uniform:
+        if not uniform and not newest:  # among a few, some are meant to keep most draws
             self.outliers.watch(transitions, self.rules)
         return transitions
 
@@ -250,6 +263,54 @@ cdef class Core:
             if not self.find(indices[i], transitions.choices + i):
                 raise IndexError(f"the transition with index {indices[i]} is no longer in the buffer")
         return transitions
+
+    def neighbours(self, const int64_t[::1] indices not None, int64_t offset):
+        cdef Py_ssize_t i, count = indices.shape[0]
+        cdef View out = blank(count, INT64)
+        cdef Transitions found = self.locate_held(indices)
+        cdef int64_t slot, _
+        cdef Ring ring
+        for i in range(count):
+            slot = -1
+            if found.choices[i].stream != NULL:
+                ring, slot = (<Stream>found.choices[i].stream).ring, found.choices[i].slot
+                for _ in range(max(offset, -offset)):
+                    slot = ring.next_step(slot) if offset > 0 else ring.previous_step(slot)
+                    if slot < 0:
+                        break
+            (<int64_t*>out.data)[i] = -1 if slot < 0 else (<Stream>found.choices[i].stream).index_of(slot)
+        return out.array
+
+    def probabilities(self, const int64_t[::1] indices not None):
+        cdef Transitions found = self.locate_held(indices)
+        cdef double[::1] out = np.zeros(found.count)
+        cdef Draw draw = Draw.__new__(Draw)
+        cdef double total = 0
+        cdef Py_ssize_t i, n_giving = 0
+        cdef Stream stream
+        draw.rules = self.rules
+        for stream in self.streams:
+            if draw.split(stream):
+                total, n_giving = total + stream.share, n_giving + 1
+            if self.rules.prioritization == RANK:
+                stream.selector.refresh_ranks()
+        for i in range(found.count):
+            if found.choices[i].stream != NULL:
+                stream = <Stream>found.choices[i].stream
+                out[i] = draw.probability_within(stream, found.choices[i].slot)
+                out[i] *= stream.share / total if total > 0 else 1.0 / n_giving
+        return np.asarray(out)
+
+    cdef Transitions locate_held(self, const int64_t[::1] indices):
+        """Those that are gone, and -1, are missing."""
+        cdef Transitions found = new_transitions(self.streams, self.layout, indices.shape[0], ())
+        cdef Py_ssize_t i
+        for i in range(found.count):
+            if indices[i] != -1 and self.find(indices[i], found.choices + i):
+                prefetch(row_of(found.choices + i))
+            else:
+                found.choices[i].stream = NULL
+        return found
 
     def next_episode(self, Py_ssize_t number, int64_t start, int64_t past, dict given not None):
         """(its steps, its `Ending`) of the first episode that begins from index `start` up to `past`, or None.
@@ -335,20 +396,13 @@ cdef class Core:
         cdef double[:, ::1] found = np.empty((2, taken))
         cdef Draw draw = Draw.__new__(Draw)
         cdef Stream stream
-        cdef Group group
-        cdef Tree tree
         draw.rules = self.rules
         for stream in self.streams:
             draw.split(stream)
             while i < taken and i * count // taken < passed + stream.ring.count:
                 slot = i * count // taken - passed
-                group = stream.selector.group_of(slot)
-                tree = group.tree_to_draw()
                 found[0, i] = stream.selector.priorities.get(slot)
-                found[1, i] = (
-                    stream.share * (stream.plain_share if group is stream.selector.plain else stream.rewarded_share)
-                    * (1.0 / group.count if tree is None else tree.get(slot) / tree.root())
-                )
+                found[1, i] = stream.share * draw.probability_within(stream, slot)
                 i += 1
             passed += stream.ring.count
         return np.asarray(found)

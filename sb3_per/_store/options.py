@@ -148,3 +148,4 @@ class Blueprint:
     handle_timeout_termination: bool
     options: Options
     goals: Goals | None = None  # with hindsight
+    has_assigned_shares: bool = False  # which have replaced those that the streams were declared with

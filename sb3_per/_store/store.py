@@ -27,6 +27,7 @@ from sb3_per._util import checks, forks
 from sb3_per._util.warn import warn
 
 _ALL_STREAMS = -1
+_FARTHEST = 2**62  # in steps
 _NO_INFOS = (None,) * len(inputs.INFO_KEYS)
 
 
@@ -116,12 +117,32 @@ class Store:
         """Steps that come without this extra get ``derive(next_obs, rows)``. Files do not keep that."""
         self.extras[name].default = derive
 
-    def set_share(self, name: str, share: float) -> None:
+    @property
+    def shares(self) -> dict[str, float]:
+        return dict(zip(self.router.names, routing.shares(self.options.streams), strict=True))
+
+    def assign_shares(self, shares: Any) -> None:
+        if not isinstance(shares, Mapping):
+            raise TypeError(f"shares must be a dict from the names of streams to numbers, got {shares!r}")
+        for name in shares:
+            self.router.number(name, "a key of shares")
         with self.lock:
-            changed = {**self.options.streams, name: {**self.options.streams[name], "share": share}}
-            self.options.streams = routing.parse_streams(changed, checks.MAX_ENVS)
-            for stream, one in zip(self._core.streams, routing.shares(self.options.streams), strict=True):
-                stream.set_share(one)
+            self._set_shares({name: shares.get(name) for name in self.router.names})
+            self.blueprint.has_assigned_shares = True
+
+    def set_share(self, name: str, share: float) -> None:
+        """Other shares that were declared stay. Any that were assigned make way, in proportion."""
+        with self.lock:
+            others = {other: one for other, one in self.shares.items() if other != name}
+            rest, are_assigned = sum(others.values()), self.blueprint.has_assigned_shares
+            scaled = {other: one / rest * (1 - share) if rest else None for other, one in others.items()}
+            self._set_shares({**(scaled if are_assigned else {}), name: share})
+
+    def _set_shares(self, shares: Mapping[str, float | None]) -> None:
+        changed = {name: {**self.options.streams[name], "share": share} for name, share in shares.items()}
+        self.options.streams = routing.parse_streams(self.options.streams | changed, checks.MAX_ENVS)
+        for stream, share in zip(self._core.streams, self.shares.values(), strict=True):
+            stream.set_share(share)
 
     # Adding
 
@@ -228,38 +249,48 @@ class Store:
 
     # Choosing and reading
 
-    def sample(self, batch_size: Any, stream: Any, uniform: Any, normalize: Normalize) -> Arrays:
+    def sample(self, batch_size: Any, stream: Any, uniform: Any, newest: Any, normalize: Normalize) -> Arrays:
         if type(batch_size) is not int or not 0 < batch_size <= self._batch_limit.surely_fits:
             batch_size = self._batch_limit.checked_size(batch_size)
         with self.lock:
-            drawn = self._draw(batch_size, 1, stream, uniform)
+            drawn = self._draw(batch_size, 1, stream, uniform, newest)
             return reading.read_batch(drawn, self.options, self.gamma(), normalize, self.shifts.shifters)
 
     def sample_sequences(
-        self, batch_size: Any, length: Any, exact: Any, pad: Any, stream: Any, uniform: Any, normalize: Normalize
+        self,
+        batch_size: Any,
+        length: Any,
+        exact: Any,
+        pad: Any,
+        stream: Any,
+        uniform: Any,
+        newest: Any,
+        normalize: Normalize,
     ) -> Arrays:
         length = checks.integer("length", length, 1, checks.MAX_SEQUENCE_LENGTH)
         batch_size = self._batch_limit.checked_size(batch_size, length)
         pads_end = checks.choice("pad", pad, ("start", "end")) == "end"
         required = length if checks.flag("exact", exact) else 1
-        with self._drawing(batch_size, required, stream, uniform) as ends:
+        with self._drawing(batch_size, required, stream, uniform, newest) as ends:
             return reading.read_sequences(ends, length, pads_end, self.extras, normalize, self.shifts.shifters)
 
     def check_room(self, batch_size: Any, length: int) -> None:
         """For a batch of sequences."""
         self._batch_limit.checked_size(batch_size, length)
 
-    def drawing(self, batch_size: Any, stream: Any, uniform: Any) -> contextlib.AbstractContextManager[Transitions]:
+    def drawing(
+        self, batch_size: Any, stream: Any, uniform: Any, newest: Any = None
+    ) -> contextlib.AbstractContextManager[Transitions]:
         """For a caller with a step of its own between drawing and reading. If that raises, nothing was drawn."""
-        return self._drawing(self._batch_limit.checked_size(batch_size), 1, stream, uniform)
+        return self._drawing(self._batch_limit.checked_size(batch_size), 1, stream, uniform, newest)
 
     @contextlib.contextmanager
-    def _drawing(self, batch_size: int, length: int, stream: Any, uniform: Any) -> Iterator[Transitions]:
+    def _drawing(self, batch_size: int, length: int, stream: Any, uniform: Any, newest: Any) -> Iterator[Transitions]:
         with self.lock:
             core, last_draw = self._core, self._last_draw
             generator, exponents = core.bit_generator.state, self._exponents.state(core)
             try:
-                yield self._draw(batch_size, length, stream, uniform)
+                yield self._draw(batch_size, length, stream, uniform, newest)
             except BaseException:
                 core.bit_generator.state, self._last_draw = generator, last_draw
                 self._exponents.restore(core, exponents)
@@ -270,12 +301,13 @@ class Store:
         """The generator that draws use. Hold the lock."""
         return np.random.Generator(self._core.bit_generator)
 
-    def _draw(self, batch_size: int, length: int, stream: Any, uniform: Any) -> Transitions:
+    def _draw(self, batch_size: int, length: int, stream: Any, uniform: Any, newest: Any) -> Transitions:
         stream = self.only_stream if stream is None else stream
         number = _ALL_STREAMS if stream is None else self.router.number(stream)
         if uniform is not False:
             uniform = checks.flag("uniform", uniform)
-        drawn = self._last_draw = self._core.draw(batch_size, number, uniform, self._exponents.beta, length)
+        newest = 0 if newest is None else checks.size("newest", newest, _FARTHEST)
+        drawn = self._last_draw = self._core.draw(batch_size, number, uniform, self._exponents.beta, length, newest)
         if self.options.alpha.n_calls or self.options.beta.n_calls:
             self._exponents.count_draw(self._core)
         if self._advice.awaits_update and not uniform:
@@ -316,9 +348,23 @@ class Store:
     def next_episode(self, stream: int, start: int, past: int, given: dict[int, int]) -> tuple[Transitions, int] | None:
         return self._core.next_episode(stream, start, past, given)
 
-    def stored_indices(self, stream: Any = None) -> np.ndarray:
+    def stored_indices(self, stream: Any = None, newest: Any = None) -> np.ndarray:
+        most = _FARTHEST if newest is None else checks.size("newest", newest, _FARTHEST)
         fills = self.fills() if stream is None else [self.fills()[self.router.number(stream)]]
-        return np.concatenate([fill.first_index + np.arange(fill.held, dtype=np.int64) for fill in fills])
+        places = (np.arange(max(fill.held - most, 0), fill.held, dtype=np.int64) + fill.first_index for fill in fills)
+        return np.concatenate(list(places))
+
+    def neighbours(self, indices: Any, offset: Any) -> np.ndarray:
+        if type(offset) is not int or abs(offset) > _FARTHEST:
+            offset = checks.integer("offset", offset, -_FARTHEST, _FARTHEST)
+        indices = checks.column("indices", indices, np.int64)
+        with self.lock:
+            return self._core.neighbours(indices, offset)
+
+    def probabilities(self, indices: Any) -> np.ndarray:
+        indices = checks.column("indices", indices, np.int64)
+        with self.lock:
+            return self._core.probabilities(indices)
 
     # Priorities and schedules
 

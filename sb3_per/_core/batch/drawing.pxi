@@ -14,9 +14,29 @@ cdef class Draw:
     cdef BitGenerator* generator
     cdef bint uniform
     cdef Py_ssize_t length  # every window must have this many steps
+    cdef int64_t newest  # only so many of each stream's transitions take part; 0 for all
     cdef set barren  # the groups that have no such window, once one has been met
     cdef Py_ssize_t count
     cdef Scratch slots, chances
+
+    cdef inline int64_t size_of(self, Ring ring) noexcept:
+        return self.newest if 0 < self.newest < ring.count else ring.count
+
+    cdef inline bint takes_part(self, Ring ring, int64_t slot) noexcept:
+        return ring.older_than(slot) >= ring.count - self.size_of(ring)
+
+    cdef int narrow(self, Stream stream) except -1:
+        cdef Ring ring = stream.ring
+        cdef int64_t past = ring.oldest + ring.count
+        if self.newest < ring.count:
+            stream.selector.narrow(ring.slot_of(past - self.newest), ring.slot_of(past - 1), self.newest)
+        return 0
+
+    cdef inline void draw_slots(self, Ring ring, Tree tree, Py_ssize_t count, int64_t* slots, double* chances) noexcept:
+        cdef int64_t i, size = self.size_of(ring)
+        draw_from(tree, size, count, self.generator, slots, chances)
+        for i in range(count if tree is None and size < ring.count else 0):
+            slots[i] = ring.slot_of(ring.oldest + ring.count - size + slots[i])
 
     cdef inline bint can_give(self, Group group):
         return group is not None and group.count > 0 and (self.barren is None or group not in self.barren)
@@ -33,6 +53,13 @@ cdef class Draw:
         stream.plain_share = 1 - stream.rewarded_share if plain else 0
         return plain or rewarded
 
+    cdef double probability_within(self, Stream stream, int64_t slot) except -1:
+        """That a draw from this stream, which has been `split`, takes this slot."""
+        cdef Group group = stream.selector.group_of(slot)
+        cdef Tree tree = group.tree_to_draw()
+        cdef double share = stream.plain_share if group is stream.selector.plain else stream.rewarded_share
+        return share * (1.0 / group.count if tree is None else tree.get(slot) / tree.root())
+
     cdef bint fill(self, Choice* choices) except -1:
         """Draw the batch, with N * P(i) in place of weights. False if a group turned out barren."""
         cdef double total = 0, reached = 0, start, end, offset
@@ -45,7 +72,8 @@ cdef class Draw:
         if n_giving == 0 and self.barren is None:
             raise ValueError("cannot sample: there are no transitions yet, so add some first")
         if n_giving == 0:
-            raise ValueError(f"exact=True found no window of length={self.length}: no stored episode is that long")
+            raise ValueError(f"exact=True found no window of length={self.length}: no stored episode is that long"
+                             + f" up to one of the newest {self.newest} steps" * (self.newest > 0))
         # One offset for all groups rounds each count up or down, and leaves its mean exact.
         offset = random_fraction(self.generator)
         for stream in self.streams:
@@ -79,12 +107,13 @@ cdef class Draw:
         if self.rules.prioritization == RANK and not self.uniform:
             stream.selector.refresh_ranks()
         cdef Tree tree = None if self.uniform else group.tree_to_draw()
-        draw_from(tree, stream.ring.count, count, self.generator, slots, chances)
+        cdef int64_t size = self.size_of(stream.ring)
+        self.draw_slots(stream.ring, tree, count, slots, chances)
         if self.length > 1 and not self.replace_short_windows(stream.ring, tree, count, slots, chances):
             self.find_barren_groups()
             return False
         for i in range(count):
-            choices[i] = Choice(stream=<void*>stream, slot=slots[i], weight=stream.ring.count * share * chances[i])
+            choices[i] = Choice(stream=<void*>stream, slot=slots[i], weight=size * share * chances[i])
         return True
 
     cdef int find_barren_groups(self) except -1:
@@ -103,7 +132,7 @@ cdef class Draw:
         for first in range(ring.count):
             slot, length = first if ring.previous_step(first) < 0 else -1, 1
             while slot >= 0:
-                if length >= self.length and (tree is None or tree.get(slot) > 0):
+                if length >= self.length and self.takes_part(ring, slot) and (tree is None or tree.get(slot) > 0):
                     return True
                 slot, length = ring.next_step(slot), length + 1
         return False
@@ -117,7 +146,7 @@ cdef class Draw:
             redraws = 0
             while not ring.has_history(slots[i], self.length):
                 if full_windows is None and redraws < MOST_REDRAWS:
-                    draw_from(tree, ring.count, 1, self.generator, slots + i, chances + i)
+                    self.draw_slots(ring, tree, 1, slots + i, chances + i)
                     redraws += 1
                     continue
                 if full_windows is None:
@@ -125,7 +154,7 @@ cdef class Draw:
                 if full_windows.root() == 0:
                     return False
                 draw_from(full_windows, ring.count, 1, self.generator, slots + i, chances + i)
-                chances[i] = 1.0 / ring.count if tree is None else tree.get(slots[i]) / tree.root()
+                chances[i] = 1.0 / self.size_of(ring) if tree is None else tree.get(slots[i]) / tree.root()
         return True
 
     cdef Tree scan(self, Ring ring, Tree tree):
@@ -137,7 +166,7 @@ cdef class Draw:
             slot = ring.slot_of(ring.oldest + age)
             previous = ring.previous_step(slot)
             lengths[slot] = 1 if previous < 0 else lengths[previous] + 1
-            if lengths[slot] >= self.length:
+            if lengths[slot] >= self.length and self.takes_part(ring, slot):
                 full_windows.set(slot, 1 if tree is None else tree.get(slot))
         return full_windows
 
@@ -148,7 +177,7 @@ cdef class Draw:
         cdef Selector selector
         cdef int64_t count
         for stream in streams:
-            selector, count = stream.selector, stream.ring.count
+            selector, count = stream.selector, self.size_of(stream.ring)
             self.split(stream)
             if self.rules.prioritization == RANK:
                 selector.refresh_ranks()

@@ -16,6 +16,7 @@ cdef class Group:
     cdef Tree rarities  # 1 / mass: the root gives the buffer's largest weight
     cdef Ranking ranking
     cdef int64_t count, writes_since_ranking
+    cdef int64_t hidden  # members that `count` leaves out while the selector is narrowed
     cdef double last_priority, last_mass  # new steps mostly repeat one priority
 
     def __cinit__(self, PriorityRules rules, Py_ssize_t capacity):
@@ -144,6 +145,27 @@ cdef class Selector:
 
     cdef inline void prefetch_rank(self, Py_ssize_t slot, double priority) noexcept:
         self.group_of(slot).ranking.prefetch_values(priority)
+
+    cdef int narrow(self, Py_ssize_t first, Py_ssize_t last, int64_t count) except -1:
+        """Until `widen`, draws see only the `count` slots from `first` to `last`."""
+        cdef Group group
+        cdef Tree tree
+        for group in self.groups():
+            for tree in group.trees():
+                tree.narrow(first, last)
+            if self.rewarded is not None:  # without `members` all have mass, and a draw asks only if there are any
+                count = group.masses.root() > 0 if group.members is None else <int64_t>group.members.root()
+            group.count, group.hidden = count, group.count - count
+        return 0
+
+    cdef int widen(self) except -1:
+        cdef Group group
+        cdef Tree tree
+        for group in self.groups():
+            for tree in group.trees():
+                tree.widen()
+            group.count, group.hidden = group.count + group.hidden, 0
+        return 0
 
     cdef inline double priority_for_new(self) noexcept:
         return self.priorities.root() if self.count() else min(1.0, self.rules.cap)

@@ -28,6 +28,10 @@ cdef class Tree:
     # Parents of leaves written since the last read: repairing them together overlaps cache misses.
     cdef uint32_t pending[MAX_PENDING]
     cdef int n_pending
+    # While it is narrowed: the two leaves at its ends, and the children of their ancestors as they were.
+    cdef bint is_narrowed
+    cdef Py_ssize_t ends[2]
+    cdef double hidden[MAX_LEVELS][2][FANOUT]
 
     def __cinit__(self, Py_ssize_t size=1, bint keeps_maximum=False, Py_ssize_t limit=1):
         """It can grow to `limit` leaves."""
@@ -110,6 +114,38 @@ cdef class Tree:
         if self.n_pending:
             self.settle()
         return self.nodes[self.starts[self.top]]
+
+    cdef inline double* siblings_of_end(self, int level, int side) noexcept nogil:
+        return &self.nodes[self.starts[level] + (self.ends[side] >> FANOUT_BITS * (level + 1)) * FANOUT]
+
+    cdef void narrow(self, Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+        """Count only the leaves from `first` to `last`, which may wrap around, until `widen`. Write nothing meanwhile.
+
+        Only the ancestors of those two change. A difference of prefix sums would lose small leaves beside a large one.
+        """
+        cdef Py_ssize_t parent, node
+        cdef int level, side, shift
+        self.settle()
+        self.is_narrowed, self.ends[0], self.ends[1] = True, first, last
+        for level in range(self.top):
+            for side in range(2):
+                memcpy(self.hidden[level][side], self.siblings_of_end(level, side), FANOUT * sizeof(double))
+        for level in range(self.top):
+            for side in range(2):
+                shift = FANOUT_BITS * level
+                parent = self.ends[side] >> shift + FANOUT_BITS
+                for node in range(parent * FANOUT, (parent + 1) * FANOUT):
+                    if (node < first >> shift) + (node > last >> shift) > (first > last):
+                        self.nodes[self.starts[level] + node] = 0
+                self.nodes[self.starts[level + 1] + parent] = self.combine(self.siblings_of_end(level, side))
+
+    cdef void widen(self) noexcept nogil:
+        cdef int level, side
+        for level in range(self.top if self.is_narrowed else 0):
+            for side in range(2):
+                memcpy(self.siblings_of_end(level, side), self.hidden[level][side], FANOUT * sizeof(double))
+        self.nodes[self.starts[self.top]] = self.combine(self.siblings_of_end(self.top - 1, 0))
+        self.is_narrowed = False
 
     cdef void descend(self, Py_ssize_t count, double* targets, int64_t* slots) noexcept nogil:
         """Find the leaf under each prefix sum, using `targets` up. `root()` must be positive."""

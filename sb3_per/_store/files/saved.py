@@ -67,6 +67,8 @@ def write_file(
         "generator": core.bit_generator.state,
         "streams": [describe_stream(core, stream) for stream in core.streams],
     }
+    if blueprint.has_assigned_shares:
+        header["has_assigned_shares"] = True
     if options.random_shift:
         header["shift_generator"] = shifts.bit_generator.state
     if blueprint.goals is not None:
@@ -104,6 +106,7 @@ class SavedStore:
                 checks.flag("a flag", header["handle_timeout_termination"]),
                 parse_options(keywords, n_envs),
                 Goals.from_json(header["hindsight"]) if "hindsight" in header else None,
+                "has_assigned_shares" in header,
             )
 
     @contextlib.contextmanager
