@@ -36,7 +36,7 @@ if _typing.TYPE_CHECKING:
         RainbowMultiInputLstmPolicy as RainbowMultiInputLstmPolicy,
     )
     from sb3_per._registry import get_algorithm_class as get_algorithm_class, get_buffer_class as get_buffer_class
-    from sb3_per._store.episodes import Episode as Episode
+    from sb3_per._store.reading import Episode as Episode
     from sb3_per._sum_tree import SumTree as SumTree
     from sb3_per._training.callback import PrioritizedReplayCallback as PrioritizedReplayCallback
     from sb3_per._training.checkpoints.callback import AtomicCheckpointCallback as AtomicCheckpointCallback
@@ -78,7 +78,7 @@ _EXPORTS = {
     "_training.evaluation": ("MaskedEvalCallback",),
     "_training.resuming.wrapper": ("Resumable",),
     "_registry": ("get_algorithm_class", "get_buffer_class"),
-    "_store.episodes": ("Episode",),
+    "_store.reading": ("Episode",),
     "_sum_tree": ("SumTree",),
     "_training.checkpoints.callback": ("AtomicCheckpointCallback",),
     "_training.checkpoints.contents": ("load_checkpoint",),

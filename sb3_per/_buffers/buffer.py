@@ -33,11 +33,11 @@ from sb3_per._core import Transitions
 from sb3_per._datasets.loading import load_from
 from sb3_per._datasets.rollouts import load_rollout
 from sb3_per._datasets.to_minari import write_dataset
-from sb3_per._store.episodes import Episode, each_episode, read_episode
+from sb3_per._store.episodes import each_episode, read_episode
 from sb3_per._store.goals import Goals
 from sb3_per._store.inputs import sequence_errors
 from sb3_per._store.options import Blueprint, Keywords, Options, parse_options
-from sb3_per._store.reading import Arrays, Normalize
+from sb3_per._store.reading import Arrays, Episode, Normalize
 from sb3_per._store.schedule import ScheduleLike
 from sb3_per._store.store import Store
 from sb3_per._util import checks, switches
@@ -80,7 +80,8 @@ class SumTreeReplayBuffer(StockAttributes):
         - ``rewarded_share``: the share of draws whose own reward has ``abs(r) > reward_threshold``
         - ``reward_threshold``: 0.1
         - ``streams``: a list of names, or ``{name: {"share": 0.25, "size": 50_000, "envs": [0, 1]}}``,
-          each key optional
+          each key optional. With a ``"size"`` and ``"keep"``, a stream holds copies of the other streams' top episodes:
+          the ``"best"`` by return, a uniform ``"reservoir"``, or those that a function of an ``Episode`` scores highest
         - ``extras``: ``{name: space}``: more fields, read from ``infos[i][name]``
         - ``seed``: of the buffer's own generator; by default taken from NumPy's global one
     """
@@ -480,6 +481,7 @@ class SumTreeReplayBuffer(StockAttributes):
         :param path: the file
         :param device: where batches go
         :param options: a new ``n_envs``, which ends open episodes, or a new ``directory``, ``alpha`` or ``beta``.
+            ``keep={name: function}`` gives keeping streams their functions back.
             Any other keyword is passed to the constructor of the saved subclass.
         :return: a buffer of the saved class or, if that has not been imported, of its nearest base
         """
@@ -502,6 +504,7 @@ class SumTreeReplayBuffer(StockAttributes):
             state.restore(twin, copy.deepcopy(state.state_of(self), memo))
             options = self._store.options
             twin._store.options.alpha, twin._store.options.beta = copy.copy(options.alpha), copy.copy(options.beta)
+            twin._store.options.streams = options.streams
             twin._store.is_newly_loaded = self._store.is_newly_loaded
         return twin
 

@@ -32,7 +32,10 @@ def label_of(buffer: ReplayBuffer) -> Label:
 def warn_about_functions(names: Iterable[str]) -> None:
     for name in names:
         warn(
-            f"{name} is a function, which a file cannot hold, so its current value is saved. "
+            "A stream's keep is a function, which a file cannot hold, so once loaded that stream takes nothing. "
+            "Give it again with load(path, keep={name: function})."
+            if name == "keep"
+            else f"{name} is a function, which a file cannot hold, so its current value is saved. "
             f"Give it again with load(path, {name}=...) or by assigning buffer.{name}."
         )
 
@@ -63,7 +66,7 @@ def blank_buffer(saved: SavedStore, base: type[_Buffer], options: Mapping[str, A
     buffer, blueprint = object.__new__(cls), saved.blueprint
     if cls.__init__ is base.__init__:
         return buffer, dict(options)
-    ours = {*OPTION_NAMES, *inspect.signature(base).parameters}
+    ours = {*OPTION_NAMES, "keep", *inspect.signature(base).parameters}
     if blueprint.goals is not None:
         ours |= {"env", *vars(blueprint.goals)}
     theirs = {name: value for name, value in options.items() if name not in ours}

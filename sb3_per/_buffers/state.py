@@ -35,7 +35,7 @@ def added_attributes(buffer: StockAttributes) -> dict[str, Any]:
 
 def with_n_envs(buffer: _Buffer, n_envs: int) -> _Buffer:
     twin = object.__new__(type(buffer))
-    restore(twin, state_of(buffer), n_envs=n_envs)
+    restore(twin, state_of(buffer), n_envs=n_envs, keep=buffer._store.functions().get("keep", {}))
     return twin
 
 

@@ -1,5 +1,5 @@
 # All streams together: what the store calls.
-# Needs: arrays, storage/, selection/, stream, batch/.
+# Needs: arrays, storage/, selection/, stream, keeper, batch/.
 
 cdef struct Placement:  # where one step of an add goes
     void* stream  # NULL if the step is skipped
@@ -31,14 +31,17 @@ cdef class Core:
     cdef readonly bint lacks_overlap  # some stacked key mostly fails to share frames
     cdef public int64_t steps_until_review
     cdef readonly Outliers outliers
+    cdef readonly list keepers
+    cdef bint is_offering
 
     def __cinit__(self, Layout layout not None, PriorityRules rules not None, depths, bint compress, streams,
-                  bit_generator):
+                  bit_generator, keepers):
         """`streams` holds (files, capacity, share, expected writers, first counter) for each."""
         self.layout, self.rules, self.bit_generator = layout, rules, bit_generator
         self.generator = <BitGenerator*>PyCapsule_GetPointer(bit_generator.capsule, "BitGenerator")
         self.stackings = tuple([Stacking(field.shape, field.nbytes, depth)
                                 for field, depth in zip(layout.observations, depths, strict=True)])
+        self.keepers = [<Keeper?>keeper for keeper in keepers]
         self.writers_by_env, self.pools, self.outliers = [], {}, Outliers()
         self.streams = [
             Stream(layout, rules, self.stackings, compress, files, number, *settings, self.writers_by_env, self.pools)
@@ -73,15 +76,31 @@ cdef class Core:
         cdef Scratch placed = scratch(steps.count * sizeof(Placement))
         cdef Scratch references = scratch(steps.count * self.layout.n_keys * sizeof(int64_t))
         cdef Placement* placements = <Placement*>placed.data
+        cdef Py_ssize_t stored = 0
         self.place(steps, targets, source, placements)
         try:
-            self.stage(steps, placements, <int64_t*>references.data)
+            # Steps that would evict an episode before it has been offered go in one by one.
+            if self.keepers and source is not None and steps.count > 1 and (
+                (<Writer>placements.writer).reach() + steps.count > (<Stream>placements.stream).ring.capacity
+            ):
+                while stored < steps.count - 1:
+                    stored += self.store(steps, stored, stored + 1, placements, <int64_t*>references.data)
+                    self.offer_ended_episodes()
+        finally:  # even if an offer is interrupted
+            self.store(steps, stored, steps.count, placements, <int64_t*>references.data)
+        self.steps_until_review -= steps.count
+        self.offer_ended_episodes()
+        return self.steps_until_review <= 0 or self.lacks_overlap
+
+    cdef inline Py_ssize_t store(self, Steps steps, Py_ssize_t start, Py_ssize_t stop, Placement* placements,
+                                 int64_t* references) except -1:
+        try:
+            self.stage(steps, start, stop, placements, references)
         except BaseException:
             self.roll_back(steps.count, placements)
             raise
-        self.commit(steps, placements, <int64_t*>references.data)
-        self.steps_until_review -= steps.count
-        return self.steps_until_review <= 0 or self.lacks_overlap
+        self.commit(steps, start, stop, placements, references)
+        return stop - start
 
     cdef int place(self, Steps steps, targets, source, Placement* placements) except -1:
         """Check each step and find its writer. Work left from earlier adds is done here, where it may fail."""
@@ -112,21 +131,22 @@ cdef class Core:
                     if (<FrameLog>log).is_parked:
                         (<FrameLog>log).wake()
                     (<FrameLog>log).seal()
-            stream.incoming = 0  # a failed add, or a fork in the middle of one, leaves its count
+            stream.incoming = 0  # a fork in the middle of an add leaves its count
             placements[i] = Placement(
                 stream=<void*>stream, writer=writer, number=(<Writer>writer).number, follows=True,
                 priority=-1 if steps.errors is None else self.rules.priority_of(steps.error(i)),
             )
         return 0
 
-    cdef int stage(self, Steps steps, Placement* placements, int64_t* references) except -1:
+    cdef int stage(self, Steps steps, Py_ssize_t start, Py_ssize_t stop, Placement* placements,
+                   int64_t* references) except -1:
         """Take all the memory that the steps need, and copy their frames into it."""
         cdef Py_ssize_t i, key, nbytes, n_keys = self.layout.n_keys
         cdef const uint8_t* obs
         cdef const uint8_t* next_obs
         cdef void* log
         cdef bint has_obs
-        for i in range(steps.count):
+        for i in range(start, stop):
             if placements[i].stream != NULL:
                 (<Stream>placements[i].stream).incoming += 1
                 (<Stream>placements[i].stream).reserve((<Stream>placements[i].stream).incoming)
@@ -134,12 +154,12 @@ cdef class Core:
         for key in range(n_keys):
             obs, next_obs = (<View>steps.obs[key]).data, (<View>steps.next_obs[key]).data
             nbytes = (<Stacking>self.stackings[key]).nbytes
-            for i in range(-LOOKAHEAD // 2, steps.count):
-                if (log := log_ahead(placements, i + LOOKAHEAD, steps.count, key)) != NULL:
+            for i in range(start - LOOKAHEAD // 2, stop):
+                if (log := log_ahead(placements, i + LOOKAHEAD, stop, key)) != NULL:
                     prefetch_log(log)
-                if (log := log_ahead(placements, i + LOOKAHEAD // 2, steps.count, key)) != NULL:
+                if (log := log_ahead(placements, i + LOOKAHEAD // 2, stop, key)) != NULL:
                     (<FrameLog>log).prefetch_end()
-                if i < 0 or placements[i].stream == NULL:
+                if i < start or placements[i].stream == NULL:
                     continue
                 log = log_of(placements + i, key)
                 has_obs = (<FrameLog>log).ends_with(obs + i * nbytes)
@@ -151,18 +171,21 @@ cdef class Core:
         cdef Py_ssize_t i, key
         for i in range(count):
             if placements[i].stream != NULL:
+                (<Stream>placements[i].stream).incoming = 0
                 for key in range(self.layout.n_keys):
                     (<FrameLog>log_of(placements + i, key)).roll_back()
 
-    cdef void commit(self, Steps steps, Placement* placements, const int64_t* references) noexcept:
+    cdef void commit(self, Steps steps, Py_ssize_t start, Py_ssize_t stop, Placement* placements,
+                     const int64_t* references) noexcept:
         """Allocates nothing and runs no Python code, so neither an error nor Ctrl-C can split it."""
         cdef Py_ssize_t i, key, n_keys = self.layout.n_keys
         cdef Placement* placement
         cdef void* log
         cdef uint8_t ending
+        cdef Ring ring
         cdef list columns = steps.columns
-        for i in range(steps.count):
-            if (log := log_ahead(placements, i + LOOKAHEAD, steps.count, 0)) != NULL:
+        for i in range(start, stop):
+            if (log := log_ahead(placements, i + LOOKAHEAD, stop, 0)) != NULL:
                 prefetch_log(log)
                 prefetch(placements[i + LOOKAHEAD].writer)
             placement = placements + i
@@ -171,11 +194,16 @@ cdef class Core:
             ending = min(steps.endings.data[i], <uint8_t>CUT)
             if (<Stream>placement.stream).incoming:
                 (<Stream>placement.stream).make_room()
+            if not placement.follows:
+                (<Writer>placement.writer).ring.mark_end((<Writer>placement.writer).open_step)
             (<Stream>placement.stream).append(
                 <Writer>placement.writer, placement.follows, steps.reward(i), ending,
                 (<Stream>placement.stream).priority_for_new if placement.priority < 0 else placement.priority,
                 references + i * n_keys, columns, i,
             )
+            if ending != GOES_ON:
+                ring = (<Stream>placement.stream).ring
+                ring.mark_end(ring.oldest + ring.count - 1)
             for key in range(n_keys):
                 log = log_of(placement, key)
                 (<FrameLog>log).commit()
@@ -205,6 +233,56 @@ cdef class Core:
             for writer in stream.writers:
                 if source is None or writer.source == source:
                     writer.end_episode()
+        self.offer_ended_episodes()
+
+    cdef inline int offer_ended_episodes(self) except -1:
+        """If a score's function or a signal handler adds steps meanwhile, their episodes wait for their turn."""
+        cdef int64_t slot, first
+        cdef Stream source
+        if not self.keepers or self.is_offering:
+            return 0
+        self.is_offering = True
+        try:
+            for number in range(len(self.streams)):  # not over the list, which would keep replaced streams alive
+                source = self.streams[number]
+                while (slot := source.ring.take_new_end()) >= 0:
+                    first = source.ring.oldest + source.ring.older_than(source.ring.first_step(slot))
+                    for keeper in self.keepers:
+                        try:
+                            self.offer(keeper, source, first)
+                        except Exception as error:
+                            (<Keeper>keeper).pass_over(error)
+        finally:
+            self.is_offering = False
+        return 0
+
+    cdef int offer(self, Keeper keeper, Stream source, int64_t first) except -1:
+        cdef Stream stream = self.stream(keeper.number)
+        cdef int64_t length = 0, slot = source.ring.slot_of(first) if first >= source.ring.oldest else -1
+        cdef double score = 0
+        while slot >= 0:
+            length, score, slot = length + 1, score + source.ring.row(slot).reward, source.ring.next_step(slot)
+        if length > stream.ring.capacity:
+            raise ValueError(f"it is longer than the stream's size, {stream.ring.capacity:,}")
+        if keeper.generator != NULL:
+            score = random_fraction(keeper.generator)
+        elif keeper.score_of is not None and length:
+            start = source.first_index + first - source.ring.oldest
+            if (answer := keeper.score_of(*self.next_episode(source.number, start, INT64_MAX, {}))) is None:
+                return 0
+            score = answer
+        if isnan(score):
+            raise ValueError("its score is NaN")
+        if first >= source.ring.oldest:  # steps that a function has added may have evicted it
+            successor = keeper.offer(stream, source, source.ring.slot_of(first), length, score)
+            if successor is not stream:  # a new list, since batches that were drawn keep their streams alive by the old
+                self.streams = [successor if one is stream else one for one in self.streams]
+            try:
+                for log in successor.logs:
+                    (<FrameLog>log).seal()
+            except (OSError, MemoryError):  # the copy is stored, and the next one tries again
+                pass
+        return 0
 
     # Choosing
 

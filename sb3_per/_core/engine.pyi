@@ -158,6 +158,21 @@ class Stream:
     def finish_restore(self, rankings: list[tuple[np.ndarray, int]]) -> None: ...
 
 @final
+class Keeper:
+    number: int
+    scores: list[float]
+    bar: float
+    def __new__(
+        cls,
+        number: int,
+        score_of: Callable[[Transitions, int], float | None] | None,
+        bit_generator: np.random.BitGenerator | None,
+        infos: list[Any] | None,
+        pass_over: Callable[[Exception], None],
+    ) -> Self: ...
+    def restore(self, stream: Stream, scores: list[float], bar: float) -> None: ...
+
+@final
 class Shifter:
     def __new__(cls, shape: tuple[int, ...], most: int, bit_generator: np.random.BitGenerator) -> Self: ...
     def apply(self, images: np.ndarray, groups: np.ndarray) -> None: ...
@@ -203,6 +218,7 @@ class Core:
     lacks_overlap: bool
     steps_until_review: int
     outliers: Outliers
+    keepers: list[Keeper]
     def __new__(
         cls,
         layout: Layout,
@@ -211,6 +227,7 @@ class Core:
         compress: bool,
         streams: Sequence[tuple[Any, int, float, int, int]],
         bit_generator: np.random.BitGenerator,
+        keepers: Sequence[Keeper],
     ) -> Self: ...
     @property
     def count(self) -> int: ...

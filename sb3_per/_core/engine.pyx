@@ -12,8 +12,8 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Relea
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.float cimport DBL_MIN
-from libc.math cimport INFINITY, fabs, fabsf, isfinite, pow
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.math cimport INFINITY, fabs, fabsf, isfinite, isnan, pow
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcmp, memcpy, memmove, memset
 
@@ -46,6 +46,10 @@ include "selection/chance.pxi"
 
 # One of each
 include "stream.pxi"
+
+# What stays?
+include "excerpt.pxi"
+include "keeper.pxi"
 
 # What comes out?
 include "batch/shifter.pxi"

@@ -171,6 +171,22 @@ cdef class Stream:
             (<Writer>self.writers[row.writer]).open_step = -1
         row.ending = row.ending or CUT
 
+    cdef Stream successor(self):
+        """An empty stream that can take this one's place: all of this one's indices then count as evicted."""
+        cdef Stream successor = Stream(
+            self.layout, self.rules, self.stackings, self.compress, self.files, self.number, self.ring.capacity,
+            self.share, 1, self.ring.oldest + self.ring.count, self.writers_by_env, {},
+        )
+        successor.shifts, successor.pools = self.shifts, self.pools
+        return successor
+
+    cdef void release_frames(self) noexcept:
+        """Give chunks back to the pools and files that outlive it. It must have one writer, and is of no use after."""
+        cdef Row* newest = self.ring.row(self.ring.count - 1) if self.ring.count else NULL
+        cdef Py_ssize_t key
+        for key in range(0 if newest == NULL else self.layout.n_keys):
+            (<FrameLog>self.log_at(newest.writer, key)).release(references_in(newest)[key])
+
     def set_share(self, double share):
         if not 0 <= share <= 1:
             raise ValueError("a stream's share must be between 0 and 1")

@@ -21,8 +21,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_per._core import Transitions
 from sb3_per._datasets import env_specs
 from sb3_per._datasets.from_minari import has_images, leaves, transposed_keys
-from sb3_per._store.episodes import Episode, each_episode, read_episode
+from sb3_per._store.episodes import each_episode, read_episode
 from sb3_per._store.inputs import can_be_scaled, needs_scaling
+from sb3_per._store.reading import Episode
 from sb3_per._store.store import Store
 from sb3_per._util import atomic, checks
 from sb3_per._util.memory import readable

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from sb3_per._core import Shifter, Transitions
-from sb3_per._store.options import Options
+from sb3_per._core import Ending, Shifter, Transitions
+from sb3_per._store.layout import subspaces
+from sb3_per._store.options import Blueprint, Options
+from sb3_per._util.public import public
 
 Normalize = Callable[[np.ndarray], np.ndarray] | None  # maps rewards, before they are summed
 Shifters = dict[Any, Shifter] | None  # by observation key
@@ -61,6 +64,49 @@ def read_sequences(
         read_extras(steps, steps, extras),
     )
     return *rows, mask, *ends.identities()
+
+
+@public
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Episode:
+    """``T`` steps as NumPy arrays of raw 1-step data. An episode that is still open ends with neither flag.
+
+    :ivar observations: ``(T + 1, *shape)``, or a dict of such arrays
+    :ivar actions: ``(T, *shape)``, as stored: Box actions in [-1, 1]
+    :ivar rewards: ``(T,)``
+    :ivar terminations: ``(T,)`` bool
+    :ivar truncations: ``(T,)`` bool: at a timeout, at ``end_episodes()``, or where the observations jumped
+    :ivar indices: ``(T,)``, for ``edit`` and ``get_priorities``
+    :ivar extras: ``(T, *shape)`` arrays by name
+    :ivar stream: its stream's name
+    """
+
+    observations: Any
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminations: np.ndarray
+    truncations: np.ndarray
+    indices: np.ndarray
+    extras: dict[str, np.ndarray]
+    stream: str
+
+
+def as_episode(blueprint: Blueprint, steps: Transitions, ending: int) -> Episode:
+    count, (_, indices, streams) = len(steps), steps.identities()
+    parts = subspaces(blueprint.observation_space)
+    obs = {key: steps.trail(number).reshape(count + 1, *parts[key].shape) for number, key in enumerate(parts)}
+    terminations, truncations = np.zeros(count, bool), np.zeros(count, bool)
+    terminations[-1], truncations[-1] = ending == Ending.TERMINATED, ending in (Ending.TIMED_OUT, Ending.CUT)
+    return Episode(
+        observations=obs.get(None, obs),
+        actions=steps.column(0).reshape(count, *(blueprint.action_space.shape or ())),
+        rewards=steps.rewards()[:, 0],
+        terminations=terminations,
+        truncations=truncations,
+        indices=indices,
+        extras={name: steps.column(number) for number, name in enumerate(blueprint.options.extras, start=1)},
+        stream=list(blueprint.options.streams)[streams[0]],
+    )
 
 
 def read_rewards(steps: Transitions, normalize: Normalize) -> np.ndarray:

@@ -13,6 +13,7 @@ from sb3_per._util import checks
 StreamSettings = dict[str, dict[str, Any]]
 
 DEFAULT_STREAM = "default"
+LOST = object()  # stands for a stream's keep function that a file could not hold
 _SKIP = -1
 _SHARE_TOLERANCE = 1e-6
 
@@ -31,6 +32,8 @@ def parse_streams(streams: Any, n_envs: int) -> StreamSettings:
     given = streams if isinstance(streams, Mapping) else dict.fromkeys(streams)
     parsed = {name: _parse_stream(f"streams[{name!r}]", settings, n_envs) for name, settings in given.items()}
 
+    if all("keep" in settings for settings in parsed.values()):
+        raise ValueError("streams with 'keep' only copy the episodes of others, so add a stream without it")
     envs = [env for settings in parsed.values() for env in settings.get("envs", ())]
     if len(set(envs)) < len(envs):
         raise ValueError("streams list an env more than once in their 'envs'")
@@ -44,21 +47,26 @@ def parse_streams(streams: Any, n_envs: int) -> StreamSettings:
 
 def _parse_stream(label: str, settings: Any, n_envs: int) -> dict[str, Any]:
     if not (settings is None or isinstance(settings, Mapping)):
-        raise TypeError(f"{label} must be a dict with any of 'share', 'size' and 'envs', got {settings!r}")
+        raise TypeError(f"{label} must be a dict with any of 'share', 'size', 'envs' and 'keep', got {settings!r}")
     parsed: dict[str, Any] = {}
     for key, value in (settings or {}).items():
-        checks.choice(f"a key of {label}", key, ("share", "size", "envs"))
+        checks.choice(f"a key of {label}", key, ("share", "size", "envs", "keep"))
         if value is None:
             continue
         if key == "share":
             parsed[key] = checks.number(f"{label}['share']", value, 0, 1)
         elif key == "size":
             parsed[key] = checks.size(f"{label}['size']", value)
+        elif key == "keep":
+            is_function, name = callable(value) or value is LOST, f"{label}['keep'], unless it is a function,"
+            parsed[key] = value if is_function else checks.choice(name, value, ("reservoir", "best"))
         elif isinstance(value, (list, tuple, range)) or (isinstance(value, np.ndarray) and value.ndim == 1):
             name = f"with n_envs={n_envs}, each of {label}['envs']"
             parsed[key] = [checks.integer(name, env, 0, n_envs - 1) for env in value]
         else:
             raise TypeError(f"{label}['envs'] must be a list of env numbers, got {value!r}")
+    if "keep" in parsed and ("size" not in parsed or parsed.get("envs")):
+        raise ValueError(f"{label} has 'keep', so it needs a 'size', and takes no steps from 'envs'")
     return parsed
 
 
@@ -88,7 +96,9 @@ class Router:
     def __init__(self, streams: StreamSettings, n_envs: int) -> None:
         self.names = list(streams)
         self._numbers = {name: number for number, name in enumerate(streams)}
-        candidates = [name for name, settings in streams.items() if len(streams) == 1 or "size" not in settings]
+        self.keeping = {name for name, settings in streams.items() if "keep" in settings}
+        self.takers = [name for name in streams if name not in self.keeping]
+        candidates = [name for name in self.takers if len(self.takers) == 1 or "size" not in streams[name]]
         self.fallback = self._numbers[candidates[0]] if len(candidates) == 1 else None
         listed = {env: self._numbers[name] for name, settings in streams.items() for env in settings.get("envs", ())}
         self._by_env = [listed.get(env, self.fallback) for env in range(n_envs)]
@@ -104,17 +114,27 @@ class Router:
             raise ValueError(f"{argument} names no stream: {name!r}.{checks.suggestion(name, self.names)}")
         return self._numbers[name]
 
-    def for_bulk(self, stream: Any) -> int:
-        if stream is None and len(self.names) > 1:
+    def target(self, name: Any, argument: str = "stream") -> int:
+        """The number of a stream that is to take steps."""
+        number = self.number(name, argument)
+        if name in self.keeping:
             raise ValueError(
-                f"with several streams, pass stream= to say where to load.{checks.suggestion('', self.names)}"
+                f"{argument} names the keeping stream {name!r}, which takes no steps of its own: "
+                f"add them to another, such as {self.takers[0]!r}, whose episodes it is offered"
             )
-        return 0 if stream is None else self.number(stream)
+        return number
+
+    def for_bulk(self, stream: Any) -> int:
+        if stream is None and len(self.takers) > 1:
+            raise ValueError(
+                f"with several streams, pass stream= to say where to load.{checks.suggestion('', self.takers)}"
+            )
+        return self.target(self.takers[0] if stream is None else stream)
 
     def for_actor(self, actor: int, name: Any) -> int:
         """As for an env of that number. ``name`` is the one in the step's info."""
         if name is not None:
-            return self.number(name, "info['replay_stream']")
+            return self.target(name, "info['replay_stream']")
         if (usual := self._by_env[actor] if actor < len(self._by_env) else self.fallback) is None:
             raise ValueError(
                 f"no stream takes the steps of actor {actor}: set info['replay_stream'], list the actor in a stream's "
@@ -136,7 +156,7 @@ class Router:
             if mask is not None and not mask[env]:
                 targets.append(_SKIP)
             elif name is not None:
-                targets.append(self.number(name, argument))
+                targets.append(self.target(name, argument))
             elif usual is not None:
                 targets.append(usual)
             else:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from sb3_per._core import Core, Prioritization, PriorityRules, Steps, Strategy, Transitions, info_values
-from sb3_per._store import footprint, inputs, reading, routing, stats
+from sb3_per._store import footprint, inputs, keeping, reading, routing, stats
 from sb3_per._store.advice import FALLBACK_GAMMA, Advice
 from sb3_per._store.disk import StreamFiles, new_workspace
 from sb3_per._store.exponents import SCHEDULED, Exponents
@@ -70,6 +70,7 @@ class Store:
         if seed is None and first_counters is None:
             seed = int(np.random.randint(2**62, dtype=np.int64))
         self.shifts = Shifts(blueprint.observation_space, options.random_shift, seed)
+        self._reservoir_generator = np.random.PCG64(seed).jumped(2)
         rules = PriorityRules(
             Prioritization[options.prioritization.upper()],
             options.alpha.value(1.0),
@@ -95,10 +96,11 @@ class Store:
         shares = routing.shares(options.streams)
         env_counts = [len(settings.get("envs", ())) or self.n_envs for settings in options.streams.values()]
         streams = zip(files or [None] * len(shares), self.capacities, shares, env_counts, counters, strict=True)
-        self._core = Core(self.layout, rules, self.depths, options.compress, list(streams), generator)
-        self._files = files
         goals = self.blueprint.goals
-        self.infos = Infos(len(self.capacities)) if goals is not None and goals.copy_info_dict else None
+        infos = Infos(len(self.capacities)) if goals is not None and goals.copy_info_dict else None
+        keepers = keeping.new_keepers(self.blueprint, self._reservoir_generator, infos)
+        self._core = Core(self.layout, rules, self.depths, options.compress, list(streams), generator, keepers)
+        self._files, self.infos = files, infos
         self._last_draw: Transitions | None = None
 
     def reset(self) -> None:
@@ -388,7 +390,11 @@ class Store:
             self._advice.awaits_progress = False
 
     def assign(self, name: str, value: Any) -> None:
-        """Change ``alpha``, ``beta``, ``n_steps``, ``gamma``, or a setting of hindsight."""
+        """Change ``alpha``, ``beta``, ``n_steps``, ``gamma``, ``keep``, or a setting of hindsight."""
+        if name == "keep":
+            with self.lock:
+                self.options.streams = keeping.with_functions(self.options.streams, value)
+                return None
         if self.blueprint.goals is not None and name in ASSIGNABLE:
             with self.lock:
                 return self.blueprint.goals.assign(name, value)
@@ -441,17 +447,26 @@ class Store:
 
     # Files
 
+    def _generators(self) -> dict[str, np.random.BitGenerator]:
+        """Those in use, by their keys in a file."""
+        return {
+            "generator": self._core.bit_generator,
+            **({"shift_generator": self.shifts.bit_generator} if self.shifts.shifters else {}),
+            **({"reservoir_generator": self._reservoir_generator} if self.router.keeping else {}),
+        }
+
     def save(self, file: BinaryIO, label: Label) -> None:
         with self.lock:
             size = self.nbytes + self.disk_bytes
-            write_file(file, label, self.blueprint, self._exponents, self._core, self.infos, self.shifts, size)
+            write_file(file, label, self.blueprint, self._exponents, self._core, self.infos, self._generators(), size)
 
     @classmethod
     def load(cls, saved: SavedStore, replacements: Mapping[str, Any]) -> Store:
         blueprint = saved.adapted_blueprint(replacements)
         with saved.reporting_damage():
             store = cls(blueprint, saved.first_counters)
-            saved.fill(store._core, store._exponents, store.infos, store.shifts)
+            saved.fill(store._core, store._exponents, store.infos, store._generators())
+        store.assign("keep", replacements.get("keep", {}))
         if blueprint.n_envs != saved.blueprint.n_envs:
             store.end_episodes()
         for name in (*SCHEDULED, *ASSIGNABLE):
@@ -472,5 +487,7 @@ class Store:
             unpack_streams(data, self._core)
 
     def functions(self) -> dict[str, Any]:
-        """The schedules that a file cannot hold."""
-        return {name: setting for name in SCHEDULED if callable(setting := getattr(self.options, name).setting)}
+        """What a file cannot hold, as the keywords of ``load`` that give it back."""
+        found = {name: setting for name in SCHEDULED if callable(setting := getattr(self.options, name).setting)}
+        keep = {name: one for name, one in keeping.scored_by_function(self.options.streams).items() if callable(one)}
+        return found | ({"keep": keep} if keep else {})

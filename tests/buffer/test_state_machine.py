@@ -26,6 +26,7 @@ STREAMS = [
 ]
 EXTRAS = {"goal": spaces.Box(-9, 9, (2,), np.float64), "next_mask": spaces.MultiBinary(3)}
 seeds = st.integers(0, 2**32 - 1)
+newests = st.sampled_from([None, None, 1, 3, 11, 50])
 
 
 def is_reached(achieved, goal):
@@ -36,8 +37,26 @@ def reward_for(achieved, goal, info):
     return is_reached(achieved, goal) - float(info.get("mask", [0])[0])
 
 
+def last_action(episode):
+    return episode.actions[-1, 0] + episode.terminations[-1]
+
+
+def keeping_rule(name, seed):
+    """The buffer's setting, and the twin's score of a list of steps."""
+    if name == "function":
+        return last_action, lambda steps: steps[-1].action[0] + steps[-1].terminated
+    if name == "best":
+        return name, lambda steps: sum(step.reward for step in steps)
+    generator = np.random.Generator(np.random.PCG64(seed).jumped(2))
+    return name, lambda _: generator.random()
+
+
 def batched(function):
     return lambda *batches: np.array(list(map(function, *batches)))
+
+
+def shared_out(names, given):
+    return {name: given.get(name, (1 - sum(given.values())) / max(len(names) - len(given), 1)) for name in names}
 
 
 class Actor:
@@ -104,6 +123,13 @@ class BufferMachine(RuleBasedStateMachine):
         example = Actor(self.frames, self.depth, rng).obs()
         boxes = {key: spaces.Box(0, 100, array.shape, array.dtype) for key, array in example.items()}
         streams, shares = pick(*STREAMS)
+        self.takers, rules = list(shares), {}
+        if pick(False, True):
+            rules = {name: keeping_rule(name, seed) for name in pick(["best"], ["reservoir"], ["function", "best"])}
+            declared = streams if isinstance(streams, dict) else {name: {} for name in shares}
+            streams = declared | {name: {"size": pick(3, 12, 40), "keep": rule} for name, (rule, _) in rules.items()}
+            shares = shared_out(streams, {"b": 0.25} if "c" in streams else {})
+        self.functions = {"function": last_action} if "function" in rules else {}
         self.handles_timeouts, self.has_extras = pick(True, True, False), pick(False, True)
         self.normalize, prioritization = pick("batch", "buffer", None), pick("uniform", "proportional", "rank", "lap")
         epsilon, rewarded_share = 0.5 if prioritization == "lap" else pick(0, 0.01), pick(None, None, 0.5, 0.3, 1.0)
@@ -138,8 +164,9 @@ class BufferMachine(RuleBasedStateMachine):
             1: {"default": total},
             2: {"a": (total + 1) // 2, "b": max(total // 2, 1)},
             3: {"a": total, "b": 5, "c": 1},
-        }[len(shares)]
-        self.twin = Twin(capacities, shares, prioritization, epsilon, rewarded_share, cap)
+        }[len(self.takers)] | {name: streams[name]["size"] for name in rules}
+        scores = {name: score for name, (_, score) in rules.items()}
+        self.twin = Twin(capacities, shares, prioritization, epsilon, rewarded_share, cap, scores)
         self.seen, self.first_index = [], 0
 
     def teardown(self):
@@ -175,10 +202,10 @@ class BufferMachine(RuleBasedStateMachine):
     @rule(seed=seeds, count=st.integers(1, 25), with_errors=st.booleans(), as_gymnasium=st.booleans())
     def add(self, seed, count, with_errors, as_gymnasium):
         rng = np.random.default_rng(seed)
-        streams = rng.choice(list(self.twin.streams), self.n_envs).tolist()
+        streams = rng.choice(self.takers, self.n_envs).tolist()
         for _ in range(count):
             if rng.random() < 0.3:
-                streams = rng.choice(list(self.twin.streams), self.n_envs).tolist()
+                streams = rng.choice(self.takers, self.n_envs).tolist()
             rows = self.rows(rng, range(self.n_envs), streams, with_errors)
             *step, terminated, truncated, errors, extras = self.arrays(rows)
             if as_gymnasium:
@@ -204,7 +231,7 @@ class BufferMachine(RuleBasedStateMachine):
     @rule(seed=seeds, count=st.integers(1, 40), with_errors=st.booleans(), actor=st.sampled_from([0, 0, 7]))
     def add_rollout(self, seed, count, with_errors, actor):
         rng = np.random.default_rng(seed)
-        stream = str(rng.choice(list(self.twin.streams)))
+        stream = str(rng.choice(self.takers))
         rows = self.rows(rng, [f"actor {actor}"] * count, [stream] * count, with_errors)
         *arrays, errors, extras = self.arrays(rows)
         self.buffer.add_rollout(*arrays, errors=errors, stream=stream, extras=extras, actor=actor)
@@ -253,29 +280,38 @@ class BufferMachine(RuleBasedStateMachine):
 
     @rule(also_reset=st.sampled_from([False, False, False, True]))
     def end_episodes(self, also_reset):
-        self.twin.open.clear()
         if also_reset:
             self.buffer.reset()
             self.first_index = self.twin.issued.get("default")
-            self.twin.streams = {name: [] for name in self.twin.streams}
+            self.twin.reset()
         else:
             self.buffer.end_episodes()
+            self.twin.end_episodes()
+
+    @precondition(lambda self: len(self.twin.streams) > 1)
+    @rule(seed=seeds, share=st.sampled_from([0, 0.125, 1]))
+    def assign_shares(self, seed, share):
+        given = {self.buffer.stream_names[seed % len(self.twin.streams)]: share}
+        self.buffer.shares, self.twin.shares = given, shared_out(self.twin.streams, given)
 
     @rule(how=st.sampled_from(["save", "pickle", "deepcopy", "n_envs"]))
     def reload(self, how):
         original, file = self.buffer, io.BytesIO()
+        how = "save" if how == "pickle" and self.functions else how
         if how in ("save", "n_envs"):
             original.save(file)
             n_envs = self.n_envs if how == "save" else self.n_envs % 3 + 1
-            self.buffer = SumTreeReplayBuffer.load(io.BytesIO(file.getvalue()), "cpu", n_envs=n_envs)
+            self.buffer = SumTreeReplayBuffer.load(
+                io.BytesIO(file.getvalue()), "cpu", n_envs=n_envs, keep=self.functions
+            )
             if n_envs != self.n_envs:
-                self.twin.open.clear()
+                self.twin.end_episodes()
             self.n_envs = n_envs
         else:
             self.buffer = pickle.loads(pickle.dumps(original)) if how == "pickle" else copy.deepcopy(original)
         for name in ("compute_reward", "compute_terminated") if self.goals and how != "deepcopy" else ():
             setattr(self.buffer, name, self.goals[name])
-        if self.twin.steps:
+        if self.twin.steps and not (self.twin.keep and how == "n_envs"):  # which has offered the open episodes
             expected, batch = original.sample(9), self.buffer.sample(9)
             assert_same(batch, expected)
 
@@ -292,6 +328,12 @@ class BufferMachine(RuleBasedStateMachine):
         if self.has_extras:
             assert view.extras["goal"].tolist() == [window[0].extras["goal"].tolist() for window in windows]
             assert view.extras["next_mask"].tolist() == [window[-1].extras["next_mask"].tolist() for window in windows]
+
+    def chances(self, name, uniform, newest):
+        steps = self.twin.newest(name, newest)
+        if uniform:
+            return {step.index: 1 / len(steps) for step in steps}
+        return self.twin.chances(name, self.buffer.alpha, newest)
 
     def steps_of(self, batch):
         by_index = {step.index: step for step in self.twin.steps}
@@ -318,14 +360,12 @@ class BufferMachine(RuleBasedStateMachine):
             assert batch.discounts.tolist() == [[self.buffer.gamma ** len(window)] for window in windows]
 
     @precondition(lambda self: self.twin.steps)
-    @rule(batch_size=st.sampled_from([1, 7, 200]), uniform=st.sampled_from([False, False, True]))
-    def sample(self, batch_size, uniform):
+    @rule(batch_size=st.sampled_from([1, 7, 200]), uniform=st.sampled_from([False, False, True]), newest=newests)
+    def sample(self, batch_size, uniform, newest):
         twin, beta = self.twin, self.buffer.beta
-        chances = {
-            name: {step.index: 1 / len(steps) for step in steps} if uniform else twin.chances(name, self.buffer.alpha)
-            for name, steps in twin.streams.items()
-        }
-        batch = self.buffer.sample(batch_size, uniform=uniform)
+        newest = None if twin.prioritization == "rank" and not uniform else newest
+        chances = {name: self.chances(name, uniform, newest) for name in twin.streams}
+        batch = self.buffer.sample(batch_size, uniform=uniform, newest=newest)
         self.assert_transitions(batch)
         if self.goals:
             assert abs(batch.extras["is_relabelled"].sum() - self.buffer.her_ratio * batch_size) < 1
@@ -333,7 +373,7 @@ class BufferMachine(RuleBasedStateMachine):
         steps = self.steps_of(batch)
         for name, share in twin.stream_shares().items():
             assert abs(sum(step.stream == name for step in steps) - share * batch_size) < 1
-            for group, group_share in [] if uniform else twin.groups(name):
+            for group, group_share in [] if uniform else twin.groups(name, newest):
                 assert abs(sum(step in group for step in steps) - group_share * share * batch_size) < 1
             for index, chance in chances[name].items():  # stratified draws stay close to their mean
                 assert abs((batch.indices == index).sum() - chance * share * batch_size) < 3
@@ -345,16 +385,25 @@ class BufferMachine(RuleBasedStateMachine):
         np.testing.assert_allclose(batch.weights[:, 0], (smallest / drawn) ** beta, rtol=1e-5)
 
     @precondition(lambda self: self.twin.steps)
-    @rule(length=st.integers(1, 6), exact=st.booleans(), uniform=st.booleans(), pad=st.sampled_from(["start", "end"]))
-    def sample_sequences(self, length, exact, uniform, pad):
+    @rule(
+        length=st.integers(1, 6),
+        exact=st.booleans(),
+        uniform=st.booleans(),
+        pad=st.sampled_from(["start", "end"]),
+        newest=newests,
+    )
+    def sample_sequences(self, length, exact, uniform, pad, newest):
         twin = self.twin
+        newest = None if twin.prioritization == "rank" and not uniform else newest
+        chances = {index: one for name in twin.streams for index, one in self.chances(name, uniform, newest).items()}
         full = [step for step in twin.steps if len(twin.history(step, length)) == length]
         try:
-            batch = self.buffer.sample_sequences(5, length, exact=exact, uniform=uniform, pad=pad)
+            batch = self.buffer.sample_sequences(5, length, exact=exact, uniform=uniform, pad=pad, newest=newest)
         except ValueError:
             assert exact
-            assert not any(uniform or twin.chances(step.stream, self.buffer.alpha)[step.index] for step in full)
+            assert not any(chances.get(step.index) for step in full)
             return
+        assert all(chances[index] for index in batch.indices)
         histories = [twin.history(step, length) for step in self.steps_of(batch)]
         mask = batch.mask.flip(1) if pad == "end" else batch.mask
         assert mask.tolist() == [[False] * (length - len(steps)) + [True] * len(steps) for steps in histories]
@@ -372,6 +421,20 @@ class BufferMachine(RuleBasedStateMachine):
         self.assert_observations(rows.observations, [step.obs for step in steps])
         assert rows.actions.tolist() == [step.action.tolist() for step in steps]
         self.assert_windows(rows, [[step] for step in steps])
+
+    @rule(offset=st.integers(-4, 4), newest=newests)
+    def query(self, offset, newest):
+        buffer, twin = self.buffer, self.twin
+        held = {step.index: step for step in twin.steps}
+        indices = [*held, *self.seen[-20:], -1]
+        expected = [twin.neighbour(held[index], offset) if index in held else -1 for index in indices]
+        assert buffer.neighbours(indices, offset).tolist() == expected
+        shares = twin.stream_shares()
+        chances = {i: shares[name] * one for name in shares for i, one in twin.chances(name, buffer.alpha).items()}
+        np.testing.assert_allclose(buffer.probabilities(indices), [chances.get(index, 0) for index in indices])
+        expected = [step.index for name in twin.streams for step in twin.newest(name, newest)]
+        assert buffer.stored_indices(newest=newest).tolist() == expected
+        assert buffer.shares == pytest.approx(twin.shares)
 
     @rule()
     def episodes(self):
@@ -403,7 +466,12 @@ class BufferMachine(RuleBasedStateMachine):
 
 
 TestAgainstTwin = pytest.mark.filterwarnings(
-    "ignore:frame_stack=", "ignore:The stream .* holds", "ignore:This buffer has priorities", "ignore:Of the .* rows"
+    "ignore:frame_stack=",
+    "ignore:The stream .* holds",
+    "ignore:This buffer has priorities",
+    "ignore:The keeping stream .* longer than",
+    "ignore:A stream's keep is",
+    "ignore:Of the .* rows",
 )(BufferMachine.TestCase)
 TestAgainstTwin.settings = settings(
     max_examples=int(os.environ.get("SB3_PER_EXAMPLES", "150")),

@@ -14,6 +14,7 @@ cdef struct Row:  # followed by one frame reference per observation key, then by
     uint32_t ahead  # distance to its next step; 0 if none
     uint16_t writer
     uint8_t ending
+    uint8_t is_new_end  # it ends an episode that keeping streams have not been offered
 
 
 cdef inline int64_t* references_in(Row* row) noexcept nogil:
@@ -29,11 +30,12 @@ cdef class Ring:
     cdef readonly int64_t oldest  # counter of the oldest transition
     cdef readonly int64_t evicted  # since the ring was last empty
     cdef int64_t oldest_slot
+    cdef int64_t new_ends_from  # no transition with a lower counter is a new end
 
     def __cinit__(self, int64_t capacity, Py_ssize_t row_bytes, int64_t oldest):
         if not (0 < capacity < 2**31 and 0 <= oldest < 2**47):
             raise ValueError("a stream's capacity or first index is out of range")
-        self.capacity, self.oldest = capacity, oldest
+        self.capacity, self.oldest, self.new_ends_from = capacity, oldest, INT64_MAX
         self.rows = Pages(row_bytes, capacity)
 
     cdef inline Row* row(self, int64_t slot) noexcept nogil:
@@ -68,12 +70,34 @@ cdef class Ring:
         """Take the next slot, linked to the transition with counter `previous` if that is held."""
         cdef int64_t counter = self.oldest + self.count, slot = self.slot_of(counter)
         cdef Row* row = self.row(slot)
-        row.back = row.ahead = 0
+        row.back = row.ahead = row.is_new_end = 0
         if previous >= self.oldest:
             row.back = <uint32_t>(counter - previous)
             self.row(self.slot_of(previous)).ahead = row.back
         self.count += 1
         return slot
+
+    cdef int64_t first_step(self, int64_t slot) noexcept nogil:
+        """The oldest that is held of this one's episode."""
+        while self.previous_step(slot) >= 0:
+            slot = self.previous_step(slot)
+        return slot
+
+    cdef inline void mark_end(self, int64_t counter) noexcept nogil:
+        if counter >= self.oldest:
+            self.row(self.slot_of(counter)).is_new_end = True
+            self.new_ends_from = min(self.new_ends_from, counter)
+
+    cdef inline int64_t take_new_end(self) noexcept nogil:
+        """The slot of the oldest one, or -1."""
+        cdef int64_t counter, slot
+        for counter in range(max(self.new_ends_from, self.oldest), self.oldest + self.count):
+            slot = self.slot_of(counter)
+            if self.row(slot).is_new_end:
+                self.row(slot).is_new_end, self.new_ends_from = False, counter + 1
+                return slot
+        self.new_ends_from = INT64_MAX
+        return -1
 
     cdef void cut_after(self, int64_t slot) noexcept:
         """Its next step, which must exist, then begins an episode."""

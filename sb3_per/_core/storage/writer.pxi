@@ -25,7 +25,14 @@ cdef class Writer:
     cdef inline void end_episode(self) noexcept:
         if self.open_step >= self.ring.oldest:
             self.ring.row(self.ring.slot_of(self.open_step)).ending = CUT
+            self.ring.mark_end(self.open_step)
         self.open_step = -1
+
+    cdef int64_t reach(self) noexcept:
+        """How many transitions the ring holds from the start of this writer's open episode on."""
+        if self.open_step < self.ring.oldest:
+            return 0
+        return self.ring.count - self.ring.older_than(self.ring.first_step(self.ring.slot_of(self.open_step)))
 
     cdef int park_if_idle(self) except -1:
         cdef FrameLog log

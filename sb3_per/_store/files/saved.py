@@ -9,6 +9,8 @@ import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
 from sb3_per._core import Core
 from sb3_per._store.disk import new_workspace
 from sb3_per._store.exponents import SCHEDULED, Exponents
@@ -18,13 +20,15 @@ from sb3_per._store.files.spaces import space_from_json, space_to_json
 from sb3_per._store.files.streams import describe_stream, read_stream, write_stream
 from sb3_per._store.goals import ASSIGNABLE, Goals
 from sb3_per._store.infos import Infos
+from sb3_per._store.keeping import scored_by_function
 from sb3_per._store.options import Blueprint, parse_option, parse_options
-from sb3_per._store.shifts import Shifts
+from sb3_per._store.routing import LOST
 from sb3_per._util import checks
 from sb3_per._util.progress import progress_bar
 from sb3_per._util.warn import warn
 
-_REPLACEABLE = ("n_envs", "directory", *SCHEDULED)
+_REPLACEABLE = ("n_envs", "directory", "keep", *SCHEDULED)
+_FUNCTION = "function"  # in place of a stream's keep
 # What a header that passed its checksum but makes no sense can raise.
 _NONSENSE = (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
@@ -43,12 +47,14 @@ def write_file(
     exponents: Exponents,
     core: Core,
     infos: Infos | None,
-    shifts: Shifts,
+    generators: Mapping[str, np.random.BitGenerator],
     size: int,
 ) -> None:
     options, state = blueprint.options, exponents.state(core)
     keywords = options.keywords()
     keywords["extras"] = {name: space_to_json(space) for name, space in options.extras.items()}
+    functions = scored_by_function(options.streams)
+    keywords["streams"] = options.streams | {name: {**options.streams[name], "keep": _FUNCTION} for name in functions}
     if isinstance(options.frame_stack, dict):
         keywords["frame_stack"] = list(options.frame_stack.items())  # JSON would turn integer keys into strings
     for name in ("priority_cap", "random_shift"):
@@ -64,13 +70,13 @@ def write_file(
         "handle_timeout_termination": bool(blueprint.handle_timeout_termination),
         "options": keywords,
         **state,
-        "generator": core.bit_generator.state,
+        **{key: generator.state for key, generator in generators.items()},
         "streams": [describe_stream(core, stream) for stream in core.streams],
     }
     if blueprint.has_assigned_shares:
         header["has_assigned_shares"] = True
-    if options.random_shift:
-        header["shift_generator"] = shifts.bit_generator.state
+    if core.keepers:
+        header["keepers"] = [{"scores": keeper.scores, "bar": keeper.bar} for keeper in core.keepers]
     if blueprint.goals is not None:
         header["hindsight"] = blueprint.goals.to_json()
     with progress_bar("Saving replay buffer", size, "B") as bar:
@@ -98,6 +104,10 @@ class SavedStore:
             keywords["extras"] = {name: space_from_json(space) for name, space in keywords["extras"].items()}
             if isinstance(keywords["frame_stack"], list):
                 keywords["frame_stack"] = dict(keywords["frame_stack"])
+            keywords["streams"] = {
+                name: {**settings, "keep": LOST} if settings.get("keep") == _FUNCTION else settings
+                for name, settings in keywords["streams"].items()
+            }
             self.blueprint = Blueprint(
                 checks.size("buffer_size", header["buffer_size"]),
                 space_from_json(header["observation_space"]),
@@ -139,17 +149,20 @@ class SavedStore:
             options.directory = _if_still_usable(options.directory)
         return dataclasses.replace(saved, n_envs=n_envs, options=options)
 
-    def fill(self, core: Core, exponents: Exponents, infos: Infos | None, shifts: Shifts) -> None:
+    def fill(
+        self, core: Core, exponents: Exponents, infos: Infos | None, generators: Mapping[str, np.random.BitGenerator]
+    ) -> None:
         """Read the rest of the file into an empty store's parts."""
         header, reader = self._header, self._reader
         with progress_bar("Loading replay buffer", reader.remaining, "B") as bar:
             reader.on_bytes = bar.update
             exponents.restore(core, header)
-            core.bit_generator.state = header["generator"]
-            if shifts.shifters:
-                shifts.bit_generator.state = header["shift_generator"]
+            for key, generator in generators.items():
+                generator.state = header[key]
             for stream, described in zip(core.streams, header["streams"], strict=True):
                 read_stream(reader, core, stream, described)
+            for keeper, saved in zip(core.keepers, header.get("keepers", ()), strict=True):
+                keeper.restore(core.streams[keeper.number], saved["scores"], saved["bar"])
             if infos is not None:
                 read_infos(reader, infos, core)
             reader.finish()
