@@ -13,6 +13,7 @@ from sb3_per._buffers.buffer import SumTreeReplayBuffer, options_of, store_of
 from sb3_per._buffers.hindsight import HindsightReplayBuffer
 from sb3_per._store.exponents import SCHEDULED
 from sb3_per._store.goals import FUNCTIONS, Goals
+from sb3_per._store.keeping import scored_by_function
 from sb3_per._store.layout import can_be_stack, subspaces
 from sb3_per._store.options import OPTION_NAMES, Blueprint
 from sb3_per._training.pickles import BufferAttributes, Pickles
@@ -44,7 +45,10 @@ def return_settings(model: OffPolicyAlgorithm) -> dict[str, Any]:
 def functions_in(keywords: Mapping[str, Any], blueprint: Blueprint) -> dict[str, Any]:
     """The buffer's keywords that its file cannot hold, though the model's can."""
     names = SCHEDULED if blueprint.goals is None else SCHEDULED + FUNCTIONS
-    return {name: keywords[name] for name in names if callable(keywords.get(name))}
+    streams = keywords["streams"] if isinstance(keywords.get("streams"), Mapping) else {}
+    rules = {name: (streams.get(name) or {}).get("keep") for name in scored_by_function(blueprint.options.streams)}
+    keep = {name: rule for name, rule in rules.items() if callable(rule)}
+    return {name: keywords[name] for name in names if callable(keywords.get(name))} | ({"keep": keep} if keep else {})
 
 
 def hand_over(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer, keywords: Mapping[str, Any]) -> None:
@@ -52,6 +56,7 @@ def hand_over(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer, keywords: 
     settings, store = return_settings(model), store_of(buffer)
     if store.is_newly_loaded:
         settings |= functions_in(keywords, store.blueprint)
+        store.assign("keep", settings.pop("keep", {}))
         store.is_newly_loaded = False
         _warn_about_differences(
             model, buffer, keywords, ignored={*settings, "seed", *{"frame_stack"} - keywords.keys()}
@@ -89,6 +94,9 @@ def _warn_about_differences(
         model.n_envs, model.buffer_size // 100
     ):  # not rounding
         wanted["buffer_size"], kept["buffer_size"] = model.buffer_size, store_of(buffer).blueprint.buffer_size
+    if store_of(buffer).blueprint.has_assigned_shares:  # no keyword was meant to match those
+        for options in (wanted, kept):
+            options["streams"] = {name: {**one, "share": None} for name, one in options["streams"].items()}
     if (goals := store_of(buffer).blueprint.goals) is not None:
         planned = Goals(keywords.get("copy_info_dict", False))
         for name in keywords.keys() & {"n_sampled_goal", "goal_selection_strategy", *FUNCTIONS}:
