@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -15,6 +16,7 @@ from sb3_per._algorithms.dqn import PrioritizedDQN, with_defaults
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._learning.terms import LargeMargin, OnTarget, Term
+from sb3_per._store.routing import parse_streams
 from sb3_per._training import handover, logs
 from sb3_per._training.feeds import OfflineFeed
 from sb3_per._training.loop import Loop
@@ -88,8 +90,9 @@ class DQfD(PrioritizedDQN):
 
     @property
     def demo_share(self) -> float:
-        """The demonstrations' share of each batch. Assign it at any time."""
-        return vars(self)["demo_share"]
+        """The demonstrations' share of each batch. Assign it, or the buffer's ``shares``, at any time."""
+        shares = getattr(getattr(self, "replay_buffer", None), "shares", {})
+        return shares.get(DEMONSTRATIONS, vars(self)["demo_share"])
 
     @demo_share.setter
     def demo_share(self, share: float) -> None:
@@ -97,7 +100,20 @@ class DQfD(PrioritizedDQN):
         if getattr(self, "replay_buffer", None) is not None:
             self._prepare_buffer(self.replay_buffer)
             store_of(self.replay_buffer).set_share(DEMONSTRATIONS, share)
-        vars(self)["demo_share"] = share
+            self._remember_share()
+        else:
+            vars(self)["demo_share"] = share
+
+    def _remember_share(self) -> None:
+        """A loaded model builds its buffer with it, so it must fit any shares in ``replay_buffer_kwargs``."""
+        with contextlib.suppress(ValueError):
+            parse_streams(self._streams(self.demo_share), checks.MAX_ENVS)
+            vars(self)["demo_share"] = self.demo_share
+
+    def save(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        """As in SB3."""
+        self._remember_share()
+        super().save(path, *args, **kwargs)
 
     def _check_options(self) -> None:
         self.demo_size = checks.size("demo_size", self.demo_size)
@@ -109,11 +125,13 @@ class DQfD(PrioritizedDQN):
         super()._check_options()
 
     def _buffer_keywords(self) -> dict[str, Any]:
-        keywords = super()._buffer_keywords()
-        given = keywords.get("streams") or ["agent"]
+        return {**super()._buffer_keywords(), "one_step": True, "streams": self._streams(vars(self)["demo_share"])}
+
+    def _streams(self, share: float) -> dict[str, Any]:
+        given = super()._buffer_keywords().get("streams") or ["agent"]
         streams = dict(given) if isinstance(given, Mapping) else {name: {} for name in given}
-        own = {"size": self.demo_size, "share": self.demo_share, **(streams.get(DEMONSTRATIONS) or {})}
-        return {**keywords, "one_step": True, "streams": {**streams, DEMONSTRATIONS: own}}
+        own = {"size": self.demo_size, "share": share, **(streams.get(DEMONSTRATIONS) or {})}
+        return {**streams, DEMONSTRATIONS: own}
 
     def _prepare_buffer(self, buffer: Any) -> None:
         if not (
