@@ -14,6 +14,7 @@ from sb3_per._core import Ending
 from sb3_per._datasets.blocks import Block, Load, by_episode, for_each_key, steps_per_block
 from sb3_per._store.layout import range_of, subspaces
 from sb3_per._store.store import Store
+from sb3_per._util.warn import warn
 
 
 def _means_the_same(offered: Any, needed: Any) -> bool:
@@ -102,14 +103,17 @@ def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
         raise ValueError("source must be another buffer: one cannot load from itself")
     check_same_spaces(source.blueprint, target.blueprint)
     _check_extras(source.options.extras, target)
-    by_name = stream is None and len(target.router.names) > 1
+    by_name = stream is None and len(target.router.takers) > 1
     only = None if by_name else target.router.for_bulk(stream)
     loads = []
     for place, name in enumerate(source.router.names):
+        if stream is None and name in source.router.keeping & target.router.keeping:
+            warn(f"add_from leaves out the keeping stream {name!r}. To copy its episodes too, pass stream=.")
+            continue
         with source.lock, source.locating(indices := source.stored_indices(name)) as transitions:
             order, endings = by_episode(*transitions.episodes())
         if len(indices):
-            number = target.router.number(name, "without stream=, the source's stream") if only is None else only
+            number = target.router.target(name, "without stream=, the source's stream") if only is None else only
             loads.append(Load(number, len(indices), _own_blocks(source, place, target, indices[order], endings)))
     return loads
 
