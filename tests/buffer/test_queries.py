@@ -1,0 +1,74 @@
+"""`newest`, `neighbours`, `probabilities` and `shares`, beyond the small buffers of the state machine."""
+
+import numpy as np
+import pytest
+from helpers import EXACT, add, assert_same, make, rollout, with_priorities
+
+
+@pytest.mark.parametrize("balance", [None, 0.3])
+@pytest.mark.parametrize("newest", [1, 8, 63, 64, 700, 1_233, 1_234, 1_235, 4_999])
+def test_newest_is_as_if_nothing_older_were_held(newest, balance):
+    """The ring has wrapped 1,234 steps ago, and older priorities would swallow the newer in any sum."""
+    rng, count = np.random.default_rng(newest), 6_234
+    errors, rewards = rng.uniform(1, 2, count), 1.0 * (rng.random(count) < 0.1)
+    errors[:-newest] *= 1e30
+    options = {**EXACT, "epsilon": 1e-9, "rewarded_share": balance, "normalize_weights": "buffer"}
+    whole, untouched, small = make(5_000, **options), make(5_000, **options), make(newest, **options)
+    with pytest.warns(UserWarning, match="only the newest"):
+        for buffer in (whole, untouched, small):
+            buffer.add_rollout(*rollout(count, rewards=rewards), errors=errors)
+    batch, held = whole.sample(20_000, newest=newest), small.stored_indices()
+    assert_same(whole.stored_indices(newest=newest), held)
+    expected = small.probabilities(held)
+    assert np.abs(np.bincount(batch.indices - held[0], minlength=newest) - 20_000 * expected).max() < 3
+    np.testing.assert_allclose(batch.weights[:, 0], expected.min() / small.probabilities(batch.indices), rtol=1e-5)
+    untouched.sample(20_000)
+    assert_same(whole.sample(64), untouched.sample(64))
+
+
+def test_a_window_that_holds_everything_changes_no_draw():
+    assert_same(with_priorities([1, 2, 3]).sample(9, newest=3), with_priorities([1, 2, 3]).sample(9))
+
+
+def test_a_refused_draw_leaves_the_priorities_whole():
+    buffer = with_priorities([1, 2, 3, 4])
+    with pytest.raises(ValueError, match="one of the newest 2 steps"):
+        buffer.sample_sequences(1, 5, exact=True, newest=2)
+    assert buffer.probabilities(range(4)).tolist() == [0.1, 0.2, 0.3, 0.4]
+
+
+def test_newest_is_refused_with_rank():
+    with pytest.raises(ValueError, match=r"newest .* prioritization='rank'"):
+        with_priorities([1, 2], prioritization="rank").sample(1, newest=5)
+
+
+def test_neighbours_take_any_offset():
+    buffer = make(n_envs=2)
+    for t in range(4):
+        add(buffer, t, done=t == 2)
+    assert buffer.neighbours([0, 1, 2, 6], np.int64(2)).tolist() == [4, 5, -1, -1]
+    assert buffer.neighbours([4], -(2**62)).tolist() == [-1]
+    assert buffer.neighbours([], 1).tolist() == buffer.probabilities([]).tolist() == []
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda buffer: buffer.sample(1, newest=0), "newest must be between 1"),
+        (lambda buffer: buffer.stored_indices(newest=0.5), "newest must be an integer"),
+        (lambda buffer: buffer.neighbours([0], 1.0), "offset must be an integer"),
+        (lambda buffer: buffer.neighbours([0], 2**63), "offset must be between"),
+        (lambda buffer: buffer.neighbours([-2], 1), "never issued -2"),
+        (lambda buffer: buffer.probabilities([1]), "never issued 1"),
+        (lambda buffer: setattr(buffer, "shares", [0.5, 0.5]), "must be a dict"),
+        (lambda buffer: setattr(buffer, "shares", {"c": 0.5}), "names no stream: 'c'"),
+        (lambda buffer: setattr(buffer, "shares", {"a": 0.5, "b": 0.4}), "add up to 1"),
+        (lambda buffer: buffer.shares.update(a=1), "no attribute"),
+    ],
+)
+def test_bad_input_changes_nothing(call, message):
+    buffer = make(streams={"a": {"share": 0.25}, "b": {}})
+    add(buffer, 0, stream="a")
+    with pytest.raises((TypeError, ValueError, AttributeError), match=message):
+        call(buffer)
+    assert buffer.shares == {"a": 0.25, "b": 0.75}
