@@ -274,14 +274,9 @@ cdef class Core:
         if isnan(score):
             raise ValueError("its score is NaN")
         if first >= source.ring.oldest:  # steps that a function has added may have evicted it
-            successor = keeper.offer(stream, source, source.ring.slot_of(first), length, score)
+            successor = keeper.offer(stream, source, first, length, score)
             if successor is not stream:  # a new list, since batches that were drawn keep their streams alive by the old
                 self.streams = [successor if one is stream else one for one in self.streams]
-            try:
-                for log in successor.logs:
-                    (<FrameLog>log).seal()
-            except (OSError, MemoryError):  # the copy is stored, and the next one tries again
-                pass
         return 0
 
     # Choosing

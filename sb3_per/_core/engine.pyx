@@ -48,7 +48,7 @@ include "selection/chance.pxi"
 include "stream.pxi"
 
 # What stays?
-include "excerpt.pxi"
+include "copying.pxi"
 include "keeper.pxi"
 
 # What comes out?

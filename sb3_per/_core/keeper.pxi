@@ -1,5 +1,5 @@
 # Which episodes a keeping stream holds.
-# Needs: storage/, selection/, stream, excerpt.
+# Needs: storage/, selection/, stream, copying.
 
 @cython.final
 cdef class Keeper:
@@ -37,26 +37,24 @@ cdef class Keeper:
     cdef inline object infos_of(self, Stream stream):
         return None if self.infos is None else self.infos[stream.number]
 
-    cdef Stream offer(self, Stream stream, Stream source, int64_t slot, Py_ssize_t length, double score):
-        """Consider the episode of `source` that begins at `slot`. Returns its own stream, or a new one in its place."""
+    cdef Stream offer(self, Stream stream, Stream source, int64_t first, Py_ssize_t length, double score):
+        """Consider the episode that begins at the counter `first`. Returns its stream, or a new one in its place."""
         cdef bint fits = stream.ring.count + length <= stream.ring.capacity
         if score < self.bar or (not fits and score < self.lowest):
             self.bar = max(self.bar, score)
             return stream
-        cdef Excerpt episode = Excerpt(source, slot, length, self.infos_of(source))
         if not fits:
-            return self.make_room(stream, episode, score)
-        episode.append_to(stream, self.infos_of(stream), False)
+            return self.make_room(stream, source, first, length, score)
+        copy_episode(source, first, length, stream, False, self.infos_of(source), self.infos_of(stream))
         self.scores.append(score)
         self.lowest = min(self.lowest, score)
         return stream
 
-    cdef Stream make_room(self, Stream stream, Excerpt newest, double score):
+    cdef Stream make_room(self, Stream stream, Stream source, int64_t first, Py_ssize_t length, double score):
         """It leaves a quarter free, so that on average a step that is taken costs at most three more copies."""
         cdef list slots = first_slots(stream.ring), scores = self.scores + [score], kept = []
-        cdef list lengths = [past - first for first, past in zip(slots, slots[1:] + [stream.ring.count])]
+        cdef list lengths = [stop - start for start, stop in zip(slots, slots[1:] + [stream.ring.count])] + [length]
         cdef int64_t total = 0, size = stream.ring.capacity
-        lengths.append(newest.count)
         for place in reversed(sorted(range(len(scores)), key=scores.__getitem__)):  # the newer of equals first
             if total + lengths[place] > (size if 2 * total < size else size - size // 4):
                 break
@@ -67,11 +65,13 @@ cdef class Keeper:
         infos = None if self.infos is None else type(self.infos_of(stream))()
         try:
             for place in kept:
-                if place == len(slots):
-                    newest.append_to(successor, infos, False)
-                else:
-                    survivor = Excerpt(stream, slots[place], lengths[place], self.infos_of(stream))
-                    survivor.append_to(successor, infos, True)
+                if place < len(slots):
+                    survivor = stream.ring.oldest + slots[place]
+                    copy_episode(stream, survivor, lengths[place], successor, True, self.infos_of(stream), infos)
+                elif first >= source.ring.oldest:
+                    copy_episode(source, first, length, successor, False, self.infos_of(source), infos)
+                else:  # a signal handler has added steps
+                    frames_are_gone()
         except BaseException:
             successor.release_frames()
             raise

@@ -181,11 +181,10 @@ cdef class Stream:
         return successor
 
     cdef void release_frames(self) noexcept:
-        """Give chunks back to the pools and files that outlive it. It must have one writer, and is of no use after."""
-        cdef Row* newest = self.ring.row(self.ring.count - 1) if self.ring.count else NULL
-        cdef Py_ssize_t key
-        for key in range(0 if newest == NULL else self.layout.n_keys):
-            (<FrameLog>self.log_at(newest.writer, key)).release(references_in(newest)[key])
+        """Give chunks back to the pools and files that outlive it. It is of no use afterwards."""
+        cdef FrameLog log
+        for log in self.logs:
+            log.release(reference_to(log.end - log.depth - 1, 0, False))  # as for a transition at the log's very end
 
     def set_share(self, double share):
         if not 0 <= share <= 1:
@@ -227,7 +226,8 @@ cdef class Stream:
     @property
     def sources(self):
         """The writers that have transitions here."""
-        return [(<Writer>writer).source for writer in self.writers if (<Writer>writer).logs[0].n_blocks]
+        cdef Writer writer
+        return [writer.source for writer in self.writers if self.ring.count and writer.logs[0].n_blocks]
 
     @property
     def rankings(self):
@@ -280,7 +280,11 @@ cdef class Stream:
             if writer.newest_slot < 0:
                 raise ValueError("there are frames that no transition refers to")
             for key in range(self.layout.n_keys):
-                (<FrameLog>writer.logs[key]).restore_tail(references_in(self.ring.row(writer.newest_slot))[key])
+                # A copy that failed leaves frames after its stream's last episode.
+                (<FrameLog>writer.logs[key]).restore_tail(
+                    references_in(self.ring.row(writer.newest_slot))[key],
+                    writer.source == BULK_LOADS and writer.open_step < 0
+                )
             writer.park_if_idle()
         if self.incoming or len(rankings) != len(self.rankings):
             raise ValueError("transitions or rankings are missing")

@@ -41,6 +41,12 @@ class Fill(NamedTuple):
     rewarded: int
 
 
+def _as_indices(value: Any) -> np.ndarray:
+    """Most come from a batch, and checking those would take longer than looking them up."""
+    is_ready = type(value) is np.ndarray and value.dtype == np.int64 and value.ndim == 1 and value.flags.carray
+    return value if is_ready else checks.column("indices", value, np.int64)
+
+
 class Store:
     """Transitions, their priorities and their options. Each method is atomic; hold ``lock`` to join several.
 
@@ -322,14 +328,16 @@ class Store:
         return self._core.choose_goals(drawn, strategy, share)
 
     def get(self, indices: Any, normalize: Normalize) -> Arrays:
-        with self.locating(indices) as transitions:
+        indices = _as_indices(indices)
+        with self.lock:
+            transitions = self._core.locate(indices)
             self._batch_limit.check(len(transitions))
             return self.read(transitions, normalize)
 
     @contextlib.contextmanager
     def locating(self, indices: Any) -> Iterator[Transitions]:
         """Holds the lock. Raises ``IndexError`` for a transition that is gone."""
-        indices = checks.column("indices", indices, np.int64)
+        indices = _as_indices(indices)
         with self.lock:
             yield self._core.locate(indices)
 
@@ -359,12 +367,12 @@ class Store:
     def neighbours(self, indices: Any, offset: Any) -> np.ndarray:
         if type(offset) is not int or abs(offset) > _FARTHEST:
             offset = checks.integer("offset", offset, -_FARTHEST, _FARTHEST)
-        indices = checks.column("indices", indices, np.int64)
+        indices = _as_indices(indices)
         with self.lock:
             return self._core.neighbours(indices, offset)
 
     def probabilities(self, indices: Any) -> np.ndarray:
-        indices = checks.column("indices", indices, np.int64)
+        indices = _as_indices(indices)
         with self.lock:
             return self._core.probabilities(indices)
 
@@ -379,8 +387,9 @@ class Store:
             self._advice.updated_priorities()
 
     def get_priorities(self, indices: Any) -> np.ndarray:
-        with self.locating(indices) as transitions:
-            return transitions.priorities()
+        indices = _as_indices(indices)
+        with self.lock:
+            return self._core.locate(indices).priorities()
 
     def set_progress(self, progress_remaining: Any) -> None:
         if type(progress_remaining) is not float or not 0 <= progress_remaining <= 1:

@@ -453,9 +453,9 @@ cdef class FrameLog:
             raise ValueError("a transition refers to frames that are not there")
         return 0
 
-    cdef int restore_tail(self, int64_t newest) except -1:
+    cdef int restore_tail(self, int64_t newest, bint may_have_more) except -1:
         cdef uint8_t* frames
-        if self.next_position_of(newest) + self.depth != self.end:
+        if self.next_position_of(newest) + self.depth != self.end and not may_have_more:
             raise ValueError("there are frames that no transition refers to")
         self.axis = axis_of(newest)
         if self.tail_copy is None:
