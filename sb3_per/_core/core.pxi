@@ -329,21 +329,32 @@ cdef class Core:
         choice.stream, choice.slot, choice.weight = <void*>self.streams[number], ring.slot_of(counter), 1
         return counter >= ring.oldest
 
-    def locate(self, const int64_t[::1] indices):
-        cdef Py_ssize_t i, count = indices.shape[0]
-        cdef Transitions transitions = new_transitions(self.streams, self.layout, count, (count,))
+    cdef Transitions look_up(self, indices, bint may_be_missing):
+        """Those that are gone, and -1, are missing or else an error."""
+        cdef Py_ssize_t i, count = len(indices)
+        cdef View view = exactly(indices, INT64, count * sizeof(int64_t))
+        cdef Transitions found = new_transitions(self.streams, self.layout, count, (count,))
+        cdef int64_t index
         for i in range(count):
-            if not self.find(indices[i], transitions.choices + i):
-                raise IndexError(f"the transition with index {indices[i]} is no longer in the buffer")
-        return transitions
+            memcpy(&index, view.data + i * sizeof(int64_t), sizeof(int64_t))  # may be unaligned
+            if not (may_be_missing and index == -1) and self.find(index, found.choices + i):
+                prefetch(row_of(found.choices + i))
+            elif may_be_missing:
+                found.choices[i].stream = NULL
+            else:
+                raise IndexError(f"the transition with index {index} is no longer in the buffer")
+        return found
 
-    def neighbours(self, const int64_t[::1] indices not None, int64_t offset):
-        cdef Py_ssize_t i, count = indices.shape[0]
-        cdef View out = blank(count, INT64)
-        cdef Transitions found = self.locate_held(indices)
+    def locate(self, indices):
+        return self.look_up(indices, False)
+
+    def neighbours(self, indices, int64_t offset):
+        cdef Transitions found = self.look_up(indices, True)
+        cdef View out = blank(found.count, INT64)
+        cdef Py_ssize_t i
         cdef int64_t slot, _
         cdef Ring ring
-        for i in range(count):
+        for i in range(found.count):
             slot = -1
             if found.choices[i].stream != NULL:
                 ring, slot = (<Stream>found.choices[i].stream).ring, found.choices[i].slot
@@ -354,8 +365,8 @@ cdef class Core:
             (<int64_t*>out.data)[i] = -1 if slot < 0 else (<Stream>found.choices[i].stream).index_of(slot)
         return out.array
 
-    def probabilities(self, const int64_t[::1] indices not None):
-        cdef Transitions found = self.locate_held(indices)
+    def probabilities(self, indices):
+        cdef Transitions found = self.look_up(indices, True)
         cdef double[::1] out = np.zeros(found.count)
         cdef Draw draw = Draw.__new__(Draw)
         cdef double total = 0
@@ -373,17 +384,6 @@ cdef class Core:
                 out[i] = draw.probability_within(stream, found.choices[i].slot)
                 out[i] *= stream.share / total if total > 0 else 1.0 / n_giving
         return np.asarray(out)
-
-    cdef Transitions locate_held(self, const int64_t[::1] indices):
-        """Those that are gone, and -1, are missing."""
-        cdef Transitions found = new_transitions(self.streams, self.layout, indices.shape[0], ())
-        cdef Py_ssize_t i
-        for i in range(found.count):
-            if indices[i] != -1 and self.find(indices[i], found.choices + i):
-                prefetch(row_of(found.choices + i))
-            else:
-                found.choices[i].stream = NULL
-        return found
 
     def next_episode(self, Py_ssize_t number, int64_t start, int64_t past, dict given not None):
         """(its steps, its `Ending`) of the first episode that begins from index `start` up to `past`, or None.

@@ -43,7 +43,7 @@ class Fill(NamedTuple):
 
 def _as_indices(value: Any) -> np.ndarray:
     """Most come from a batch, and checking those would take longer than looking them up."""
-    is_ready = type(value) is np.ndarray and value.dtype == np.int64 and value.ndim == 1 and value.flags.carray
+    is_ready = type(value) is np.ndarray and value.dtype == np.int64 and value.ndim == 1 and value.flags.contiguous
     return value if is_ready else checks.column("indices", value, np.int64)
 
 
