@@ -14,6 +14,7 @@ nav:
   - demonstrations.md
   - actors.md
   - episodes.md
+  - ideas.md
   - checkpoints.md
   - exact-resuming.md
   - command-line.md

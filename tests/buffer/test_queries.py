@@ -1,8 +1,10 @@
 """`newest`, `neighbours`, `probabilities` and `shares`, beyond the small buffers of the state machine."""
 
+import runpy
+
 import numpy as np
 import pytest
-from helpers import EXACT, add, assert_same, make, rollout, with_priorities
+from helpers import EXACT, ROOT, add, assert_same, make, rollout, with_priorities
 
 
 @pytest.mark.parametrize("balance", [None, 0.3])
@@ -14,8 +16,8 @@ def test_newest_is_as_if_nothing_older_were_held(newest, balance):
     errors[:-newest] *= 1e30
     options = {**EXACT, "epsilon": 1e-9, "rewarded_share": balance, "normalize_weights": "buffer"}
     whole, untouched, small = make(5_000, **options), make(5_000, **options), make(newest, **options)
-    with pytest.warns(UserWarning, match="only the newest"):
-        for buffer in (whole, untouched, small):
+    for buffer in (whole, untouched, small):
+        with pytest.warns(UserWarning, match="only the newest"):
             buffer.add_rollout(*rollout(count, rewards=rewards), errors=errors)
     batch, held = whole.sample(20_000, newest=newest), small.stored_indices()
     assert_same(whole.stored_indices(newest=newest), held)
@@ -72,3 +74,25 @@ def test_bad_input_changes_nothing(call, message):
     with pytest.raises((TypeError, ValueError, AttributeError), match=message):
         call(buffer)
     assert buffer.shares == {"a": 0.25, "b": 0.75}
+
+
+IDEAS = runpy.run_path(str(ROOT / "examples" / "replay_ideas.py"))
+
+
+def test_the_examples_ideas_follow_their_rules():
+    combined, recent, sequence, laber = buffers = [
+        make(20_000, cls=IDEAS[name]) for name in ("CombinedReplay", "RecentExperience", "SequencePriorities", "LaBER")
+    ]
+    for buffer in buffers:
+        buffer.add_rollout(*rollout(20_000), errors=np.zeros(20_000))
+    assert 19_999 in combined.sample(2).indices
+    oldest = [recent.sample(500).indices.min() for _ in range(129)]
+    assert oldest[0] < 1_000 < oldest[10] < 15_000 <= oldest[127]
+    assert oldest[128] < 1_000
+    sequence.update_priorities([1, 8, 7], [1, 100, 10])
+    expected = [0.4, 1, 0.1024, 1.024, 2.56, 6.4, 16, 40, 100, 0]
+    assert sequence.get_priorities(range(10)) == pytest.approx(expected, abs=1e-4)
+    laber.errors_of = lambda batch: 1 + 2.0 * (batch.observations >= 10_000)
+    batch = laber.sample(4_000)
+    assert (batch.indices >= 10_000).mean() == pytest.approx(0.75, abs=0.03)
+    np.testing.assert_allclose(batch.weights, 2 / laber.errors_of(batch), rtol=1e-3)

@@ -1,3 +1,4 @@
+import itertools
 import re
 import runpy
 import signal
@@ -8,6 +9,7 @@ from helpers import ROOT
 from PIL import Image
 
 from sb3_per import PrioritizedDQN
+from sb3_per._cli.main import main
 
 
 @pytest.fixture
@@ -35,6 +37,7 @@ def run(tmp_path, monkeypatch, capsys):
         ("recurrent_q.py --steps 300", r"MlpLstmPolicy: a mean return of -?\d\.\d+(?s:.*)MlpPolicy: a mean"),
         ("inventory.py --steps 320", r"agent earns -?\d+(?s:.*)one level earns \d{3}(?s:.*)promotions earns \d{3}"),
         ("offline_from_csv.py --steps 300", r"agent.onnx gives the model's action for all [\d,]+ rows"),
+        ("replay_ideas.py --steps 256", r"(\w+: \d+ after 256 steps\n){4}LaBER: \d+"),
         ("delayed_rewards.py --steps 512", r"512 steps in \d+ episodes; the first returns -(1\.0|0\.[89])"),
         ("dqfd_mountain_car.py --pretraining-steps 5 --steps 16", r"Recorded 1\d\d\d steps(?s:.*)after 16 env steps"),
     ],
@@ -43,6 +46,15 @@ def run(tmp_path, monkeypatch, capsys):
 @pytest.mark.filterwarnings("ignore:.*LeafSpec")  # torch's exporter warns of its own code
 def test_short_examples(run, command, expected):
     assert re.search(expected, run(command))
+
+
+@pytest.mark.slow
+def test_ideas_run_from_the_command_and_are_plotted(run, tmp_path):
+    for idea, seed in itertools.product(("CombinedReplay", "SequencePriorities"), (1, 2)):
+        flags = f"--env CartPole-v1 -n 600 --seed {seed} --eval-freq 300 --run-dir runs/{idea}/{seed} --hyperparams"
+        assert not main(["train", *flags.split(), f"replay_buffer_class:'replay_ideas.{idea}'", "learning_starts:100"])
+    assert len(re.findall(r"\w+: \d+ at the end, over 2 seeds", run("replay_ideas.py --plot runs"))) == 2
+    assert (tmp_path / "runs" / "comparison.png").stat().st_size
 
 
 def test_hindsight_resumes_on_a_real_robotics_env(run):
