@@ -43,6 +43,7 @@ bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python -m benchmarks.compression
 	$(BIN)/python -m benchmarks.hindsight
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.ideas
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.rainbow
 	$(BIN)/python -m benchmarks.learner
