@@ -112,7 +112,8 @@ class DQfD(PrioritizedDQN):
 
     def save(self, path: Any, *args: Any, **kwargs: Any) -> None:
         """As in SB3."""
-        self._remember_share()
+        if self.replay_buffer is not None:
+            self._remember_share()
         super().save(path, *args, **kwargs)
 
     def _check_options(self) -> None:
