@@ -260,7 +260,7 @@ class SumTreeReplayBuffer(StockAttributes):
         """
         if self._has_own_reader:
             return self._sample_through_reader(batch_size, env, stream, uniform, newest)
-        drawn = self._store.sample(batch_size, stream, uniform, newest, None if env is None else reward_normalizer(env))
+        drawn = self._store.sample(batch_size, stream, uniform, None if env is None else reward_normalizer(env), newest)
         return as_transitions(drawn, env, self._to_tensor())
 
     def sample_sequences(

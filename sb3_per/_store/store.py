@@ -257,7 +257,7 @@ class Store:
 
     # Choosing and reading
 
-    def sample(self, batch_size: Any, stream: Any, uniform: Any, newest: Any, normalize: Normalize) -> Arrays:
+    def sample(self, batch_size: Any, stream: Any, uniform: Any, normalize: Normalize, newest: Any = None) -> Arrays:
         if type(batch_size) is not int or not 0 < batch_size <= self._batch_limit.surely_fits:
             batch_size = self._batch_limit.checked_size(batch_size)
         with self.lock:
