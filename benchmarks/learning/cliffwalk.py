@@ -1,11 +1,16 @@
 """Blind Cliffwalk (Schaul et al. 2016): updates until tabular Q-learning has found the true values."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 from gymnasium import spaces
 
 from sb3_per import SumTreeReplayBuffer
 
-ARMS = ("uniform", "proportional", "rank")
+# By path, because some installed packages claim the name "examples".
+IDEAS = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "replay_ideas.py"))
+ARMS = ("uniform", "proportional", "rank", "sequence")
 SIZES = range(2, 15)
 SEEDS = range(10)
 
@@ -20,10 +25,20 @@ def all_transitions(n: int) -> np.ndarray:
     return np.array(rows)
 
 
-def updates_needed(n: int, prioritization: str, seed: int) -> int:
+def all_episodes(n: int, rng: np.random.Generator) -> np.ndarray:
+    """The same transitions as whole episodes, in random order. Each begins with so many right actions."""
+    right = [(state, min(state + 1, n - 1), state % 2, state == n - 1, state == n - 1) for state in range(n)]
+    lengths = rng.permutation([n, *(length for length in range(n) for _ in range(2 ** (n - 1 - length)))])
+    return np.array([row for k in lengths for row in (right[:k] + [(k, k, 1 - k % 2, 0, 1)] * int(k < n))])
+
+
+def updates_needed(n: int, arm: str, seed: int) -> int:
     rng, gamma = np.random.default_rng(seed), 1 - 1 / n
-    rows = rng.permutation(all_transitions(n))
-    buffer = SumTreeReplayBuffer(
+    if arm == "sequence":
+        cls, rows, prioritization = IDEAS["SequencePriorities"], all_episodes(n, rng), "proportional"
+    else:
+        cls, rows, prioritization = SumTreeReplayBuffer, rng.permutation(all_transitions(n)), arm
+    buffer = cls(
         len(rows), spaces.Discrete(n), spaces.Discrete(2), "cpu", prioritization=prioritization, beta=0, seed=seed
     )
     buffer.add_rollout(*rows.T, np.ones(len(rows), bool))  # shuffled, so each row is an episode
@@ -68,7 +83,7 @@ def main() -> None:
         for n, row in zip(SIZES, medians, strict=True)
         if n % 2 == 0
     ]
-    header = ("states", *ARMS, "uniform / proportional", "uniform / rank")
+    header = ("states", *ARMS, *(f"uniform / {arm}" for arm in ARMS[1:]))
     publish("results.md", "cliffwalk", f"![Updates against states](images/cliffwalk.png)\n\n{table(header, rows)}")
 
 
