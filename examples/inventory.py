@@ -23,7 +23,7 @@ class Shop(gym.Env):
 
     action_space = spaces.MultiDiscrete([LARGEST_ORDER + 1] * N)
     observation_space = spaces.Dict(
-        products=spaces.Tuple([spaces.Dict(stock=spaces.Discrete(SHELF + 1), is_promoted=spaces.Discrete(2))] * N)
+        shop=spaces.Dict(stock=spaces.Box(0, SHELF, (N,)), is_promoted=spaces.MultiBinary(N))
     )
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -39,13 +39,12 @@ class Shop(gym.Env):
         return self._next_morning(), profits.sum(), False, self.day == DAYS, {"profits": profits}
 
     def _next_morning(self) -> Any:
-        self.is_promoted = (self.np_random.random(N) < 0.2).astype(int)
-        pairs = zip(self.stock, self.is_promoted, strict=True)
-        return {"products": tuple({"stock": stock, "is_promoted": flag} for stock, flag in pairs)}
+        self.is_promoted = (self.np_random.random(N) < 0.2).astype(np.int8)
+        return {"shop": {"stock": self.stock.astype(np.float32), "is_promoted": self.is_promoted}}
 
 
 def make_env() -> gym.Env:
-    return FlattenNesting(Shop())  # its keys are products__0__stock and so on
+    return FlattenNesting(Shop())  # its keys are shop__stock and shop__is_promoted
 
 
 def base_stock_profits(usual: Any, promoted: Any, seeds: range) -> np.ndarray:
@@ -72,24 +71,26 @@ def best_base_stock(knows_promotions: bool, seeds: range) -> float:
 def make_model(seed: int) -> PrioritizedDQN:
     return PrioritizedDQN(
         "MultiInputPolicy",
-        make_vec_env(make_env, 16),
+        make_vec_env(make_env, 64),
         gamma=0.5,
-        learning_rate=LinearSchedule(2e-3, 0, 1),
-        batch_size=256,
+        learning_rate=LinearSchedule(5e-3, 0, 1),
+        batch_size=512,
         train_freq=1,
-        target_update_interval=2_000,
-        exploration_fraction=0.5,
-        exploration_final_eps=0.15,
+        target_update_interval=10_000,
+        # A branch's values include the effect of the other branches' choices. If those became less random while old
+        # steps stayed in the buffer, its own later choices would take the credit. So exploration stays the same.
+        exploration_initial_eps=0.5,
+        exploration_final_eps=0.5,
         policy_kwargs={"net_arch": [64], "dueling": True},
         replay_buffer_kwargs={"prioritization": "uniform"},  # the errors are mostly the demand's noise
-        seed=16 * seed,
+        seed=64 * seed,
         device="cpu",
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=320_000)
+    parser.add_argument("--steps", type=int, default=960_000)
     model = make_model(seed=0).learn(parser.parse_args().steps)
     profit, _ = evaluate_policy(model, make_vec_env(make_env, 100, seed=10_000), 100)
     print(f"The agent earns {profit:.1f} in {DAYS} days.")

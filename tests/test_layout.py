@@ -71,6 +71,6 @@ def test_the_options_are_typed_and_documented():
 def test_type_hints_resolve(name):
     thing = getattr(sb3_per, name)
     members = [one for one in vars(thing).values() if inspect.isfunction(one)]
-    is_ours = not inspect.isclass(thing) or not issubclass(thing, (BaseCallback, gym.Wrapper))  # whose own do not
+    is_ours = not inspect.isclass(thing) or not issubclass(thing, (BaseCallback, gym.Env))  # whose own do not
     for one in [thing] * is_ours + members:
         assert not any(isinstance(hint, (str, typing.ForwardRef)) for hint in typing.get_type_hints(one).values())

@@ -13,7 +13,7 @@ from benchmarks.learning.summary import report_curves
 from sb3_per import PrioritizedDQN
 
 SHOP = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "inventory.py"))
-SHOP_STEPS, TORQUES = 320_000, np.linspace(-1, 1, 9, dtype=np.float32)
+SHOP_STEPS, TORQUES = 960_000, np.linspace(-1, 1, 9, dtype=np.float32)
 
 
 class OnTheSameDays(Evaluations):
@@ -27,8 +27,8 @@ class OnTheSameDays(Evaluations):
 def inventory(job: Job) -> Curve:
     if job.arm != "agent":
         score = SHOP["best_base_stock"]("promotions" in job.arm, range(10_000, 10_100))
-        return [(step, score) for step in range(32_000, SHOP_STEPS + 1, 32_000)]
-    evaluations = OnTheSameDays(job, 32_000, SHOP["make_env"], episodes=100)
+        return [(step, score) for step in range(96_000, SHOP_STEPS + 1, 96_000)]
+    evaluations = OnTheSameDays(job, 96_000, SHOP["make_env"], episodes=100)
     SHOP["make_model"](job.seed).learn(SHOP_STEPS, evaluations)
     return evaluations.curve
 

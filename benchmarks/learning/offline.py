@@ -4,9 +4,10 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3 import SAC, TD3
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.utils import ConstantSchedule
+from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
 from benchmarks.learning.logs import balancer, record, swinger
 from benchmarks.learning.runs import Curve, Evaluations, Job, complete
@@ -42,13 +43,14 @@ def conservative(job: Job) -> Curve:
 def cloning(job: Job) -> Curve:
     """10,000 gradient steps offline, and 5,000 steps online, where half of each batch is from the log and cloned."""
     env, weight = gym.make(job.task), 0.4 * (job.arm == "TD3 with cloning")
-    log, score = record(env, [swinger(strength=0.6, noise=0.1)] * 50, job.seed)
+    log, score = record(env, [swinger(strength=0.6, noise=0.4)] * 50, job.seed)
     if job.arm == LOG:
         return level(score, 15_000, 1_000)
     model = TD3(
         "MlpPolicy",
-        placeholder_of(env),
+        VecNormalize(make_vec_env(lambda: placeholder_of(env)), gamma=0.98),
         gamma=0.98,
+        tau=0.02,
         action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.1)),
         replay_buffer_class=SumTreeReplayBuffer,
         replay_buffer_kwargs={"streams": {"agent": {}, "log": {"size": 10_000, "share": 0.5}}},
@@ -59,8 +61,9 @@ def cloning(job: Job) -> Curve:
     model.replay_buffer.add_from(log, stream="log")
     callbacks = [CloningCallback(weight, stream="log"), evaluations := Evaluations(job, 1_000)]
     learn_offline(model, 10_000, callbacks)
-    model.set_env(env)
-    model.lr_schedule = ConstantSchedule(3e-4)
+    online = VecNormalize(make_vec_env(job.task, seed=job.seed), gamma=0.98)
+    sync_envs_normalization(model.env, online)
+    model.set_env(online)
     model.learn(5_000, callbacks, reset_num_timesteps=False)
     return evaluations.curve
 

@@ -103,6 +103,9 @@ class Evaluations(BaseCallback):
         self.curve: Curve = []
 
     def evaluate(self, model: BaseAlgorithm) -> list[float]:
+        if (normalizer := model.get_vec_normalize_env()) is not None:
+            self.env = VecNormalize(getattr(self.env, "venv", self.env), training=False)
+            self.env.obs_rms = normalizer.obs_rms
         returns, _ = evaluate_policy(model, self.env, self.env.num_envs, return_episode_rewards=True)
         self.curve.append((model.num_timesteps, sum(returns) / len(returns)))
         return returns
@@ -121,9 +124,6 @@ class TimedEvaluations(Evaluations):
 
     def evaluate(self, model: BaseAlgorithm) -> list[float]:
         seconds = time.process_time() - self._start
-        if (normalizer := model.get_vec_normalize_env()) is not None:
-            self.env = VecNormalize(getattr(self.env, "venv", self.env), training=False)
-            self.env.obs_rms = normalizer.obs_rms
         returns = super().evaluate(model)
         self.curve[-1] += (seconds,)
         self._start = time.process_time() - seconds
