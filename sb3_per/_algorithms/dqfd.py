@@ -20,7 +20,7 @@ from sb3_per._store.routing import parse_streams
 from sb3_per._training import handover, logs
 from sb3_per._training.feeds import OfflineFeed
 from sb3_per._training.loop import Loop
-from sb3_per._training.statistics import fit_if_blank
+from sb3_per._training.statistics import prepare_normalizer
 from sb3_per._training.stock.places import place_of
 from sb3_per._training.weights import copy_buffers
 from sb3_per._util import checks
@@ -168,7 +168,7 @@ class DQfD(PrioritizedDQN):
                 f"model.replay_buffer.add_rollout(..., stream={DEMONSTRATIONS!r}) or add_from()"
             )
         handover.hand_over(self, self.replay_buffer, self._buffer_keywords())
-        fit_if_blank(self.get_vec_normalize_env(), store_of(self.replay_buffer))
+        prepare_normalizer(self, store_of(self.replay_buffer))
         if not self._custom_logger and place_of(self) is None:  # a callback may call this in the middle of learn()
             self._logger = configure_logger(self.verbose, self.tensorboard_log, "pretrain")
         with temporarily(self, num_timesteps=0, _total_timesteps=gradient_steps):

@@ -224,6 +224,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             return TransitionMemory(*shared, self._image_layouts, form)
         hooks = self.compute_target, self.compute_loss, self.compute_priority
         are_own = all(getattr(hook, "__globals__", {}).get("__package__") == __package__ for hook in hooks)
+        are_own = are_own and all(map(self._stepper.is_unobserved, (network, self.q_net_target)))
         return SequenceMemory(*shared, self._image_layouts, form, self.sequence_length, self.burn_in, not are_own)
 
     def _needs_current_masks(self) -> bool:
@@ -442,7 +443,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         """As in SB3. A hindsight buffer gets the new env too."""
         normalizer = self.get_vec_normalize_env()
         super().set_env(env, force_reset)
-        statistics.warn_if_lost(normalizer, self.get_vec_normalize_env())
+        statistics.warn_if_lost(self, normalizer)
         handover.give_env(self, self.replay_buffer)
 
     # Files

@@ -20,6 +20,7 @@ from sb3_per._buffers.presets import PrioritizedReplayBuffer
 from sb3_per._buffers.state import with_n_envs
 from sb3_per._registry import get_buffer_class
 from sb3_per._store.files.container import SIGNATURE
+from sb3_per._store.store import Store
 from sb3_per._training import handover, hidden_states, masks
 from sb3_per._util.warn import warn
 
@@ -44,11 +45,16 @@ def _extras(model: Any) -> dict[str, _Extra]:
         found[masks.CURRENT] = _Extra(space, form.unknown)
     if model._is_recurrent:
         states = hidden_states.space_for(model._lstm_hidden_size)
-        zeros = np.zeros(states.shape, states.dtype)
-        found[hidden_states.STATE] = _Extra(
-            states, lambda _, count: np.tile(zeros, (count, 1, 1)), "LSTM states", "an LSTM"
-        )
+        found[hidden_states.STATE] = _Extra(states, _zeros_of(states), "LSTM states of this size", "an LSTM")
     return found
+
+
+def _zeros_of(space: Any) -> Callable[[Any, int], np.ndarray]:
+    return lambda _, count: np.zeros((count, *space.shape), space.dtype)
+
+
+def _has(store: Store, name: str, extra: _Extra) -> bool:
+    return name in store.extras and store.extras[name].shape == extra.space.shape
 
 
 def chosen_class(given: Any) -> type[ReplayBuffer]:
@@ -90,7 +96,7 @@ def prepare(model: Any, buffer: Any) -> None:
     """Raises if the buffer cannot serve the model."""
     store = store_of(buffer) if isinstance(buffer, SumTreeReplayBuffer) else None
     for name, extra in _extras(model).items():
-        if store is not None and name in store.extras and store.extras[name].shape == extra.space.shape:
+        if store is not None and _has(store, name, extra):
             store.default_extra(name, extra.default)
         elif extra.reason:
             raise TypeError(
@@ -99,6 +105,8 @@ def prepare(model: Any, buffer: Any) -> None:
             )
     if store is None:
         return
+    if not model._is_recurrent and (states := store.options.extras.get(hidden_states.STATE)) is not None:
+        store.default_extra(hidden_states.STATE, _zeros_of(states))  # the buffer was a recurrent model's
     if model._is_recurrent and store.blueprint.goals is not None:
         raise ValueError(
             "an LSTM policy does not go with hindsight replay, since its stored states have seen the old goals: "
@@ -144,7 +152,7 @@ def adapted(model: Any, loaded: ReplayBuffer) -> ReplayBuffer:
             warn(f"The loaded {type(loaded).__name__} has no priorities, so training uses none.")
         return loaded
     if missing := [
-        one.what for name, one in _extras(model).items() if one.reason and name not in store_of(loaded).extras
+        one.what for name, one in _extras(model).items() if one.reason and not _has(store_of(loaded), name, one)
     ]:
         (buffer := new_buffer(model)).add_from(loaded)
         warn(f"The loaded buffer has no {missing[0]}, so its transitions go to a new one, without their priorities.")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 
 from sb3_per._buffers import arrays
@@ -24,9 +25,11 @@ class StockAttributes(ReplayBuffer):
         blueprint = store.blueprint
         vars(self).pop("_store", None)
         # ReplayBuffer's constructor would allocate SB3's arrays.
-        BaseBuffer.__init__(
-            self, arrays.n_rows(store), blueprint.observation_space, blueprint.action_space, device, store.n_envs
-        )
+        actions = blueprint.action_space
+        if isinstance(actions, spaces.MultiBinary) and len(actions.shape) == 1:  # SB3 refuses a length in a tuple
+            actions = spaces.MultiBinary(actions.shape[0])
+        BaseBuffer.__init__(self, arrays.n_rows(store), blueprint.observation_space, actions, device, store.n_envs)
+        self.action_space = blueprint.action_space
         self.optimize_memory_usage, self._store = optimize_memory_usage, store
 
     @property

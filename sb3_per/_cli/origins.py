@@ -22,7 +22,7 @@ _ATTRIBUTE = "_sb3_per_origin"
 _FLAGS = ("algo", "env", "gym_packages")
 _OF_THE_ENV = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack")
 _KEPT = (*_OF_THE_ENV, "normalize", "eval_env_wrapper", "eval_epsilon", "eval_fire_on_life_loss")
-_OF_THE_NETWORK = ("n_atoms", "v_min", "v_max", "noisy", "distribution", "use_sde")
+_OF_THE_NETWORK = ("n_atoms", "v_min", "v_max", "noisy", "distribution", "value_rescaling", "use_sde")
 
 
 @dataclasses.dataclass

@@ -41,10 +41,12 @@ def check_same_spaces(source: Any, target: Any) -> None:
 
 def _check_extras(offered: dict[str, spaces.Space], target: Store) -> None:
     for name, space in target.options.extras.items():
-        if name not in offered and target.extras[name].default is not None:
+        if name in offered and _means_the_same(offered[name], space):
             continue
-        if name not in offered or not _means_the_same(offered[name], space):
+        if target.extras[name].default is None:
             raise ValueError(f"the source has no extra {name!r} that fits {space}: use add_rollout with extras=")
+        if name in offered:
+            warn(f"The source's extra {name!r} does not fit {space}, so its steps are loaded as if they had none.")
 
 
 def stock_loads(source: ReplayBuffer, target: Store, stream: str | None) -> list[Load]:
@@ -119,7 +121,11 @@ def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
 
 
 def _own_blocks(source: Store, stream: int, target: Store, indices: np.ndarray, endings: np.ndarray) -> Iterator[Block]:
-    columns = {name: number for number, name in enumerate(source.extras, start=1)}
+    columns = {
+        name: number
+        for number, (name, space) in enumerate(source.options.extras.items(), start=1)
+        if name in target.extras and _means_the_same(space, target.options.extras[name])
+    }
     size = steps_per_block(target.layout)
     for start in range(0, len(indices), size):
         wanted = indices[start : start + size]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from sb3_per._datasets.blocks import Block, Load, for_each_key
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._datasets.frames import form_of, frames_by_key
 from sb3_per._datasets.logs import Log, endings_of
+from sb3_per._datasets.masks import CURRENT, KEY
 from sb3_per._store.inputs import can_be_scaled, keys_of_extra
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
@@ -122,8 +124,11 @@ def _log(episode: Any, action_space: spaces.Space, target: Store) -> Log:
     endings[-1] = endings[-1] or Ending.CUT
     extras, recorded = {}, dict(leaves(episode.infos or {}))
     for name, field in target.extras.items():
-        if (key := next((key for key in keys_of_extra(name) if key in recorded), None)) is not None:
+        key = next((key for key in keys_of_extra(name) if key in recorded), None)
+        if key is not None and (field.default is None or np.size(recorded[key][0]) == math.prod(field.shape)):
             extras[name] = recorded[key][-count:]  # the first info, if there is one too many, came from reset()
+        elif name == CURRENT and len(recorded.get(KEY, ())) == count + 1:
+            extras[name] = recorded[KEY][:-1]
         elif field.default is None:
             raise ValueError(f"the extra {name!r} is missing from its infos")
     before = frames_by_key(target, "obs", for_each_key(lambda array: array[:-1], obs), count)

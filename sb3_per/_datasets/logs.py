@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_per._core import Ending
+from sb3_per._datasets import masks
 from sb3_per._datasets.blocks import Block, steps_per_block
 from sb3_per._datasets.frames import Frames, differing_rows, unboxed
 from sb3_per._store import inputs
@@ -47,6 +48,7 @@ class Log:
     """Raises for bad actions, rewards and extras. Observations are only read by ``check`` and ``block``.
 
     :param picks: for each step, the rows of its obs and of its next_obs, if they are not simply the step's number
+    :param own_masks: the action mask of each row of ``obs``
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class Log:
         scale_actions: Any,
         action_space: spaces.Space | None = None,
         picks: tuple[np.ndarray, np.ndarray] | None = None,
+        own_masks: Any = None,
     ) -> None:
         self.target, self.obs, self.next_obs, self.endings, self.picks = target, obs, next_obs, endings, picks
         layout, count = target.layout, len(endings)
@@ -80,6 +83,10 @@ class Log:
                 name: target.extras[name].conform(unboxed(value), count, f"extras[{name!r}]")
                 for name, value in extras.items()
             }
+        if own_masks is not None:
+            with naming_rows(range(n_rows := len(obs[0].array))):
+                own_masks = target.extras[masks.NEXT].conform(unboxed(own_masks), n_rows, masks.KEY)
+        self.own_masks = own_masks
         self.is_scaled = inputs.can_be_scaled(self.action_space) and (
             scale_actions or not inputs.needs_scaling(self.action_space)
         )
@@ -110,6 +117,27 @@ class Log:
                 f"The action in row {self.rows[first_row(abs(self.actions) > _LARGEST_ROUNDED_ACTION)]} is outside "
                 f"{self.action_space}, and is not clipped. Convert the actions to the env's units, or clip them."
             )
+        if self.own_masks is not None:
+            doubts |= self._derive_masks(is_break)
+        return doubts
+
+    def _derive_masks(self, is_break: np.ndarray) -> dict[str, str]:
+        """Where the next state is no row of the log, its mask is unknown, and allows all."""
+        own, doubts = self.own_masks, {}
+        if self.picks is None:
+            is_known = (self.endings == Ending.GOES_ON) & ~np.append(is_break[1:], True)[: len(own)]
+            following = np.where(is_known[:, None], np.roll(own, -1, axis=0), 1)
+        else:
+            own, following = own[self.picks[0]], np.where(np.equal(*self.picks)[:, None], 1, own[self.picks[1]])
+        if masks.NEXT not in self.extras and (self.endings[-1:] == Ending.GOES_ON).any():
+            doubts["open"] = f"The last step's episode goes on, so its next mask is unknown: pass {masks.NEXT!r} too."
+        if (is_forbidden := masks.forbids(own, self.actions, self.action_space)).any():
+            doubts["mask"] = (
+                f"The action in row {self.rows[is_forbidden.argmax()]} is forbidden by that row's mask. A mask is true "
+                "for what is allowed, in the state in which the action was chosen."
+            )
+        derived = {masks.NEXT: following.astype(own.dtype), masks.CURRENT: own}
+        self.extras = {name: rows for name, rows in derived.items() if name in self.target.extras} | self.extras
         return doubts
 
     def block(self, steps: slice, before: list[np.ndarray] | None) -> Block:

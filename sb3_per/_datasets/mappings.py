@@ -12,18 +12,18 @@ from sb3_per._core import Ending
 from sb3_per._datasets.blocks import Load
 from sb3_per._datasets.frames import frames_by_key, unboxed
 from sb3_per._datasets.logs import Log, count_of, endings_of
+from sb3_per._datasets.masks import names_for_own_masks
 from sb3_per._store.inputs import can_be_scaled
 from sb3_per._store.store import Store
 from sb3_per._util import checks
 from sb3_per._util.warn import warn
 
 _NEEDED = ("observations", "actions", "rewards", "terminals")
-_MASK, _NEXT_MASK = "action_mask", "next_action_mask"
 _OTHER_NAMES = {
     "observations": ("obs", "states"),
     "next_observations": ("next_obs", "next_states"),
     "terminals": ("terminations", "terminated", "dones"),
-    "timeouts": ("truncations", "truncated"),
+    "timeouts": ("truncations", "truncated", "dones"),
 }
 
 
@@ -34,8 +34,6 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
     endings = endings_of(target, count, terminals=columns["terminals"], timeouts=timeouts)
     endings[-1:][endings[-1:] == Ending.GOES_ON] = Ending.CUT
     obs = frames_by_key(target, "observations", columns["observations"], count)
-    if _MASK in columns and _NEXT_MASK in target.extras:
-        columns = _masks_by_step(columns[_MASK], endings) | columns
     if "next_observations" in columns:
         next_obs, picks = frames_by_key(target, "next_observations", columns["next_observations"], count), None
     else:
@@ -49,7 +47,8 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
 
     extras = {name: column(name) for name in target.extras if name in columns}
     scale = can_be_scaled(target.blueprint.action_space)
-    log = Log(target, obs, next_obs, column("actions"), column("rewards"), endings, extras, scale, picks=picks)
+    masks = next((columns[name] for name in names_for_own_masks(target) if name in columns), None)
+    log = Log(target, obs, next_obs, column("actions"), column("rewards"), endings, extras, scale, None, picks, masks)
     for doubt in log.check().values():
         warn(doubt)
     return [Load(number, len(endings), log.blocks())]
@@ -58,7 +57,7 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
 def _columns(source: Mapping[Any, Any], target: Store) -> dict[str, Any]:
     """Reads each wanted key once and no other, since an ``.npz`` unpacks an array whenever it is asked for it."""
     keys, columns = list(map(str, source)), {}
-    wanted = (*_NEEDED, "timeouts", "next_observations", *target.extras, *[_MASK] * (_NEXT_MASK in target.extras))
+    wanted = (*_NEEDED, "timeouts", "next_observations", *target.extras, *names_for_own_masks(target))
     unknown = [key for key in keys if key not in wanted and key.partition("/")[0] not in wanted]
     for name in wanted:
         spellings = (name, *_OTHER_NAMES.get(name, ()))
@@ -73,15 +72,6 @@ def _columns(source: Mapping[Any, Any], target: Store) -> dict[str, Any]:
         elif name in _NEEDED or (name in target.extras and target.extras[name].default is None):
             raise ValueError(f"the source needs the key {name!r}, but has only {keys!r:.400}")
     return columns
-
-
-def _masks_by_step(masks: Any, endings: np.ndarray) -> dict[str, np.ndarray]:
-    """A log has the mask under which each action was chosen. That of an episode's last state is unknown."""
-    masks = checks.numeric_array(_MASK, unboxed(masks))
-    if masks.ndim != 2 or len(masks) != len(endings):
-        raise ValueError(f"{_MASK} must have shape ({len(endings)}, the number of actions), got {masks.shape}")
-    following = np.where(endings[:, None] == Ending.GOES_ON, np.roll(masks, -1, axis=0), True)
-    return {_NEXT_MASK: following, "current_action_mask": masks}
 
 
 def _without_next_observations(endings: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:

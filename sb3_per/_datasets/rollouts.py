@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from sb3_per._datasets.frames import frames_by_key
 from sb3_per._datasets.logs import Log, count_of, endings_of
+from sb3_per._datasets.masks import names_for_own_masks
 from sb3_per._store import inputs, routing
 from sb3_per._store.store import Store
 from sb3_per._util.warn import warn
@@ -27,8 +28,12 @@ def load_rollout(
     number, source, count = target.router.for_bulk(stream), routing.source_of(actor), count_of(rewards)
     endings = endings_of(target, count, terminated=terminated, truncated=truncated)
     obs, next_obs = frames_by_key(target, "obs", obs, count), frames_by_key(target, "next_obs", next_obs, count)
+    names = [name for name in names_for_own_masks(target) if isinstance(extras, Mapping) and name in extras]
+    masks = extras[names[0]] if names else None
+    if names:
+        extras = {name: rows for name, rows in extras.items() if name in target.extras or name not in names}
     extras = inputs.declared_extras(target.extras, extras)
-    log = Log(target, obs, next_obs, actions, rewards, endings, extras, scale_actions)
+    log = Log(target, obs, next_obs, actions, rewards, endings, extras, scale_actions, own_masks=masks)
     for doubt in log.check().values():
         warn(doubt)
     with target.lock:

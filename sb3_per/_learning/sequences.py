@@ -21,10 +21,14 @@ from sb3_per._buffers.buffer import store_of, tensor_maker
 from sb3_per._datasets.blocks import for_each_key
 from sb3_per._learning.augmentation import on_each_image, shifted, with_random_intensity
 from sb3_per._learning.memory import TransitionMemory
+from sb3_per._policies.modes import evaluating
 from sb3_per._policies.network import HeadedQNetwork
 from sb3_per._store import reading
+from sb3_per._store.inputs import sequence_errors
 from sb3_per._store.spans import Spans, read_spans
 from sb3_per._training.hidden_states import STATE
+
+_SHARE_OF_THE_LARGEST = 0.9  # error in a sequence's priority, beside their mean
 
 
 class _Layout(NamedTuple):
@@ -43,7 +47,7 @@ class SequenceMemory(TransitionMemory):
     network: HeadedQNetwork
     length: int
     burn_in: int
-    copies_next_observations: bool  # only an override of a hook can look at them
+    copies_next_observations: bool  # unless no code of the user's can look at them
 
     def sample(self, batch_size: int) -> ReplaySamples:
         store, tensor = store_of(self.buffer), tensor_maker(self.buffer)
@@ -130,7 +134,7 @@ class SequenceMemory(TransitionMemory):
             raise ValueError(f"compute_priority must return one error for each of {len(batch.rewards)} rows")
         by_span, is_row = (np.zeros((len(self._drawn), self.length), dtype) for dtype in (np.float64, bool))
         by_span[self._rows], is_row[self._rows] = errors, True
-        self.buffer.update_priorities(self._drawn, by_span, mask=is_row)
+        self.buffer.update_priorities(*sequence_errors(self._drawn, by_span, is_row, _SHARE_OF_THE_LARGEST))
 
 
 def _layout_of(spans: Spans, first_state: np.ndarray, tensor: Any) -> _Layout:
@@ -156,7 +160,7 @@ def _unroll(network: HeadedQNetwork, states: Any, layout: _Layout) -> th.Tensor:
     """``(T * B, hidden)``: the LSTM's outputs after the burn-in. The extractor sees each state once, and no padding."""
     state = layout.first_state
     if len(layout.burn_in_lengths):
-        with th.no_grad():
+        with th.no_grad(), evaluating(network.features_extractor):  # these may be too few for batch statistics
             features = network.encode(for_each_key(lambda part: part[layout.n_unrolled :], states))
             packed = pack_padded_sequence(_in_time(features, layout.burn_in_grid), layout.burn_in_lengths)
             _, refreshed = network.lstm(packed, state.index_select(2, layout.burn_in_spans).unbind())

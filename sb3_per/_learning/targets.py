@@ -12,6 +12,7 @@ from sb3_per._learning.stepper.plain import Stepper
 from sb3_per._policies.backup import Backup, unscaled
 from sb3_per._policies.branches import Branches
 from sb3_per._policies.heads import NEXT_FRACTIONS, Head
+from sb3_per._policies.modes import evaluating
 from sb3_per._training import masks
 
 
@@ -57,13 +58,10 @@ class GreedyTarget(TargetRule):
         return self.head.target(self.branches.taken(outputs, best), backup)
 
     def _values_of_chooser(self, batch: ReplaySamples) -> th.Tensor:
-        if not (self.has_batch_statistics and self.chooser.training):
+        if not self.has_batch_statistics:
             return self.stepper.values(self.chooser, batch.next_observations)
-        self.chooser.set_training_mode(False)  # choosing must not move batch normalisation's running averages
-        try:
+        with evaluating(self.chooser):  # choosing must not move batch normalisation's running averages
             return self.stepper.values(self.chooser, batch.next_observations)
-        finally:
-            self.chooser.set_training_mode(True)
 
 
 @dataclasses.dataclass

@@ -70,7 +70,7 @@ class HeadedQNetwork(QNetwork):
     # Networks that a release pickled lack some of these.
     parts: dict[str, Any] = _DEFAULT_PARTS
     noisy_layers: Sequence[NoisyLinear] = ()
-    is_recurrent = is_implicit = False
+    is_recurrent = has_quantiles = is_implicit = False
     support: th.Tensor  # the atoms, or the fixed fractions
     _recall: Callable[[PyTorchObs], th.Tensor] | None = None
 
@@ -80,15 +80,14 @@ class HeadedQNetwork(QNetwork):
         self.n_atoms = size = parts["n_atoms"]
         self.is_recurrent, self.is_implicit = parts["lstm_hidden_size"] > 0, parts["distribution"] == "implicit"
         atoms, fractions = th.linspace(parts["v_min"], parts["v_max"], size), (th.arange(size) + 0.5) / size
-        self.register_buffer(
-            "support", atoms if parts["distribution"] == "categorical" else fractions, persistent=False
-        )
+        self.has_quantiles = parts["distribution"] != "categorical"
+        self.register_buffer("support", fractions if self.has_quantiles else atoms, persistent=False)
 
-        width, hidden, size = self.features_dim, self.net_arch, self.make_head().size
+        width, hidden, size = int(self.features_dim), self.net_arch, self.make_head().size
         if self.is_recurrent:
             self.lstm, width = nn.LSTM(width, parts["lstm_hidden_size"]), parts["lstm_hidden_size"]
             # With torch's biases, a gradient halves at each step back. These cells start out keeping 2 to 55 steps.
-            self.lstm.bias_hh_l0.detach()[width : 2 * width] += th.linspace(0, 4, width)
+            self.lstm.get_parameter("bias_hh_l0").detach()[width : 2 * width] += th.linspace(0, 4, width)
         if self.is_implicit:  # the fractions enter before the last hidden layer, but never meet raw observations
             is_raw = not (self.is_recurrent or list(self.features_extractor.parameters()))
             earlier = hidden[: max(len(hidden) - 1, is_raw)]
@@ -108,7 +107,7 @@ class HeadedQNetwork(QNetwork):
 
     def make_head(self) -> Head:
         parts = self.parts
-        if parts.get("distribution", "categorical") != "categorical":
+        if self.has_quantiles:
             return (ImplicitHead if self.is_implicit else QuantileHead)(parts["n_atoms"], self.support)
         if parts["n_atoms"] == 1:
             return SCALAR
@@ -160,8 +159,13 @@ class DuelingQNetwork(HeadedQNetwork):
 
 @public
 class RainbowQNetwork(HeadedQNetwork):
+    def _outputs(self, obs: PyTorchObs, fractions: th.Tensor | None = None) -> th.Tensor:
+        return super().last_layer(obs, fractions).reshape(-1, int(self.action_space.n), self.n_atoms)
+
     def _logits(self, obs: PyTorchObs) -> th.Tensor:
-        return super().last_layer(obs).reshape(-1, int(self.action_space.n), self.n_atoms)
+        if self.has_quantiles:
+            raise TypeError("this network learns quantiles, not probabilities: call its quantiles(obs)")
+        return self._outputs(obs)
 
     def log_distribution(self, obs: PyTorchObs) -> th.Tensor:
         return self._logits(obs).log_softmax(dim=2)
@@ -170,10 +174,18 @@ class RainbowQNetwork(HeadedQNetwork):
         """Probabilities, ``(B, n_actions, n_atoms)``."""
         return self._logits(obs).softmax(dim=2)
 
+    def quantiles(self, obs: PyTorchObs, fractions: th.Tensor | None = None) -> th.Tensor:
+        """``(B, n_actions, n_atoms)``, at those in ``support``. The implicit head takes any other ``fractions`` too."""
+        if not self.has_quantiles or (fractions is not None and not self.is_implicit):
+            raise TypeError("quantiles() needs distribution='quantile', or with fractions distribution='implicit'")
+        return self._outputs(obs) if fractions is None else super().last_layer(obs, fractions)
+
     def is_plain(self) -> bool:
-        """An override of either method above is what the network learns and acts by."""
-        found = [getattr(method, "__func__", None) for method in (self.distribution, self.log_distribution)]
-        return self.n_atoms == 1 or found == [RainbowQNetwork.distribution, RainbowQNetwork.log_distribution]
+        """An override of ``distribution`` or ``log_distribution`` is what the network learns and acts by."""
+        kind, base, own = type(self), RainbowQNetwork, self.__dict__  # torch.compile cannot compare bound methods
+        is_inherited = kind.distribution is base.distribution and kind.log_distribution is base.log_distribution
+        is_replaced = "distribution" in own or "log_distribution" in own
+        return self.n_atoms == 1 or self.has_quantiles or (is_inherited and not is_replaced)
 
     def last_layer(self, obs: PyTorchObs, fractions: th.Tensor | None = None) -> th.Tensor:
         return super().last_layer(obs, fractions) if self.is_plain() else self.distribution(obs).log()

@@ -17,6 +17,7 @@ from sb3_per._policies.network import HeadedQNetwork
 from sb3_per._policies.noisy import fresh_noise
 from sb3_per._util import checks
 from sb3_per._util.public import public
+from sb3_per._util.warn import warn
 
 _SIZE = "lstm_hidden_size"
 States = tuple[np.ndarray, ...]  # h and c, each (1, n_envs, lstm_hidden_size)
@@ -65,6 +66,11 @@ class RecurrentPolicy(policies.BranchingPolicy):
             raise ValueError(
                 f"for {len(some)} observation(s), state must be None or the pair of {shape[1:]} arrays that predict() "
                 f"returned, and episode_start must have a flag for each; got {before.shape} and {len(starts)} flag(s)"
+            )
+        if state is None and episode_start is not None and not starts.all():
+            warn(
+                "predict() got no state in the middle of an episode, so the agent has forgotten its past: pass the "
+                "state that the last call returned. To evaluate with action masks, use sb3_per.MaskedEvalCallback."
             )
         h, c = th.from_numpy(np.where(starts[:, None], 0, before).astype(np.float32, copy=False)).to(some.device)
         with th.no_grad(), fresh_noise(() if deterministic else self.q_net.noisy_layers):

@@ -39,7 +39,8 @@ class Shifts:
         if most and not self.shifters:
             raise ValueError(
                 f"random_shift={most} needs images: a uint8 Box from 0 to 255 with an axis for the channels, alone or "
-                f"in a Dict. The observations are {observation_space}, so leave random_shift at 0"
+                f"in a Dict. The observations are {observation_space}, so leave random_shift at 0, or keep "
+                "VecNormalize away from the images with norm_obs=False or norm_obs_keys"
             )
 
     def apply(self, obs: Any, groups: np.ndarray | None = None) -> Any:

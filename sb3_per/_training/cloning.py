@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
-from torch import nn
 
 from sb3_per._buffers.buffer import store_of
+from sb3_per._policies.modes import evaluating
 from sb3_per._store.schedule import Schedule, ScheduleLike
 from sb3_per._training import handover
 from sb3_per._training.stock.arming import ArmedTraining, Train, armed_training, disarm
@@ -92,7 +90,7 @@ class CloningCallback(BaseCallback):
         self._schedule.calls += 1
         if weight == 0 or (isinstance(rows, th.Tensor) and not len(rows)):
             return
-        with _evaluating(model.actor, model.critic), th.enable_grad():
+        with evaluating(model.actor, model.critic), th.enable_grad():
             actions = model.actor._predict(batch.observations, deterministic=True)
             with th.no_grad():
                 values = model.critic(batch.observations, actions.detach())
@@ -114,16 +112,3 @@ class CloningCallback(BaseCallback):
     def load_state_dict(self, state: dict[str, int]) -> None:
         """The inverse of ``state_dict``."""
         self._schedule.calls = state["calls"]
-
-
-@contextlib.contextmanager
-def _evaluating(*networks: nn.Module) -> Iterator[None]:
-    """So that batch statistics do not move. CrossQ sets the modes of single layers, so each gets its own back."""
-    training = [module for network in networks for module in network.modules() if module.training]
-    try:
-        for module in training:
-            vars(module)["training"] = False
-        yield
-    finally:
-        for module in training:
-            vars(module)["training"] = True

@@ -14,6 +14,7 @@ from sb3_per._policies.branches import ACTION_SPACES
 from sb3_per._training.loop import Feed, Loop, Step, set_up
 from sb3_per._training.nesting import check_not_nested
 from sb3_per._training.placeholder import check_can_step
+from sb3_per._training.statistics import warn_if_lost
 from sb3_per._util.patching import temporarily
 
 _EMPTY_ROLLOUT = RolloutReturn(0, 0, continue_training=True)
@@ -147,6 +148,7 @@ class OwnAlgorithm(off_policy_algorithm.OffPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> Any:
         check_can_step(self.env)
+        warn_if_lost(self)
         options: dict[str, Any] = {"log_interval": log_interval, "tb_log_name": tb_log_name}
         options |= {"reset_num_timesteps": reset_num_timesteps, "progress_bar": progress_bar}
         if not self._may_replace(super().learn):

@@ -11,13 +11,12 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_per._datasets.masks import CURRENT as CURRENT, KEY, NEXT as NEXT
 from sb3_per._policies.branches import Branches, branches_of
 from sb3_per._store.store import Store
 from sb3_per._training.handover import layers_of, stack_depth
 from sb3_per._util import checks
 
-KEY = "action_mask"
-NEXT, CURRENT = "next_action_mask", "current_action_mask"  # the buffer's extras
 _METHOD = "action_masks"
 _IN_OBSERVATION = f"the observation's {KEY!r}"
 

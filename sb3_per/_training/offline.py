@@ -17,7 +17,7 @@ from sb3_per._training.feeds import OfflineFeed
 from sb3_per._training.loop import Loop, set_up_without_env
 from sb3_per._training.placeholder import PlaceholderEnv
 from sb3_per._training.state import RunState
-from sb3_per._training.statistics import fit_if_blank
+from sb3_per._training.statistics import prepare_normalizer
 from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
@@ -56,8 +56,8 @@ def learn_offline(
     gradient_steps = checks.size("gradient_steps", gradient_steps, 2**62, least)
     log_interval = None if log_interval is None else checks.size("log_interval", log_interval, 2**62)
     _check_has_data(buffer, stream)
-    fit_if_blank(model.get_vec_normalize_env(), store)
-    RunState(model).leave_own_env()
+    prepare_normalizer(model, store)
+    RunState(model).drop_interrupted_rollout()
     options = {"log_interval": log_interval, "tb_log_name": tb_log_name, "reset_num_timesteps": reset_num_timesteps}
     with _with_some_env(model):
         with temporarily(model, learning_starts=0):  # so that nothing warns of it

@@ -57,7 +57,7 @@ class RunState:
         if moment.is_exact:
             stop = moment.interruption and (tuple(moment.interruption.position), moment.interruption.step)
             exact = Acting(model).state_dict() if moment.has_env else None, stop, ReplaySettings(model).state_dict()
-            state["acting"] = pickles.dumps(exact, "the state of the env")
+            state["is_offline"], state["acting"] = moment.is_offline, pickles.dumps(exact, "the state of the env")
             if state["acting"] is None:
                 raise InexactError("the state of the env cannot be pickled")
         return state
@@ -70,10 +70,11 @@ class RunState:
         BufferAttributes(pickles).load_state_dict(saved.get("buffer", {}))
         pending.callbacks = saved.get("callbacks") or _callbacks_of_a_release(saved)
         acting, stop, settings = pickles.loads(saved["acting"]) if "acting" in saved else (None, None, None)
-        pending.has_exact_env = acting is not None and self._restore_acting(acting, stop)
-        if pending.has_exact_env or (acting is None and settings is not None):  # the second was saved offline
+        is_restored, is_offline = acting is not None and self._restore_acting(acting, stop), saved.get("is_offline")
+        pending.has_exact_env = is_restored and not is_offline
+        if is_restored or is_offline:
             pending.exact_pieces = [(ReplaySettings, settings), (Generators, saved["generators"])]
-        if not pending.has_exact_env:
+        if not is_restored:
             model.replay_buffer.end_episodes()
         if "generators" in saved:  # last, since a replay may draw random numbers
             Generators(model).load_state_dict(saved["generators"])
@@ -107,8 +108,14 @@ class RunState:
             callback.n_calls = calls + (pending.interruption is not None and "dones" in pending.interruption.step)
         pending.leave_if_done()
 
+    def drop_interrupted_rollout(self) -> None:
+        """Before stored data takes the env's place. An env that stands between two rollouts can wait."""
+        if (pending := pending_of(self._model)).interruption is not None:
+            self.leave_own_env()
+        pending.leave_if_done()
+
     def leave_own_env(self) -> Position:
-        """Before actors or stored data take its place. Returns how far the first rollout has come."""
+        """Before actors take its place. Returns how far their first rollout has come."""
         pending = pending_of(self._model)
         interruption = pending.interruption
         pending.give_up_exactness()

@@ -13,22 +13,32 @@ from sb3_per._datasets.blocks import by_episode, steps_per_block
 from sb3_per._store.store import Store
 from sb3_per._util.warn import warn
 
+_WAS_NORMALIZED = "_sb3_per_was_normalized"  # an attribute of the model, so that its file keeps it
+
 
 def has_statistics(normalizer: VecNormalize) -> bool:
     """A reset alone gives it none of returns, and one observation is none to go by."""
     return normalizer.ret_rms.count >= 1
 
 
-def fit_if_blank(normalizer: Any, store: Store) -> None:
-    """Give one that is training, and has seen no step, what it would have if it had seen the stored ones."""
-    if normalizer is None or not normalizer.training or has_statistics(normalizer):
-        return
+def prepare_normalizer(model: Any, store: Store) -> None:
+    """Before a model learns from stored steps alone."""
+    warn_if_lost(model)
+    if (normalizer := model.get_vec_normalize_env()) is not None:
+        if normalizer.training and not has_statistics(normalizer):
+            _fit(normalizer, store)
+        vars(model)[_WAS_NORMALIZED] = True
+
+
+def _fit(normalizer: Any, store: Store) -> None:
+    """Give it what it would have if it had seen the stored steps."""
     blank: Any = getattr(normalizer, "obs_rms", {}) if normalizer.norm_obs else {}
     blank = blank if isinstance(blank, dict) else {None: blank}
     moments = {key: RunningMeanStd(0, one.mean.shape) for key, one in blank.items()}
     of_returns, keys, size = RunningMeanStd(0), store.layout.keys or (None,), steps_per_block(store.layout)
     with store.lock:
-        for indices in filter(len, map(store.stored_indices, store.router.names)):
+        originals = [name for name, settings in store.options.streams.items() if "keep" not in settings]
+        for indices in filter(len, map(store.stored_indices, originals)):
             with store.locating(indices) as steps:
                 order, endings = by_episode(*steps.episodes())
                 of_returns.update(running_returns(steps.rewards()[order, 0], endings, normalizer.gamma))
@@ -57,11 +67,13 @@ def running_returns(rewards: np.ndarray, endings: np.ndarray, gamma: float) -> n
     return returns
 
 
-def warn_if_lost(old: VecNormalize | None, new: VecNormalize | None) -> None:
-    """When a model's env is replaced."""
-    if old is not None and (new is None or (has_statistics(old) and not has_statistics(new))):
+def warn_if_lost(model: Any, old: VecNormalize | None = None) -> None:
+    """``old`` is that of the env that the model has just given up. A loaded model may have lost it earlier."""
+    new = model.get_vec_normalize_env()
+    is_dropped = new is None and (vars(model).pop(_WAS_NORMALIZED, False) or old is not None)
+    if is_dropped or (old is not None and has_statistics(old) and not has_statistics(new)):
         warn(
-            f"The model's env had a VecNormalize, and the new one has {'none' if new is None else 'a blank one'}, so "
-            "the model will see values on another scale than it has learned. Call "
-            "model.get_vec_normalize_env().save(path) first, and pass VecNormalize.load(path, env) to set_env()."
+            f"The model's env had a VecNormalize, and the new one has {'none' if is_dropped else 'a blank one'}, so "
+            "the model will see values on another scale than it has learned. Keep the statistics with "
+            "model.get_vec_normalize_env().save(path), and give the model VecNormalize.load(path, env)."
         )

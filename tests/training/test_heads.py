@@ -26,7 +26,7 @@ VECTOR, GAMMA, N_ATOMS = spaces.Box(-1, 1, (3,)), 0.9, 5
 ACTIONS = {
     "one": (spaces.Discrete(4, start=-1), [4]),
     "uneven": (spaces.MultiDiscrete([3, 2, 4, 2], start=[1, 0, -2, 0]), [3, 2, 4, 2]),
-    "bits": (spaces.MultiBinary(3), [2, 2, 2]),
+    "bits": (spaces.MultiBinary((3,)), [2, 2, 2]),
 }
 ATOMS = np.linspace(-10, 10, N_ATOMS)
 
@@ -225,7 +225,7 @@ def test_quantiles_find_those_of_a_known_reward(distribution):
     rewards, obs = np.linspace(0, 40, count), np.ones((count, 3))
     model.replay_buffer.add_rollout(obs, obs, np.zeros(count), rewards, np.ones(count), np.zeros(count))
     learn_offline(model, 400)
-    assert model.q_net.last_layer(th.ones(1, 3)).flatten().tolist() == pytest.approx([5, 15, 25, 35], abs=2)
+    assert model.q_net.quantiles(th.ones(1, 3)).flatten().tolist() == pytest.approx([5, 15, 25, 35], abs=2)
     assert model.q_net(th.ones(1, 3)).item() == pytest.approx(20, abs=1.5)
 
 
@@ -332,6 +332,11 @@ def test_other_classes_load_a_file_with_quantiles(distribution, tmp_path):
     (model := build(cls=Rainbow, distribution=distribution, n_atoms=4, n_steps=1).learn(30)).save(tmp_path / "model")
     for cls in (Rainbow, PrioritizedDQN, DQN):
         assert_same(cls.load(tmp_path / "model").q_net(th.eye(4)), model.q_net(th.eye(4)))
+    th.testing.assert_close(
+        th.compile(model.q_net, backend="eager")(th.eye(4)), model.q_net.quantiles(th.eye(4)).mean(2)
+    )
+    with pytest.raises(TypeError, match="quantiles"):
+        model.q_net.distribution(th.eye(4))
 
 
 @pytest.mark.filterwarnings("ignore:ReplayBuffer is not one of")

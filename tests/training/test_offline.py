@@ -27,6 +27,7 @@ from sb3_per import (
     PrioritizedReplayBuffer,
     PrioritizedReplayCallback,
     Rainbow,
+    Resumable,
     learn_offline,
     learn_with_actors,
     load_checkpoint,
@@ -290,10 +291,52 @@ def test_cloning_adds_nothing_without_rows_from_its_stream():
     assert_same(*map(all_bits, models))
 
 
-def test_a_logs_masks_reach_both_of_a_steps_states():
+@pytest.mark.parametrize("way", ["action_mask", "current_action_mask", "with a gap", "rollout"])
+def test_a_logs_masks_reach_both_of_a_steps_states(way):
     model, log = build(placeholder(), action_masking=True, conservative_weight=1), log_for(spaces.Discrete(3))
-    masks = np.eye(3, dtype=bool)[log["actions"]]
-    model.replay_buffer.add_from(log | {"action_mask": masks})
+    masks, is_unknown, obs = np.eye(3, dtype=bool)[log["actions"]], log["terminals"].copy(), log["observations"]
+    next_obs = np.roll(obs, -1, axis=0)
+    if way == "with a gap":
+        next_obs[4], is_unknown[4], log["next_observations"] = 950, True, next_obs
+    if way == "rollout":
+        steps = obs, next_obs, log["actions"], log["rewards"], log["terminals"], np.zeros(60)
+        model.replay_buffer.add_rollout(*steps, extras={"action_mask": masks})
+    else:
+        model.replay_buffer.add_from(log | {way if "mask" in way else "action_mask": masks})
     extras = everything(model.replay_buffer).extras
     assert extras["current_action_mask"].tolist() == masks.tolist()
-    assert extras["next_action_mask"].tolist() == (np.roll(masks, -1, axis=0) | log["terminals"][:, None]).tolist()
+    assert extras["next_action_mask"].tolist() == (np.roll(masks, -1, axis=0) | is_unknown[:, None]).tolist()
+    masks[7] = ~masks[7]
+    with pytest.warns(UserWarning, match="row 7 is forbidden"):
+        model.replay_buffer.add_from(log | {"action_mask": masks})
+
+
+def test_kept_copies_do_not_count_in_the_statistics():
+    model = with_log(replay={"streams": {"best": {"size": 20, "keep": "best"}, "log": {}}})
+    assert learn_offline(model, 1).get_vec_normalize_env().obs_rms.count == 60 < model.replay_buffer.n_transitions
+
+
+def test_a_loaded_model_misses_its_normalizer(tmp_path):
+    learn_offline(with_log(), 1).save(tmp_path / "model")
+    (model := PrioritizedDQN.load(tmp_path / "model")).replay_buffer.add_from(log_for(model.action_space))
+    with pytest.warns(UserWarning, match="had a VecNormalize"):
+        learn_offline(model, 1)
+
+
+@pytest.mark.parametrize("online_first", [0, 8])
+def test_a_resumable_env_waits_through_a_resumed_offline_phase(online_first, tmp_path):
+    def env():
+        return make_vec_env("CartPole-v1", seed=0, wrapper_class=Resumable)
+
+    def run(folder, stop):
+        saving, teacher = AtomicCheckpointCallback(100, tmp_path / folder), build().learn(20)
+        (model := build(env(), learning_starts=0, batch_size=4)).replay_buffer.add_from(teacher.replay_buffer)
+        if online_first:
+            model.learn(online_first)
+        learn_offline(model, 8, [saving, Every(lambda step: step != stop)], reset_num_timesteps=False)
+        if stop:
+            model = load_checkpoint(tmp_path / folder, env())
+            learn_offline(model, online_first + 8 - model.num_timesteps, reset_num_timesteps=False)
+        return all_bits(model.learn(24, reset_num_timesteps=False))
+
+    assert_same(run("stopped", online_first + 4), run("unbroken", None))

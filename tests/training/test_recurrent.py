@@ -6,15 +6,19 @@ import pickle
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from helpers import Noise, assert_same, everything
 from models import PICTURE, SPACES, build
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_per
 from sb3_per import DQfD, HindsightReplayBuffer, PrioritizedDQN, PrioritizedReplayBuffer, Rainbow
+from sb3_per._learning import sequences
+from sb3_per._store.inputs import sequence_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*targets lie outside", "ignore:DQfD is learning without")
 VECTOR, HIDDEN, GAMMA = SPACES["MlpPolicy"], 6, 0.9
@@ -46,16 +50,15 @@ class Spy:
     ("cls", "n_steps", "burn_in", "size", "is_normalized"),
     [(PrioritizedDQN, 1, 0, 999, False), (PrioritizedDQN, 3, 2, 70, True), (DQfD, 4, 3, 999, False)],
 )
-def test_a_gradient_step_is_that_of_single_steps(cls, n_steps, burn_in, size, is_normalized):
+def test_a_gradient_step_is_that_of_single_steps(cls, n_steps, burn_in, size, is_normalized, monkeypatch):
     env = make_vec_env(lambda: Noise(VECTOR), 2)
     env, replay = VecNormalize(env) if is_normalized else env, {"epsilon": 0, "beta": 1}
     settings = {"n_steps": n_steps, "burn_in": burn_in, "buffer_size": size, "replay": replay, "max_grad_norm": 1e9}
     settings |= {"l2_weight": 0} if cls is DQfD else {}
     model = recurrent(env, type("Spied", (Spy, cls), {}), learning_rate=0.02, **settings).learn(104)
     buffer, model.lr_schedule, updates = model.replay_buffer, lambda _: 0.0, []
-    update = buffer.update_priorities
-    buffer.update_priorities = lambda drawn, *args, **kwargs: (
-        updates.append((drawn, kwargs["mask"])) or update(drawn, *args, **kwargs)
+    monkeypatch.setattr(
+        sequences, "sequence_errors", lambda *given: updates.append(given[::2]) or sequence_errors(*given)
     )
     before = dict(zip(buffer.stored_indices(), buffer.get_priorities(buffer.stored_indices()), strict=True))
     model.train(1, 24)
@@ -236,3 +239,40 @@ def test_bad_settings(settings, message):
 def test_sequence_settings_without_an_lstm_warn():
     with pytest.warns(UserWarning, match="no effect without a recurrent policy"):
         build(burn_in=3)
+
+
+def test_states_of_another_size_are_left_behind_and_any_model_can_use_the_buffer(tmp_path):
+    recurrent().learn(20).save_replay_buffer(tmp_path / "buffer")
+    for model in (recurrent(policy_kwargs={"lstm_hidden_size": 3}), build(Noise(VECTOR))):
+        with pytest.warns(UserWarning, match="lstm_state|LSTM states"):
+            model.load_replay_buffer(tmp_path / "buffer")
+        assert model.learn(24).replay_buffer.n_transitions == 44
+
+
+def test_observations_may_be_multi_discrete():
+    assert recurrent(Noise(spaces.MultiDiscrete([3, 4]))).learn(24)._n_updates == 1
+
+
+def test_the_burn_in_leaves_batch_statistics_alone():
+    class Normalizing(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 3)
+            self.layer = th.nn.BatchNorm1d(3)
+
+        def forward(self, obs):
+            return self.layer(obs)
+
+    model = recurrent(burn_in=1, batch_size=1, policy_kwargs={"features_extractor_class": Normalizing}).learn(60)
+    assert model.q_net.features_extractor.layer.num_batches_tracked == model._n_updates == 10
+
+
+def test_a_hook_on_a_network_sees_real_observations():
+    model, shapes = recurrent().learn(20), []
+    model.q_net_target.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[1:]))
+    model.train(1, 4)
+    assert shapes == [VECTOR.shape]
+
+
+def test_a_state_that_is_lost_in_mid_episode_warns():
+    with pytest.warns(UserWarning, match="forgotten its past"):
+        recurrent().predict(np.zeros((1, 3)), None, np.array([False]))

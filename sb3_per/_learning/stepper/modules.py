@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn import functional
 
 from sb3_per._policies.encoders import DataEfficientCNN
-from sb3_per._policies.network import DuelingHead, HeadedQNetwork, RainbowQNetwork
+from sb3_per._policies.network import DuelingHead, DuelingQNetwork, HeadedQNetwork, RainbowQNetwork
 from sb3_per._policies.noisy import NoisyLinear
 from sb3_per._policies.policies import BranchingPolicy
 from sb3_per._policies.recurrent import RecurrentPolicy
@@ -64,6 +64,11 @@ def _shortcut_of(module: nn.Module) -> Callable[[Any, Any], Any]:
     ):
         return kind.__call__
     return _SHORTCUTS.get(kind.forward, _CALL)
+
+
+def is_unobserved(network: nn.Module) -> bool:
+    is_ours = type(network) in (DuelingQNetwork, RainbowQNetwork) and not any(_GLOBAL_HOOKS)
+    return is_ours and _shortcut_of(network) is _expected_values
 
 
 def _in_sequence(layers: nn.Sequential, inputs: Any) -> Any:

@@ -37,6 +37,10 @@ class Stepper:
     def may_have_buffers(self, network: nn.Module) -> bool:
         return True
 
+    def is_unobserved(self, network: nn.Module) -> bool:
+        """Whether only our own code sees what the network is called with."""
+        return False
+
     def as_input(self, policy: DQNPolicy, predict: Any, obs: Any) -> th.Tensor | None:
         """``obs`` as a tensor, if nothing would notice that SB3's ``predict`` is passed over."""
         return None

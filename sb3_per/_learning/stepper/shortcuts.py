@@ -45,6 +45,7 @@ class FastStepper(Stepper):
     values = staticmethod(modules.call)  # type: ignore[assignment]
     _last_layer = staticmethod(modules.last_layer)
     set_training_mode = staticmethod(modules.set_training_mode)
+    is_unobserved = staticmethod(modules.is_unobserved)
     may_have_buffers = staticmethod(modules.may_have_buffers)
 
     def __init__(self) -> None:

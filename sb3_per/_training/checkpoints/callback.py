@@ -51,7 +51,8 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
         self.directory = checks.path("directory", directory)
         self.keep = checks.integer("keep", keep, 1, 2**62)
         self._guard: SignalGuard | None = None
-        self._is_due = self._is_mid_rollout = self._is_exact = self._is_offline = False
+        self._is_due = self._is_mid_rollout = self._is_exact = False
+        self._offline: Moment | None = None  # the one kind of moment that learn_offline has
         self._root: BaseCallback = self
 
     def _init_callback(self) -> None:
@@ -79,7 +80,9 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
         self._is_due = self._is_mid_rollout = False
         self._root = self if place is None else place.variables().get("callback", self)
         self._is_exact = place is not None and place.plays_own_env() and envs.follow(self.training_env)
-        self._is_offline = place is not None and place.is_offline()
+        self._offline = None
+        if place is not None and place.is_offline():  # the env may be played in before and after
+            self._offline = Moment(0, True, is_offline=True, has_env=envs.follow(self.training_env))
         resumable_envs(self._root)
         self._guard = SignalGuard(self.model, self._moment_at, self._save)
         return self._guard
@@ -89,7 +92,7 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
         guard = self._guard or self._begin()
         self._is_due |= self.n_calls % self.save_freq == 0
         self._is_mid_rollout = True
-        if self._is_due and self._is_offline:
+        if self._is_due and self._offline:
             self._save_before_next_rollout()
         elif self._is_due and self.parent is not None:  # an event callback tells its child of no later moment
             if self._is_exact:
@@ -119,7 +122,7 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
     def _on_rollout_start(self) -> None:
         if self._is_due:
             between = moments.BETWEEN_ROLLOUTS if self._is_exact else Moment(0)
-            self._save_undisturbed(moments.OFFLINE if self._is_offline else between)
+            self._save_undisturbed(self._offline or between)
 
     def _on_training_end(self) -> None:
         if self._guard is None:
@@ -133,15 +136,15 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
             self._guard = None
 
     def _moment_at(self, place: Place) -> Moment | None:
-        if self._is_offline:
-            return moments.offline(place)
+        if self._offline:
+            return self._offline if moments.is_between_gradient_steps(place) else None
         if self.parent is not None and place.callee == "on_training_end" and place.is_entering:
             return self._last_moment(place)
         return (moments.exact if self._is_exact else moments.agreeing)(self.model, place)
 
     def _last_moment(self, place: Place) -> Moment:
-        if self._is_offline:
-            return moments.OFFLINE
+        if self._offline:
+            return self._offline
         rollout = place.variables().get("rollout")
         if not (self._is_mid_rollout if rollout is None else not rollout.continue_training):
             return Moment(0, self._is_exact)

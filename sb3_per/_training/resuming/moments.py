@@ -19,11 +19,11 @@ class Moment(NamedTuple):
     unstored_steps: int  # by how much the step count is ahead of the buffer
     is_exact: bool = False
     interruption: Interruption | None = None  # of an exact one, unless training has ended
+    is_offline: bool = False  # such a moment is exact whether or not the env's state can be kept
     has_env: bool = True
 
 
 BETWEEN_ROLLOUTS = Moment(0, True, Interruption(Position(), {}))
-OFFLINE = Moment(0, True, has_env=False)
 
 
 def agreeing(model: Any, place: Place) -> Moment | None:
@@ -50,9 +50,9 @@ def exact(model: Any, place: Place) -> Moment | None:
     return None
 
 
-def offline(place: Place) -> Moment | None:
-    """One at which all callbacks have heard of the last gradient step, and of nothing since."""
-    return OFFLINE if place.is_entering and place.callee in ("rollout", "on_training_end") else None
+def is_between_gradient_steps(place: Place) -> bool:
+    """Offline: all callbacks have heard of the last one, and of nothing since."""
+    return place.is_entering and place.callee in ("rollout", "on_training_end")
 
 
 def stopped_by_callback(model: Any, step: Mapping[str, Any]) -> Moment | None:

@@ -43,6 +43,7 @@ class Acting(NamedTuple):
             "model": {name: getattr(model, name) for name in _OF_THE_MODEL + _OF_AN_LSTM if hasattr(model, name)},
             "gsde": {name: noise[name].numpy(force=True) for name in _OF_GSDE if name in noise},
             "masks": masks.current if isinstance(masks, MaskReader) else None,
+            "masks_step": masks._step if isinstance(masks, MaskReader) else None,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -53,7 +54,7 @@ class Acting(NamedTuple):
             setattr(model.actor.action_dist, name, th.tensor(array, device=model.device))
         if saved["masks"] is not None:
             model._masks = MaskReader(model.env)
-            model._masks.set_current(saved["masks"], model.num_timesteps)
+            model._masks.set_current(saved["masks"], saved.get("masks_step", model.num_timesteps))
 
 
 class ReplaySettings(NamedTuple):
