@@ -9,18 +9,24 @@ import numpy as np
 from benchmarks.learning.runs import Curve, Job, complete, run_measured
 from benchmarks.report import publish, table
 
+MIXED = "der --hyperparams mixed_precision:True"
+
 # The number of seeds, and the scores of random play and of the published agent.
 STUDY = {
     ("MsPacman", "der"): (3, "307", "1,204"),
     ("Qbert", "der"): (3, "164", "1,153"),
     ("RoadRunner", "der"): (3, "12", "9,600"),
     ("Boxing", "drq"): (2, "0.1", "9.0"),
+    ("MsPacman", MIXED): (1, "307", "1,204"),
+    ("Qbert", MIXED): (1, "164", "1,153"),
+    ("RoadRunner", MIXED): (1, "12", "9,600"),
 }
 
 
 def run(job: Job) -> Curve:
     with tempfile.TemporaryDirectory() as folder:
-        command = [Path(sys.executable).with_name("sb3-per"), "train", "--preset", job.arm, "--run-dir", folder]
+        command = [Path(sys.executable).with_name("sb3-per"), "train", "--run-dir", folder]
+        command += ["--preset", *job.arm.split()]
         command += ["--env", f"{job.task}NoFrameskip-v4", "--seed", str(job.seed), "--device", "cpu"]
         _, seconds, peak_bytes = run_measured([*command, "--num-threads", "1"])
         with np.load(next(Path(folder).rglob("evaluations.npz"))) as evaluations:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import io
 import pickle
@@ -29,6 +30,7 @@ from sb3_per._learning.behaviour import EpsilonGreedy, Recurrent
 from sb3_per._learning.memory import TransitionMemory
 from sb3_per._learning.sequences import SequenceMemory
 from sb3_per._learning.stepper.plain import Stepper
+from sb3_per._learning.stepper.precision import MixedPrecision
 from sb3_per._learning.stepper.shortcuts import FastStepper
 from sb3_per._learning.targets import GreedyTarget, MunchausenTarget, TargetRule
 from sb3_per._learning.terms import Conservative, Term
@@ -52,6 +54,8 @@ from sb3_per._util.public import public
 from sb3_per._util.warn import warn
 
 _Model = TypeVar("_Model", bound="PrioritizedDQN")
+_FULL_PRECISION = contextlib.nullcontext()
+_REBUILT = ("_stepper", "_branches", "_precision")  # parts that are never saved
 
 
 def with_defaults(defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,6 +98,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
     :param sequence_length: with an LSTM, the most steps of a sequence that are learned from. ``batch_size`` then counts
         sequences.
     :param burn_in: with an LSTM, the most earlier steps that only refresh the stored state
+    :param mixed_precision: in gradient steps, large layers and convolutions multiply in bfloat16
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = DQN.policy_aliases | {
@@ -102,13 +107,14 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         "MultiInputLstmPolicy": MultiInputLstmPolicy,
     }
     # A whole model that a release pickled lacks these.
-    action_masking = value_rescaling = False
+    action_masking = value_rescaling = mixed_precision = False
     conservative_weight, munchausen_weight, munchausen_temperature = 0.0, 0.0, 0.03
     sequence_length, burn_in = 20, 10
     _proportional_defaults: ClassVar[dict[str, float]] = {}  # for the buffer
     _stack_depth = 1
     _only_plays = False
     _masks: masks.MaskReader | None = None
+    _precision: MixedPrecision | None = None
     _has_warned_of_masks = False
     _state: Any = None  # the LSTM's, before the step under way
     _next_state: Any = None
@@ -128,13 +134,14 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         value_rescaling: bool = False,
         sequence_length: int = 20,
         burn_in: int = 10,
+        mixed_precision: bool = False,
         **kwargs: Any,
     ) -> None:
         self.double_q, self.priority_signal = double_q, priority_signal
         self.action_masking, self.augment_images = action_masking, augment_images
         self.conservative_weight, self.value_rescaling = conservative_weight, value_rescaling
         self.munchausen_weight, self.munchausen_temperature = munchausen_weight, munchausen_temperature
-        self.sequence_length, self.burn_in = sequence_length, burn_in
+        self.sequence_length, self.burn_in, self.mixed_precision = sequence_length, burn_in, mixed_precision
         super().__init__(policy, env, *args, **kwargs)
 
     # One gradient step, and the three hooks in it
@@ -142,7 +149,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
     def _gradient_step(self, memory: TransitionMemory, batch_size: int) -> float:
         stepper, optimizer = self._stepper, self.policy.optimizer
         batch = self._make_head().with_draws(memory.sample(batch_size))
-        with fresh_noise(self._layers_with_noise()), memory.unrolled(self.q_net_target):
+        with self._make_precision(), fresh_noise(self._layers_with_noise()), memory.unrolled(self.q_net_target):
             with th.no_grad():
                 targets = self.compute_target(batch)
             q_values = self._predictions(self.q_net, batch)
@@ -226,6 +233,12 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         are_own = all(getattr(hook, "__globals__", {}).get("__package__") == __package__ for hook in hooks)
         are_own = are_own and all(map(self._stepper.is_unobserved, (network, self.q_net_target)))
         return SequenceMemory(*shared, self._image_layouts, form, self.sequence_length, self.burn_in, not are_own)
+
+    def _make_precision(self) -> contextlib.AbstractContextManager[None]:
+        if not self.mixed_precision:
+            return _FULL_PRECISION
+        self._precision = self._precision or MixedPrecision(self.device)
+        return self._precision.of(self.q_net, self.q_net_target)
 
     def _needs_current_masks(self) -> bool:
         return self.action_masking and bool(self.conservative_weight or self.munchausen_weight)
@@ -390,7 +403,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
 
     def _check_options(self) -> None:
         """And derive what follows from them."""
-        for name in ("double_q", "action_masking", "value_rescaling"):
+        for name in ("double_q", "action_masking", "value_rescaling", "mixed_precision"):
             setattr(self, name, checks.flag(name, getattr(self, name)))
         for name in ("conservative_weight", "munchausen_weight"):
             setattr(self, name, checks.number(name, getattr(self, name)))
@@ -470,11 +483,11 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         super().save(_expanded(path), *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        own = ("_stepper", "_takes_shortcuts", "_only_plays", "_masks", "_has_warned_of_masks", "_branches")
+        own = (*_REBUILT, "_takes_shortcuts", "_only_plays", "_masks", "_has_warned_of_masks")
         return [*super()._excluded_save_params(), *own, *weights.BATCH_STATISTICS]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_stepper", "_branches")}
+        return {name: value for name, value in vars(self).items() if name not in _REBUILT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -38,9 +38,13 @@ def branches_of(space: Any) -> Branches:
     return branches_with(tuple(space.nvec.tolist()), tuple(space.start.tolist()))
 
 
-@functools.cache
+_MADE: dict[tuple, Branches] = {}  # torch.compile warns about functools.cache
+
+
 def branches_with(sizes: tuple[int, ...], starts: tuple[int, ...] = (), is_scalar: bool = False) -> Branches:
-    return Branches(sizes, starts or (0,) * len(sizes), is_scalar)
+    if (key := (sizes, starts or (0,) * len(sizes), is_scalar)) not in _MADE:
+        _MADE[key] = Branches(*key)
+    return _MADE[key]
 
 
 class Branches:

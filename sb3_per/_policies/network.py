@@ -43,7 +43,9 @@ class DuelingHead(nn.Module):
     def _joined(self, values: th.Tensor, advantages: th.Tensor) -> th.Tensor:
         if values.shape[1] > 1:  # one for each of the head's numbers
             values, advantages = values.unsqueeze(1), advantages.unflatten(1, (-1, values.shape[1]))
-        branches = branches_with(self.branch_sizes or (advantages.shape[1],))
+        if self.branch_sizes is None:
+            return values + advantages - advantages.mean(dim=1, keepdim=True)
+        branches = branches_with(self.branch_sizes)
         return values + advantages - branches.spread(branches.reduce(th.mean, advantages))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch as th
 from torch import nn
@@ -29,14 +29,17 @@ class NoisyLinear(nn.Module):
         self.noise: tuple[th.Tensor, ...] | None = None  # of the outputs, and of the inputs
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return self._outputs(inputs, functional.linear)
+
+    def _outputs(self, inputs: th.Tensor, linear: Callable[..., th.Tensor]) -> th.Tensor:
         if self.noise is None:
-            return functional.linear(inputs, self.weight, self.bias)
+            return linear(inputs, self.weight, self.bias)
         of_outputs, of_inputs = self.noise
         if inputs.shape[:-1].numel() >= _ROWS_WORTH_NEW_WEIGHTS:
             weight = th.addcmul(self.weight, self.weight_std, th.outer(of_outputs, of_inputs))
-            return functional.linear(inputs, weight, th.addcmul(self.bias, self.bias_std, of_outputs))
-        means = functional.linear(inputs, self.weight, self.bias)
-        return th.addcmul(means, functional.linear(inputs * of_inputs, self.weight_std, self.bias_std), of_outputs)
+            return linear(inputs, weight, th.addcmul(self.bias, self.bias_std, of_outputs))
+        means = linear(inputs, self.weight, self.bias)
+        return th.addcmul(means, linear(inputs * of_inputs, self.weight_std, self.bias_std), of_outputs)
 
 
 def make_noisy(module: nn.Module, noise_std: float) -> list[NoisyLinear]:

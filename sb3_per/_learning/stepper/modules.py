@@ -15,8 +15,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
-from torch.nn import functional
 
+from sb3_per._learning.stepper import products
 from sb3_per._policies.encoders import DataEfficientCNN
 from sb3_per._policies.network import DuelingHead, DuelingQNetwork, HeadedQNetwork, RainbowQNetwork
 from sb3_per._policies.noisy import NoisyLinear
@@ -66,6 +66,15 @@ def _shortcut_of(module: nn.Module) -> Callable[[Any, Any], Any]:
     return _SHORTCUTS.get(kind.forward, _CALL)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return any(_GLOBAL_HOOKS) or any(map(module.__dict__.get, _HOOKS))
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling it does no more than its class's ``forward``."""
+    return not any(_GLOBAL_HOOKS) and _shortcut_of(module) is not type(module).__call__
+
+
 def is_unobserved(network: nn.Module) -> bool:
     is_ours = type(network) in (DuelingQNetwork, RainbowQNetwork) and not any(_GLOBAL_HOOKS)
     return is_ours and _shortcut_of(network) is _expected_values
@@ -83,7 +92,7 @@ def _in_sequence(layers: nn.Sequential, inputs: Any) -> Any:
 def _linear(layer: nn.Linear, inputs: th.Tensor) -> th.Tensor:
     held: Any = layer._parameters
     if type(layer) is nn.Linear and "weight" in held and "bias" in held:
-        return functional.linear(inputs, held["weight"], held["bias"])
+        return products.linear(inputs, held["weight"], held["bias"])
     return layer.forward(inputs)
 
 
@@ -91,13 +100,20 @@ def _relu(layer: nn.ReLU, inputs: th.Tensor) -> th.Tensor:
     return layer.forward(inputs)
 
 
+def scales_images(network: Any) -> bool:
+    space = network.observation_space
+    return network.normalize_images and type(space) is spaces.Box and len(space.shape) == 3 and is_image_space(space)
+
+
 def _q_values(network: Any, obs: Any) -> th.Tensor:
     """``QNetwork.forward(network, obs)``"""
-    space = network.observation_space
-    if type(obs) is not th.Tensor or type(space) is not spaces.Box or not are_stock(network.extract_features):
+    if (
+        type(obs) is not th.Tensor
+        or type(network.observation_space) is not spaces.Box
+        or not are_stock(network.extract_features)
+    ):
         return QNetwork.forward(network, obs)
-    is_image = network.normalize_images and len(space.shape) == 3 and is_image_space(space)
-    features = call(child(network, "features_extractor"), _scaled(obs) if is_image else obs.float())
+    features = call(child(network, "features_extractor"), _scaled(obs) if scales_images(network) else obs.float())
     return call(child(network, "q_net"), features)
 
 
@@ -127,7 +143,8 @@ def _scaled(images: th.Tensor) -> th.Tensor:
 
 _CONVOLVE = nn.Conv2d.forward
 _SHORTCUTS: dict[Any, Callable[[Any, Any], Any]] = {
-    **{kind.forward: kind.forward for kind in (nn.Conv2d, nn.Flatten, NoisyLinear)},
+    **{kind.forward: kind.forward for kind in (nn.Conv2d, nn.Flatten)},
+    NoisyLinear.forward: lambda layer, inputs: layer._outputs(inputs, products.linear),
     nn.Linear.forward: _linear,
     nn.ReLU.forward: _relu,
     nn.Sequential.forward: _in_sequence,
