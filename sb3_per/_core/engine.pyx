@@ -17,6 +17,7 @@ from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_
 from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcmp, memcpy, memmove, memset
 
+import math
 from collections.abc import Mapping
 
 import lz4.block
@@ -26,6 +27,8 @@ include "arrays.pxi"
 include "pages.pxi"
 
 # Where are the bytes?
+include "storage/transposing.pxi"
+include "storage/prediction.pxi"
 include "storage/stacking.pxi"
 include "storage/lz4.pxi"
 include "storage/patches.pxi"

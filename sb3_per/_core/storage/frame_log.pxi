@@ -245,7 +245,9 @@ cdef class FrameLog:
         return 0
 
     cdef tuple packed(self, int64_t number, Py_ssize_t count):
-        return pack(self.chunk(number).data, count, self.frame_bytes) if self.compress else (UNPACKED, None)
+        if not self.compress:
+            return UNPACKED, None
+        return pack(self.chunk(number).data, count, self.frame_bytes, self.stacking.pictures[self.axis])
 
     cdef int seal_next(self, tuple packing_and_bytes) except -1:
         cdef bytes packed = packing_and_bytes[1]
@@ -351,11 +353,12 @@ cdef class FrameLog:
         cdef Py_ssize_t i, size = self.chunk(number).size
         cdef int64_t start, stop
         cdef const uint8_t* starts
-        if self.chunk(number).packing == ONE_BY_ONE:
+        cdef Packing packing = self.chunk(number).packing
+        if packing != AS_PATCHES:
             starts = self.stored(number, 4 * within, 4 * (within + count + 1), &unpacker.table)
             start, stop = read_uint32(starts), read_uint32(starts + 4 * count)
-            return read_alone(starts, self.stored(number, start, stop, &unpacker.fetched), stop - start, count,
-                              self.frame_bytes, out)
+            return unpacker.read_alone(packing, starts, self.stored(number, start, stop, &unpacker.fetched),
+                                       stop - start, count, self.frame_bytes, out)
         if unpacker.log != <void*>self or unpacker.chunk != number or unpacker.n_read > within:
             unpacker.open(self.stored(number, 0, size, &unpacker.fetched), size, 1 << self.shift, self.frame_bytes)
             unpacker.log, unpacker.chunk = <void*>self, number

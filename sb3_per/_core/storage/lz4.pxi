@@ -1,10 +1,9 @@
 # LZ4 blocks. The lz4 package writes them; reading is ours, since it needs the GIL and gives only new bytes.
-# Needs: arrays.
+# Needs: nothing.
 
 cdef enum:
     LONG_RUN = 15  # a length of this goes on in the following bytes
     SHORTEST_MATCH = 4
-    SHORTEST_MATCH_WORTH_READING = 8
     STRIDE = 16  # a copy of this size is one instruction, so short runs overshoot where there is room
 
 cdef object lz4_compress = lz4.block.compress
@@ -62,49 +61,3 @@ cdef bint read_lz4(const uint8_t* at, Py_ssize_t size, uint8_t* start, Py_ssize_
                 out += taken
                 length -= taken
     return False
-
-
-cdef bytes quick_to_read(const uint8_t* data, Py_ssize_t size):
-    """A block without short matches. Noise has them by chance, and they would take most of the time to read."""
-    cdef bytes block = lz4_compress(data[:size], store_size=False)
-    cdef Scratch room = scratch(2 * size + 16)
-    cdef const uint8_t* at = block
-    cdef const uint8_t* end = at + len(block)
-    cdef const uint8_t* distance
-    cdef uint8_t* out = room.data
-    cdef Py_ssize_t literals = 0, length
-    cdef uint8_t token
-    while True:
-        token = at[0]
-        at += 1
-        length = run_length(token >> 4, &at, end)
-        literals += length
-        distance = at + length
-        if distance == end:
-            return room.data[:write_literals(out, data, literals, 0) - room.data]
-        at = distance + 2
-        length = run_length(token & 15, &at, end)
-        if length + SHORTEST_MATCH < SHORTEST_MATCH_WORTH_READING:
-            literals += length + SHORTEST_MATCH
-            continue
-        out = write_literals(out, data, literals, length)
-        memcpy(out, distance, 2)
-        out = write_run_length(out + 2, length)
-        data += literals + length + SHORTEST_MATCH
-        literals = 0
-
-
-cdef inline uint8_t* write_literals(uint8_t* out, const uint8_t* data, Py_ssize_t count, Py_ssize_t match) noexcept:
-    out[0] = <uint8_t>(min(count, <Py_ssize_t>LONG_RUN) << 4 | min(match, <Py_ssize_t>LONG_RUN))
-    out = write_run_length(out + 1, count)
-    memcpy(out, data, count)
-    return out + count
-
-
-cdef inline uint8_t* write_run_length(uint8_t* out, Py_ssize_t length) noexcept:
-    length -= LONG_RUN
-    while length >= 0:
-        out[0] = <uint8_t>min(length, 255)
-        out += 1
-        length -= 255
-    return out

@@ -1,29 +1,44 @@
 # Compression: the ways to pack a chunk of frames, and to get them out again.
-# Needs: arrays, lz4, patches.
+# Needs: arrays, prediction, lz4, patches.
 # These bytes are part of the checkpoint format (docs/file-format.md).
 
 cdef enum Packing:
     UNPACKED
     AS_PATCHES  # the smallest where little moves, but any frame costs unpacking the whole chunk
-    ONE_BY_ONE
+    LZ4_BY_FRAME  # only read, from older files
+    PREDICTED  # for photographs; each frame can be read alone
 
 cdef enum:
-    SMALLEST_FRAME_ALONE = 1024
+    SMALLEST_FRAME_ALONE = 512  # a chunk of smaller frames is quick to unpack whole
     SMALL_ENOUGH = 8  # a chunk that patches shrink this many times also unpacks quickly
-    PRICE_OF_SPEED = 5  # packing one by one may take a fifth more than patches
-    LEAST_SAVING = 32  # one part in so many
 
 
-cdef tuple pack(const uint8_t* frames, Py_ssize_t count, Py_ssize_t frame_bytes):
-    """(the `Packing` that suits these frames, their bytes or None)"""
-    cdef Py_ssize_t i, raw = count * frame_bytes, most = raw - raw // LEAST_SAVING
-    cdef bytes packed = lz4_compress(patches_of(frames, count, frame_bytes))
-    if len(packed) > raw // SMALL_ENOUGH and frame_bytes >= SMALLEST_FRAME_ALONE:
-        blocks = [quick_to_read(frames + i * frame_bytes, frame_bytes) for i in range(count)]
-        starts = np.cumsum([4 * (count + 1), *map(len, blocks)])
-        if starts[count] < min(len(packed) + len(packed) // PRICE_OF_SPEED, most):
-            return ONE_BY_ONE, b"".join([starts.astype("<u4").tobytes(), *blocks])
-    return (AS_PATCHES, packed) if len(packed) < most else (UNPACKED, None)
+cdef tuple pack(const uint8_t* frames, Py_ssize_t count, Py_ssize_t frame_bytes, Picture picture):
+    """(the `Packing` that suits these frames, their bytes or None). The slower a packing, the more it must save."""
+    cdef Py_ssize_t raw = count * frame_bytes
+    cdef bytes patches = lz4_compress(patches_of(frames, count, frame_bytes))
+    if len(patches) <= raw // SMALL_ENOUGH:
+        return AS_PATCHES, patches
+    if frame_bytes < SMALLEST_FRAME_ALONE:
+        return (AS_PATCHES, patches) if len(patches) <= raw - raw // 4 else (UNPACKED, None)
+    cdef bytes pictures = all_predicted(frames, count, frame_bytes, picture)
+    if len(pictures) > raw - raw // 8:
+        return (AS_PATCHES, patches) if len(patches) <= raw // 2 else (UNPACKED, None)
+    return (AS_PATCHES, patches) if len(patches) <= len(pictures) // 2 else (PREDICTED, pictures)
+
+
+cdef bytes all_predicted(const uint8_t* frames, Py_ssize_t count, Py_ssize_t frame_bytes, Picture picture):
+    """A table of where each frame starts, and the frames. One of them shows whether the channels are colours."""
+    cdef const uint8_t* trial = frames + count // 2 * frame_bytes
+    cdef Picture coloured = picture
+    cdef Py_ssize_t i
+    coloured.is_less_green = True
+    if picture.channels >= 3:
+        if len(predicted(trial, frame_bytes, coloured)) <= len(predicted(trial, frame_bytes, picture)):
+            picture = coloured
+    blocks = [predicted(frames + i * frame_bytes, frame_bytes, picture) for i in range(count)]
+    starts = np.cumsum([4 * (count + 1), *map(len, blocks)])
+    return b"".join([starts.astype("<u4").tobytes(), *blocks])
 
 
 cdef inline int64_t read_uint32(const uint8_t* at) noexcept nogil:
@@ -56,7 +71,7 @@ cdef class Unpacker:
     """The working memory of one read. It reads forwards through the patches of one chunk at a time."""
 
     cdef Room table, fetched  # from disk
-    cdef Room patches
+    cdef Room patches, planes
     cdef Room frame  # the newest one read that was not blank
     cdef const uint8_t* at
     cdef const uint8_t* end
@@ -69,6 +84,7 @@ cdef class Unpacker:
         free(self.table.data)
         free(self.fetched.data)
         free(self.patches.data)
+        free(self.planes.data)
         free(self.frame.data)
 
     cdef int open(self, const uint8_t* packed, Py_ssize_t size, Py_ssize_t count,
@@ -98,16 +114,20 @@ cdef class Unpacker:
             memcpy(out, self.frame.data, self.frame_bytes)
         return 0
 
-
-cdef int read_alone(const uint8_t* starts, const uint8_t* blocks, Py_ssize_t size, Py_ssize_t count,
-                    Py_ssize_t frame_bytes, uint8_t* out) except -1 nogil:
-    """Frames packed one by one, from their `count` + 1 entries in the table and the `size` bytes of their blocks."""
-    cdef int64_t i, start, stop = 0
-    for i in range(count):
-        start, stop = stop, read_uint32(starts + 4 * (i + 1)) - read_uint32(starts)
-        if not (start <= stop <= size and read_lz4(blocks + start, stop - start, out + i * frame_bytes, frame_bytes)):
-            return damaged()
-    return 0
+    cdef int read_alone(self, int packing, const uint8_t* starts, const uint8_t* blocks, Py_ssize_t size,
+                        Py_ssize_t count, Py_ssize_t frame_bytes, uint8_t* out) except -1 nogil:
+        """Frames packed one by one, from their `count` + 1 entries in the table and the `size` bytes of them."""
+        cdef int64_t i, start, stop = 0
+        grow(&self.planes, frame_bytes)
+        for i in range(count):
+            start, stop = stop, read_uint32(starts + 4 * (i + 1)) - read_uint32(starts)
+            if not start <= stop <= size or not (
+                read_predicted(blocks + start, stop - start, out, frame_bytes, self.planes.data)
+                if packing == PREDICTED else read_lz4(blocks + start, stop - start, out, frame_bytes)
+            ):
+                return damaged()
+            out += frame_bytes
+        return 0
 
 
 cdef int unpack_all(int packing, bytes packed, Py_ssize_t count, Py_ssize_t frame_bytes, uint8_t* out) except -1:
@@ -120,8 +140,9 @@ cdef int unpack_all(int packing, bytes packed, Py_ssize_t count, Py_ssize_t fram
         for i in range(count):
             unpacker.next_frame(NULL if out == NULL else out + i * frame_bytes)
         return 0
-    if packing != ONE_BY_ONE or size < table or read_uint32(data) != table:
+    if packing not in (LZ4_BY_FRAME, PREDICTED) or size < table or read_uint32(data) != table:
         return damaged()
     if out == NULL:
         grow(&unpacker.frame, count * frame_bytes)
-    return read_alone(data, data + table, size - table, count, frame_bytes, unpacker.frame.data if out == NULL else out)
+        out = unpacker.frame.data
+    return unpacker.read_alone(packing, data, data + table, size - table, count, frame_bytes, out)

@@ -1,5 +1,5 @@
 # What a transition consists of, and steps that have been checked against that.
-# Needs: arrays, stacking, ring.
+# Needs: arrays, transposing, ring.
 
 
 cdef bint is_channel_last(Py_buffer* array) noexcept:
