@@ -1,7 +1,7 @@
 """Batches, and how a store's arrays become them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch as th
@@ -12,6 +12,8 @@ from sb3_per._util.public import public
 
 Observations = Any  # a tensor, or a dict of them for a Dict space
 ToTensor = Callable[[np.ndarray], th.Tensor]
+_Batch = TypeVar("_Batch")
+Builder = Callable[[Any, VecNormalize | None, ToTensor], _Batch]  # from what a store has read
 
 
 @public

@@ -7,7 +7,7 @@ import functools
 import os
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, ClassVar, Literal
+from typing import Any, BinaryIO, ClassVar, Literal, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -22,13 +22,14 @@ from typing_extensions import Unpack
 from sb3_per._buffers import arrays, saving, state
 from sb3_per._buffers.attributes import StockAttributes
 from sb3_per._buffers.batches import (
+    Builder,
     ReplaySamples,
     SequenceSamples,
-    ToTensor,
     as_sequences,
     as_transitions,
     reward_normalizer,
 )
+from sb3_per._buffers.transfer import in_one_copy
 from sb3_per._core import Transitions
 from sb3_per._datasets.loading import load_from
 from sb3_per._datasets.rollouts import load_rollout
@@ -44,6 +45,7 @@ from sb3_per._util import checks, switches
 from sb3_per._util.memory import readable
 from sb3_per._util.public import public
 
+_Batch = TypeVar("_Batch")
 _CPU = th.device("cpu")
 _STOCK_TO_TORCH = BaseBuffer.to_torch
 
@@ -261,7 +263,7 @@ class SumTreeReplayBuffer(StockAttributes):
         if self._has_own_reader:
             return self._sample_through_reader(batch_size, env, stream, uniform, newest)
         drawn = self._store.sample(batch_size, stream, uniform, None if env is None else reward_normalizer(env), newest)
-        return as_transitions(drawn, env, self._to_tensor())
+        return self._on_device(as_transitions, drawn, env)
 
     def sample_sequences(
         self,
@@ -285,11 +287,11 @@ class SumTreeReplayBuffer(StockAttributes):
         """
         normalize = reward_normalizer(env)
         drawn = self._store.sample_sequences(batch_size, length, exact, pad, stream, uniform, newest, normalize)
-        return as_sequences(drawn, env, self._to_tensor())
+        return self._on_device(as_sequences, drawn, env)
 
     def get(self, indices: ArrayLike, env: VecNormalize | None = None) -> ReplaySamples:
         """The transitions with these indices, with weights of 1. Raises ``IndexError`` for one that is gone."""
-        return as_transitions(self._store.get(indices, reward_normalizer(env)), env, self._to_tensor())
+        return self._on_device(as_transitions, self._store.get(indices, reward_normalizer(env)), env)
 
     def stored_indices(self, stream: str | None = None, *, newest: int | None = None) -> np.ndarray:
         """The indices of all transitions held, or of one stream's: stream by stream, oldest first.
@@ -348,17 +350,16 @@ class SumTreeReplayBuffer(StockAttributes):
                 with store.locating(indices) as chosen:
                     read = self._read(chosen, reward_normalizer(env))
                 read[ReplaySamples._fields.index("weights")][:] = weights
-        return as_transitions(read, env, self._to_tensor())
+        return self._on_device(as_transitions, read, env)
 
     def _read(self, drawn: Transitions, normalize: Normalize) -> Arrays:
         return self._store.read(drawn, normalize, self._store.shifts.shifters)
 
-    def _to_tensor(self) -> ToTensor:
-        # On the CPU, SB3's method comes down to from_numpy, which takes a third of the time.
-        may_shortcut = self._takes_shortcuts and self.device == _CPU
-        if may_shortcut and getattr(self.to_torch, "__func__", None) is _STOCK_TO_TORCH:
-            return th.from_numpy
-        return functools.partial(self.to_torch, copy=False)
+    def _on_device(self, build: Builder[_Batch], read: Any, env: VecNormalize | None) -> _Batch:
+        if not (self._takes_shortcuts and getattr(self.to_torch, "__func__", None) is _STOCK_TO_TORCH):
+            return build(read, env, functools.partial(self.to_torch, copy=False))
+        batch = build(read, env, th.from_numpy)  # on the CPU, SB3's method comes down to this, in thrice the time
+        return batch if self.device == _CPU else in_one_copy(batch, self.device)
 
     # Priorities and schedules
 
@@ -516,8 +517,8 @@ def store_of(buffer: SumTreeReplayBuffer) -> Store:
     return buffer._store
 
 
-def tensor_maker(buffer: SumTreeReplayBuffer) -> ToTensor:
-    return buffer._to_tensor()
+def on_device(buffer: SumTreeReplayBuffer, build: Builder[_Batch], read: Any, env: VecNormalize | None) -> _Batch:
+    return buffer._on_device(build, read, env)
 
 
 def reads_in_its_own_way(buffer: SumTreeReplayBuffer) -> bool:

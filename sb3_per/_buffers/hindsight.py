@@ -132,7 +132,7 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
         normalize = reward_normalizer(env)
         with self._store.drawing(batch_size, stream, uniform, newest) as drawn:
             arrays = self._read(drawn, normalize)
-        return as_transitions(arrays, env, self._to_tensor())
+        return self._on_device(as_transitions, arrays, env)
 
     def _read(self, drawn: Transitions, normalize: Normalize) -> Arrays:
         goals = _goals_of(self)

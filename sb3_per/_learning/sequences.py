@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from sb3_per._buffers.batches import OneStep, ReplaySamples, as_observations, reward_normalizer
-from sb3_per._buffers.buffer import store_of, tensor_maker
+from sb3_per._buffers.batches import OneStep, ReplaySamples, ToTensor, as_observations, reward_normalizer
+from sb3_per._buffers.buffer import on_device, store_of
 from sb3_per._datasets.blocks import for_each_key
 from sb3_per._learning.augmentation import on_each_image, shifted, with_random_intensity
 from sb3_per._learning.memory import TransitionMemory
@@ -39,7 +40,7 @@ class _Layout(NamedTuple):
     grid: th.Tensor  # (T, B): which state comes when
     burn_in_grid: th.Tensor  # the same for those spans that have a burn-in
     burn_in_spans: th.Tensor
-    burn_in_lengths: th.Tensor  # on the CPU, where torch wants them
+    burn_in_lengths: list[int]
 
 
 @dataclasses.dataclass
@@ -50,57 +51,68 @@ class SequenceMemory(TransitionMemory):
     copies_next_observations: bool  # unless no code of the user's can look at them
 
     def sample(self, batch_size: int) -> ReplaySamples:
-        store, tensor = store_of(self.buffer), tensor_maker(self.buffer)
-        normalize, options = reward_normalizer(self.normalizer), store.options
+        store = store_of(self.buffer)
         self._states: Any = None  # the next batch is read sooner into the memory that the last one frees
         self._places: dict[int, tuple[Any, th.Tensor]] = {}  # by the id of what a network may be called with
-        store.check_room(batch_size, self.length + self.burn_in + options.n_steps)
+        store.check_room(batch_size, self.length + self.burn_in + store.options.n_steps)
         with store.drawing(batch_size, None, False) as drawn:
             spans = read_spans(store, drawn, self.length, self.burn_in)
-            rows, count = spans.learned, len(spans.learned)
+            count = len(spans.learned)
             self._drawn, self._rows = drawn.identities()[1], (spans.owners[:count], spans.times[:count])
-            self._states = self._augmented(as_observations(spans.observations, self.normalizer, tensor), spans)
-            self._layout = _layout_of(spans, spans.firsts.column(1 + list(store.extras).index(STATE)), tensor)
+            batch, states, self._layout, owners = on_device(self.buffer, self._tensors_of, spans, self.normalizer)
+            self._states = self._augmented(states, owners)
+            own_states = for_each_key(lambda states: states[:count], self._states)
+            one_step = batch.one_step and self._with_next_observations(batch.one_step)
+            batch = batch._replace(observations=self._at(batch.observations, own_states), one_step=one_step)
+            return self.for_hooks(self._with_next_observations(batch))
 
-            def later(steps: int) -> Any:
-                return self._observations_at(np.minimum(spans.times[:count] + steps, spans.lengths[self._rows[0]]))
+    def _tensors_of(self, spans: Spans, normalizer: VecNormalize | None, tensor: ToTensor) -> tuple[Any, ...]:
+        """The rows, with places in the grid for their observations; the states; their layout; and their spans."""
+        store, rows, normalize = store_of(self.buffer), spans.learned, reward_normalizer(normalizer)
+        (owners, times), n_steps = self._rows, store.options.n_steps
 
-            def extras(ends: Any) -> dict[str, th.Tensor]:
-                return for_each_key(tensor, reading.read_extras(rows, ends, store.extras, without=STATE))
+        def places(steps_later: int) -> th.Tensor:
+            return tensor(np.minimum(times + steps_later, spans.lengths[owners]) * len(spans.lengths) + owners)
 
-            ends, rewards, discounts = rows.windows(options.n_steps, store.gamma(), normalize)
-            weights, indices, streams = rows.identities()
-            one_step = None
-            if options.one_step:
-                first_rewards = tensor(reading.read_rewards(rows, normalize))
-                one_step = OneStep(first_rewards, later(1), tensor(rows.dones()), extras(rows))
-            batch = ReplaySamples(
-                self._observations_at(spans.times[:count], for_each_key(lambda states: states[:count], self._states)),
-                tensor(rows.column(0)),
-                later(options.n_steps),
-                tensor(ends.dones()),
-                tensor(rewards),
-                None if options.n_steps == 1 else tensor(discounts),
-                tensor(weights),
-                indices,
-                streams,
-                extras(ends),
-                one_step,
-            )
-            return self.for_hooks(batch)
+        def extras(ends: Any) -> dict[str, th.Tensor]:
+            return for_each_key(tensor, reading.read_extras(rows, ends, store.extras, without=STATE))
 
-    def _augmented(self, states: Any, spans: Spans) -> Any:
+        ends, rewards, discounts = rows.windows(n_steps, store.gamma(), normalize)
+        weights, indices, streams = rows.identities()
+        one_step = None
+        if store.options.one_step:
+            first_rewards = tensor(reading.read_rewards(rows, normalize))
+            one_step = OneStep(first_rewards, places(1), tensor(rows.dones()), extras(rows))
+        batch = ReplaySamples(
+            places(0),
+            tensor(rows.column(0)),
+            places(n_steps),
+            tensor(ends.dones()),
+            tensor(rewards),
+            None if n_steps == 1 else tensor(discounts),
+            tensor(weights),
+            indices,
+            streams,
+            extras(ends),
+            one_step,
+        )
+        layout = _layout_of(spans, spans.firsts.column(1 + list(store.extras).index(STATE)), tensor)
+        return batch, as_observations(spans.observations, normalizer, tensor), layout, tensor(spans.owners)
+
+    def _augmented(self, states: Any, owners: th.Tensor) -> Any:
         """All states of a span are augmented alike."""
         if not self.image_layouts:
             return states
-        groups = len(spans.lengths), tensor_maker(self.buffer)(spans.owners)
+        groups = len(self._drawn), owners
         states = on_each_image(states, self.image_layouts, functools.partial(shifted, groups=groups))
         states = self.stepper.arranged(states, self.network)
         return on_each_image(states, self.image_layouts, functools.partial(with_random_intensity, groups=groups))
 
-    def _observations_at(self, times: np.ndarray, obs: Any = None) -> Any:
-        """The rows' observations at these times of their spans, or a token for them where nobody can tell."""
-        places = tensor_maker(self.buffer)(times * len(self._drawn) + self._rows[0])
+    def _with_next_observations(self, rows: Any) -> Any:
+        return rows._replace(next_observations=self._at(rows.next_observations))
+
+    def _at(self, places: th.Tensor, obs: Any = None) -> Any:
+        """The observations at these places of the grid, or a token for them where nobody can tell."""
         if obs is None and self.copies_next_observations:
             chosen = self._layout.grid.flatten()[places]
             obs = for_each_key(lambda states: states[chosen], self._states)
@@ -152,14 +164,14 @@ def _layout_of(spans: Spans, first_state: np.ndarray, tensor: Any) -> _Layout:
         tensor(grid),
         tensor(np.ascontiguousarray(earlier[:, longest_first])),
         tensor(longest_first),
-        th.from_numpy(lengths[longest_first]),
+        lengths[longest_first].tolist(),
     )
 
 
 def _unroll(network: HeadedQNetwork, states: Any, layout: _Layout) -> th.Tensor:
     """``(T * B, hidden)``: the LSTM's outputs after the burn-in. The extractor sees each state once, and no padding."""
     state = layout.first_state
-    if len(layout.burn_in_lengths):
+    if layout.burn_in_lengths:
         with th.no_grad(), evaluating(network.features_extractor):  # these may be too few for batch statistics
             features = network.encode(for_each_key(lambda part: part[layout.n_unrolled :], states))
             packed = pack_padded_sequence(_in_time(features, layout.burn_in_grid), layout.burn_in_lengths)

@@ -5,6 +5,8 @@ The device is CUDA where there is one, or with --standin that of standin.py. Eve
 
 import functools
 import inspect
+import io
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -29,7 +31,7 @@ from sb3_per import (
     load_checkpoint,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*targets lie outside")
+pytestmark = pytest.mark.filterwarnings("ignore:.*targets lie outside", "ignore:.*no fast bfloat16")
 VECTOR = spaces.Box(-1, 1, (3,))
 
 
@@ -69,6 +71,7 @@ WITHOUT_NOISE = {
         SOFT | {"noisy": False, "distribution": "quantile", "action_masking": True},
     ),
     "LSTM": (PrioritizedDQN, "MultiInputLstmPolicy", both, {"sequence_length": 3, "burn_in": 2, "n_steps": 2}),
+    "mixed": (PrioritizedDQN, "MlpPolicy", vectors, {"mixed_precision": True}),
     "DQfD": (DQfD, "MlpPolicy", vectors, DEMONSTRATIONS),
     "DQN": (DQN, "MlpPolicy", vectors, {"replay_buffer_kwargs": {"prioritization": "lap"}}),
     "QRDQN": (QRDQN, "MlpPolicy", vectors, {}),
@@ -147,6 +150,41 @@ def test_a_checkpoint_goes_on_on_the_other_device(name, direction, device, tmp_p
     assert_same(*((one.policy.state_dict(), everything(one.replay_buffer)) for one in (model, resumed)))
     assert go_on(resumed, 8).replay_buffer.sample(1).weights.device.type == loaded_on
     assert np.abs(resumed.policy.parameters_to_vector() - model.policy.parameters_to_vector()).max() > 0
+
+
+@pytest.fixture
+def copies_in(device):
+    """Counts those to the device and those back."""
+    if device != "standin":
+        pytest.skip("only the stand-in counts copies")
+
+    def count(work):
+        (transfers := sys.modules["standin"].TRANSFERS).clear()
+        work()
+        return [sum(n for (way, _), n in transfers.items() if way == one) for one in ("to device", "to host")]
+
+    return count
+
+
+@pytest.mark.parametrize("name", [name for name in SETUPS if issubclass(SETUPS[name][0], PrioritizedDQN)])
+def test_a_batch_crosses_in_one_copy_and_a_gradient_step_reads_back_once(name, device, copies_in, tmp_path):
+    model = checkpointed(name, device, tmp_path)
+    assert copies_in(lambda: model.replay_buffer.sample(8)) == [1, 0]
+    sends_flags = name in ("DQfD", "quantiles")  # which rows are demonstrations; the masks of their own states
+    assert copies_in(lambda: model.train(3, 8)) == [3 + 3 * sends_flags, 3]
+
+
+def test_the_fields_of_a_batch_are_tensors_of_their_own(device, tmp_path):
+    checkpointed("DQfD", "cpu", tmp_path)
+    ours, theirs = (loaded("DQfD", one, tmp_path) for one in (device, "cpu"))
+    for read in (lambda one: one.sample(5), lambda one: one.sample_sequences(3, 2), lambda one: one.get([])):
+        assert_same(tuple(read(ours.replay_buffer)), tuple(read(theirs.replay_buffer)))
+    batch, factor = ours.replay_buffer.sample(5), th.ones(1, device=device, requires_grad=True)
+    loss = (factor * batch.observations).sum()
+    batch.rewards.add_(1)
+    loss.backward()
+    th.save(tuple(batch[:5]), io.BytesIO())
+    assert batch.rewards.untyped_storage().nbytes() == 5 * 4
 
 
 def test_the_devices_generator_goes_on_from_where_it_was(device, tmp_path):
