@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,8 +29,12 @@ class EpsilonGreedy:
         self, obs: Any, allowed: np.ndarray | None, state: Any, episode_start: Any, deterministic: bool
     ) -> tuple[np.ndarray, Any]:
         """The actions and the next state, from tensors on the network's device and ``(B, n_actions)`` masks."""
-        count = len(next(iter(obs.values())) if type(obs) is dict else obs)
-        return self._actions(lambda: self._values(obs, deterministic), count, allowed, deterministic), state
+        if self._all_explore(deterministic):
+            return self.random_actions(len(next(iter(obs.values())) if type(obs) is dict else obs), allowed), state
+        is_free_choice = allowed is None and self.branches.is_plain
+        if is_free_choice and (best := self.stepper.best_actions(self.policy, obs)) is not None:
+            return best, state
+        return self._chosen(self._values(obs, deterministic), allowed, deterministic), state
 
     def random_actions(self, count: int, allowed: np.ndarray | None) -> np.ndarray:
         return self.branches.actions_of(self._random_choices(count, allowed), self.action_space.dtype)
@@ -42,13 +45,11 @@ class EpsilonGreedy:
         with th.no_grad(), fresh_noise(() if deterministic else noisy_layers_of(network)):
             return self.stepper.values(network, obs)
 
-    def _actions(
-        self, values_of: Callable[[], th.Tensor], count: int, allowed: np.ndarray | None, deterministic: bool
-    ) -> np.ndarray:
-        branches = self.branches
-        if not deterministic and branches.count == 1 and np.random.rand() < self.epsilon:
-            return self.random_actions(count, allowed)
-        values = values_of()
+    def _all_explore(self, deterministic: bool) -> bool:
+        return not deterministic and self.branches.count == 1 and np.random.rand() < self.epsilon
+
+    def _chosen(self, values: th.Tensor, allowed: np.ndarray | None, deterministic: bool) -> np.ndarray:
+        branches, count = self.branches, len(values)
         if allowed is not None:
             values = branches.without_forbidden(values, th.as_tensor(allowed, device=values.device))
         choices = branches.reduce(th.argmax, values).cpu().numpy()
@@ -72,4 +73,6 @@ class Recurrent(EpsilonGreedy):
     ) -> tuple[np.ndarray, Any]:
         self.stepper.set_training_mode(self.policy, False)
         values, state = self.policy.step(obs, state, episode_start, deterministic)
-        return self._actions(lambda: values, len(values), allowed, deterministic), state
+        if self._all_explore(deterministic):
+            return self.random_actions(len(values), allowed), state
+        return self._chosen(values, allowed, deterministic), state

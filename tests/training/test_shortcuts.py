@@ -16,6 +16,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import prune as pruning
 from torch.optim import optimizer as optimizers
 
 from sb3_per import DataEfficientCNN, DQfD, PrioritizedDQN, Rainbow, SumTreeReplayBuffer
@@ -262,6 +263,32 @@ def test_predict_draws_and_answers_as_stock_dqn(deterministic):
         answers.append(np.array([predict(batch, deterministic=deterministic)[0] for batch in obs]))
     np.testing.assert_array_equal(*answers)
     assert answers[0].dtype == answers[1].dtype
+
+
+def prune(model):
+    pruning.l1_unstructured(model.q_net.q_net[0], "weight", 0.5)
+    model.q_net.q_net[0].weight_orig.data.neg_()
+
+
+ACTING = {
+    **{name: CHANGES[name] for name in ("forward hook", "hook on the network", "own forward", "own features")},
+    "nothing": lambda model: None,
+    "new weights": lambda model: setattr(model.q_net.q_net[2].weight, "data", th.randn(64, 64)),
+    "a layer twice": lambda model: model.q_net.q_net.insert(2, model.q_net.q_net[2]),
+    "no bias": lambda model: setattr(model.q_net.q_net[2], "bias", None),
+    "another activation": lambda model: model.q_net.q_net.insert(1, nn.Tanh()),
+    "hook on the extractor": lambda model: model.q_net.features_extractor.register_forward_hook(halve),
+    "pruning": prune,
+    "NaN": lambda model: model.q_net.q_net[0].weight.data.fill_(th.inf),
+}
+
+
+@pytest.mark.parametrize("name", ACTING)
+def test_actions_are_the_networks_best_whatever_was_done_to_it(name):
+    model, obs = build(Noise(VECTOR)), np.random.default_rng(0).normal(0, 3, (30, 3))
+    model.predict(obs)
+    ACTING[name](model)
+    assert_same(model.predict(obs, deterministic=True)[0], model.q_net(th.as_tensor(obs)).argmax(1))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:There is a performance drop")

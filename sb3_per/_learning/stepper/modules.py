@@ -75,6 +75,11 @@ def is_unhooked(module: nn.Module) -> bool:
     return not any(_GLOBAL_HOOKS) and _shortcut_of(module) is not type(module).__call__
 
 
+def are_unhooked(*modules: nn.Module) -> bool:
+    """The same, for modules of known classes that nobody has patched."""
+    return not any(_GLOBAL_HOOKS) and _KNOWN_WAYS.issuperset(map(_shortcut_of, modules))
+
+
 def is_unobserved(network: nn.Module) -> bool:
     is_ours = type(network) in (DuelingQNetwork, RainbowQNetwork) and not any(_GLOBAL_HOOKS)
     return is_ours and _shortcut_of(network) is _expected_values
@@ -157,6 +162,7 @@ _SHORTCUTS: dict[Any, Callable[[Any, Any], Any]] = {
         call(head.value, features), call(head.advantage, features)
     ),
 }
+_KNOWN_WAYS = frozenset(_SHORTCUTS.values())
 
 
 def set_training_mode(policy: DQNPolicy, mode: bool) -> None:

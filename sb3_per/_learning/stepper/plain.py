@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, cast
 
+import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
@@ -21,6 +22,10 @@ class Stepper:
     def values(self, network: nn.Module, obs: Any) -> th.Tensor:
         """``(B, n_actions)`` expected returns."""
         return network(obs)
+
+    def best_actions(self, policy: DQNPolicy, obs: Any) -> np.ndarray | None:
+        """The actions with the highest ``values``, if there is a quicker way to them."""
+        return None
 
     def outputs(self, network: nn.Module, obs: Any, head: Head) -> th.Tensor:
         """What ``head`` reads. Plain Q-values come from calling the network, which may be the user's own."""

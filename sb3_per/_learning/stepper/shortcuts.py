@@ -18,7 +18,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
 from sb3_per._core import interleaved
-from sb3_per._learning.stepper import modules
+from sb3_per._learning.stepper import acting, modules
 from sb3_per._learning.stepper.plain import Stepper, parameters_of
 from sb3_per._policies.encoders import DataEfficientCNN
 
@@ -63,6 +63,11 @@ class FastStepper(Stepper):
         ):
             return th.from_numpy(np.array(obs))  # a network may write to its input
         return None
+
+    def best_actions(self, policy: DQNPolicy, obs: Any) -> np.ndarray | None:
+        if policy.training:
+            self.set_training_mode(policy, False)
+        return acting.best_actions(modules.child(policy, "q_net"), obs)
 
     def arranged(self, obs: Any, network: nn.Module) -> Any:
         """The CPU convolves channel-last images fastest. A custom extractor may rely on the usual layout."""

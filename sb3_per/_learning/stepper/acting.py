@@ -1,0 +1,47 @@
+"""A small, plain MLP's choices, in NumPy, whose calls take a third of the time of torch's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.dqn.policies import QNetwork
+from torch import nn
+
+from sb3_per._learning.stepper.modules import are_stock, are_unhooked, child
+
+_MOST_WORK = 2**17  # multiplications in a layer; with more, NumPy would start threads of its own
+_ZERO = np.zeros((), np.float32)
+_PARTS = (QNetwork, FlattenExtractor, nn.Flatten, nn.Sequential)
+
+
+def best_actions(network: Any, obs: Any) -> np.ndarray | None:
+    """``network(obs).argmax(1)``, or None for any other network than SB3's default with ReLU."""
+    if type(network) is not QNetwork or type(obs) is not th.Tensor or obs.ndim != 2 or not obs.is_cpu:
+        return None
+    extractor, layers = child(network, "features_extractor"), child(network, "q_net")
+    parts = network, extractor, extractor._modules.get("flatten"), layers
+    if not (
+        tuple(map(type, parts)) == _PARTS
+        and type(network.observation_space) is spaces.Box
+        and are_stock(network.extract_features)
+        and are_unhooked(*parts, *layers._modules.values())
+    ):
+        return None
+    with np.errstate(all="ignore"):  # as torch does
+        values = obs.numpy().astype(np.float32)
+        for layer in layers._modules.values():
+            if type(layer) is nn.ReLU:
+                np.maximum(values, _ZERO, out=values)
+                continue
+            weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+            if not (type(layer) is nn.Linear and type(weight) is type(bias) is nn.Parameter):
+                return None
+            if weight.dtype is not th.float32 or len(values) * weight.numel() > _MOST_WORK:
+                return None
+            values = values.dot(weight.data.numpy().T)
+            values += bias.data.numpy()
+    return values.argmax(1)
