@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_per
 from sb3_per import DQfD, PrioritizedDQN, Rainbow
+from sb3_per._learning.stepper import precision
 
 CHOICES = {
     "algorithm": ["PrioritizedDQN", "Rainbow", "DQfD"],
@@ -34,6 +35,7 @@ CHOICES = {
     "conservative_weight": [0, 0.5],
     "munchausen_weight": [0, 0.9],
     "value_rescaling": [False, True],
+    "mixed_precision": [False, True],
     "lstm": [False, True],
     "actions": ["one", "one from 5", "several"],
     "offline": [False, True],
@@ -157,7 +159,7 @@ def make_env(case, folder, actor=None):
 def new_model(case, folder, device):
     cls = getattr(sb3_per, case["algorithm"])
     names = ["double_q", "priority_signal", "augment_images", "n_steps", "conservative_weight", "munchausen_weight"]
-    names += ["value_rescaling", *["n_atoms", "noisy", "distribution"] * (cls is Rainbow)]
+    names += ["value_rescaling", "mixed_precision", *["n_atoms", "noisy", "distribution"] * (cls is Rainbow)]
     settings = {name: case[name] for name in names} | {"action_masking": bool(case["action_masking"])}
     settings |= {"gamma": GAMMA, "batch_size": 8, "learning_rate": 0.01, "target_update_interval": 10}
     settings |= {"policy_kwargs": {"net_arch": [4], "dueling": case["dueling"]}, "device": device}
@@ -250,6 +252,8 @@ def parameter(number, case):
 @pytest.mark.parametrize("case", [parameter(*one) for one in enumerate(CASES)])
 def test_what_must_always_hold(case, tmp_path, monkeypatch, request, quick_actors):
     monkeypatch.setenv("SB3_PER_SHORTCUTS", case["shortcuts"])
+    for name, value in {"LARGE_LAYER": 16, "_LEAST_WORK": 0, "has_fast_bfloat16": lambda device: True}.items():
+        monkeypatch.setattr(precision, name, value)  # so that these tiny networks are rounded, on any processor
     device = request.getfixturevalue("device") if case["device"] else "cpu"
     model = trained(case, tmp_path / "run", device, stops=case["resumed"] is not None)
     assert_stored_as_logged(case, model, tmp_path / "run")
