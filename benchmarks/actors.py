@@ -15,7 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
-from benchmarks.report import at_least, at_most, hardware, publish, table
+from benchmarks.report import at_least, at_most, publish, ratios
 from sb3_per import PrioritizedDQN, learn_with_actors
 from sb3_per._actors.actor import Actor
 from sb3_per._actors.processes import ProcessActor
@@ -105,7 +105,7 @@ def main() -> None:
         at_least("thousands of Pong steps that one learner takes in per second", rate / 1e3, 25),
         at_most("kB sent per Pong step", size / 1e3, 1),
     ]
-    publish("performance.md", "actors", f"{table(('figure', 'measured', 'target', 'met'), rows)}\n\n{hardware()}.")
+    publish("performance.md", "actors", ratios(rows, "figure"))
 
 
 if __name__ == "__main__":

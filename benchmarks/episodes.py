@@ -4,7 +4,7 @@ import time
 import tracemalloc
 
 from benchmarks import contenders
-from benchmarks.report import hardware, publish, table
+from benchmarks.report import publish, table
 
 
 def measure(name: str, work: contenders.Workload, **options: bool) -> tuple[str, ...]:
@@ -24,7 +24,7 @@ def main() -> None:
     rows = [measure("float32[17]", contenders.vector_workload(size, 32)) for size in (10**6, 10**7)]
     rows += [measure("Pong, compressed", contenders.pong_workload(size), compress=True) for size in (10**5, 10**6)]
     header = ("buffer", "steps", "seconds", "ns per step", "peak MB", "MB of the longest episode's observations")
-    publish("performance.md", "episodes", f"{table(header, rows)}\n\n{hardware()}.")
+    publish("performance.md", "episodes", table(header, rows))
 
 
 if __name__ == "__main__":

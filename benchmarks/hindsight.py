@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.report import at_least, at_most, hardware, publish, table
+from benchmarks.report import at_least, at_most, publish, show_targets, table
 from benchmarks.timing import microseconds
 from sb3_per import HindsightReplayBuffer
 
@@ -55,12 +55,10 @@ def main() -> None:
     asking = functools.partial(buffers["ours"].env.env_method, "compute_reward", *goals, [], indices=[0])
     times = microseconds({**calls, "the env's `compute_reward` alone": asking})
     stock, ours, long, *_ = times.values()
-    ratios = [at_least("SB3 / ours", stock / ours, 4), at_most("long episodes / short", long / ours, 1.5)]
-    tables = (
-        table(("sample", "µs"), [(name, f"{time:,.0f}") for name, time in times.items()]),
-        table(("ratio of times", "measured", "target", "met"), ratios),
+    show_targets(at_least("SB3 / ours", stock / ours, 4), at_most("long episodes / short", long / ours, 1.5))
+    publish(
+        "performance.md", "hindsight", table(("sample", "µs"), [(name, f"{time:,.0f}") for name, time in times.items()])
     )
-    publish("performance.md", "hindsight", "\n\n".join((*tables, f"{hardware()}.")))
 
 
 if __name__ == "__main__":

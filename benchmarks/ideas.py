@@ -18,7 +18,7 @@ from gymnasium import spaces
 
 from benchmarks import atari_frames
 from benchmarks.atari_frames import Step
-from benchmarks.report import Row, at_most, hardware, publish, table
+from benchmarks.report import Row, at_most, publish, ratios
 from benchmarks.timing import microseconds
 from sb3_per import PrioritizedReplayBuffer, SumTreeReplayBuffer
 
@@ -169,7 +169,7 @@ def main() -> None:
     th.set_num_threads(1)
     for name in sys.argv[1:] or PARTS:
         rows = [row for part in PARTS[name] for row in part()]
-        publish("performance.md", name, f"{table(('ratio', 'measured', 'target', 'met'), rows)}\n\n{hardware()}.")
+        publish("performance.md", name, ratios(rows))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.logger import Logger
 
 from benchmarks.learning.settings import ZOO_QUANTILES, quantile_settings
-from benchmarks.report import Row, at_least, at_most, hardware, publish, table
+from benchmarks.report import Row, at_least, at_most, publish, ratios
 from benchmarks.timing import microseconds
 from benchmarks.training import STEADY, pong
 from sb3_per import PrioritizedDQN, Rainbow, SumTreeReplayBuffer, learn_offline
@@ -124,5 +124,6 @@ def quantiles() -> Iterator[Row]:
 if __name__ == "__main__":
     th.set_num_threads(1)
     parts = [one for one in (offline, sequences, branches, quantiles) if one.__name__ in (sys.argv[1:] or one.__name__)]
-    rows = table(("ratio", "measured", "target", "met"), [row for part in parts for row in part()])
-    print(rows) if sys.argv[1:] else publish("performance.md", "learner", f"{rows}\n\n{hardware()}.")
+    figures = ratios([row for part in parts for row in part()])
+    if not sys.argv[1:]:
+        publish("performance.md", "learner", figures)

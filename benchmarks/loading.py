@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.contenders import vector_workload
-from benchmarks.report import at_most, hardware, publish, table
+from benchmarks.report import at_most, publish, show_targets, table
 from benchmarks.timing import microseconds
 from sb3_per import PrioritizedReplayBuffer
 from sb3_per._buffers.buffer import store_of
@@ -34,12 +34,12 @@ def main() -> None:
         "`add_from` a dict without `next_observations`": lambda: new().add_from(short_log),
     }
     times = microseconds(calls)
-    ratios = [at_most(f"{name} / unchecked", times[name] / times["unchecked"], 1.5) for name in list(calls)[1:]]
-    tables = (
+    show_targets(*(at_most(f"{name} / unchecked", times[name] / times["unchecked"], 1.5) for name in list(calls)[1:]))
+    publish(
+        "performance.md",
+        "loading",
         table(("a million steps", "ms"), [(name, f"{time / 1000:,.0f}") for name, time in times.items()]),
-        table(("ratio of times", "measured", "target", "met"), ratios),
     )
-    publish("performance.md", "loading", "\n\n".join((*tables, f"{hardware()}.")))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from benchmarks import atari_frames
-from benchmarks.report import hardware, publish, table
+from benchmarks.report import publish, table
 from sb3_per import PrioritizedReplayBuffer
 
 GAMES = ("Pong", "Breakout", "MsPacman", "Seaquest", "Qbert", "BeamRider", "Enduro", "SpaceInvaders", "Riverraid")
@@ -103,7 +103,7 @@ def main() -> None:
     medians = (f"**{statistics.median(column):,.0f}**" for column in zip(*results[2:], strict=True))
     rows.append(("**median of the nine**", f"{size:,}", "yes", *medians))
     header = ("game", "transitions", "compressed", "B each, by `nbytes`", "B each, by resident memory")
-    publish("performance.md", "memory", f"{table(header, rows)}\n\n{hardware()}.")
+    publish("performance.md", "memory", table(header, rows))
 
     rows = []
     with tempfile.TemporaryDirectory(dir=atari_frames.CACHE) as directory:

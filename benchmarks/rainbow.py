@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from benchmarks.report import at_most, hardware, publish, table
+from benchmarks.report import at_most, publish, show_targets, table
 from benchmarks.timing import microseconds
 from sb3_per import PrioritizedDQN, Rainbow
 
@@ -30,12 +30,14 @@ def main() -> None:
         steps[name] = functools.partial(model.train, 1, 32)
     times = microseconds(steps, rounds=21)
     plain, augmented, rainbow = times.values()
-    ratios = [at_most("Rainbow / plain", rainbow / plain, 1.4), at_most("augmented / plain", augmented / plain, 1.15)]
-    tables = (
-        table(("a gradient step on Pong", "ms"), [(name, f"{time / 1e3:.1f}") for name, time in times.items()]),
-        table(("ratio of times", "measured", "target", "met"), ratios),
+    show_targets(
+        at_most("Rainbow / plain", rainbow / plain, 1.4), at_most("augmented / plain", augmented / plain, 1.15)
     )
-    publish("performance.md", "rainbow", "\n\n".join((*tables, f"{hardware()}.")))
+    publish(
+        "performance.md",
+        "rainbow",
+        table(("a gradient step on Pong", "ms"), [(name, f"{time / 1e3:.1f}") for name, time in times.items()]),
+    )
 
 
 if __name__ == "__main__":

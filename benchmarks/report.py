@@ -33,10 +33,26 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
+def show_targets(*rows: Row) -> None:
+    """Targets are for those who work on the code, so they go to the terminal and not to the manual."""
+    print(f"\n{table(('ratio', 'measured', 'target', 'met'), rows)}\n\n{hardware()}.\n", flush=True)
+
+
+def ratios(rows: Sequence[Row], heading: str = "ratio") -> str:
+    """Shows the targets, and returns the manual's table."""
+    show_targets(*rows)
+    return table((heading, "measured"), [row[:2] for row in rows])
+
+
 def publish(page: str, name: str, text: str) -> None:
     """Print `text`, and put it between the markers `<!-- name -->` and `<!-- /name -->` of a page."""
     print(f"\n{text}\n", flush=True)
-    path = DOCS / page
+    _put(DOCS / page, name, text)
+    if page == "performance.md":
+        _put(DOCS / page, "hardware", f"{hardware()}.")
+
+
+def _put(path: Path, name: str, text: str) -> None:
     before, start, rest = path.read_text().partition(f"<!-- {name} -->")
     _, end, after = rest.partition(f"<!-- /{name} -->")
     if not end:

@@ -14,7 +14,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from benchmarks import contenders
 from benchmarks.contenders import Cycle, Workload, ours, pong_workload, vector_workload
-from benchmarks.report import DOCS, Row, at_least, at_most, hardware, publish, table
+from benchmarks.report import DOCS, Row, at_least, at_most, publish, ratios, table
 from benchmarks.timing import microseconds
 from sb3_per import MultiStreamReplayBuffer, PrioritizedReplayBuffer
 
@@ -165,9 +165,9 @@ def main() -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in (*peers, "sb3-extra-buffers"))
     missing = "" if "TorchRL" in peers else " TorchRL is missing: its wheel does not load with this torch."
     publish(
-        "performance.md", "cycles", f"{table(('µs per cycle', *times), cells)}\n\n{hardware()}, {versions}.{missing}"
+        "performance.md", "cycles", f"{table(('µs per cycle', *times), cells)}\n\nThe peers are {versions}.{missing}"
     )
-    publish("performance.md", "ratios", table(("ratio of times", "measured", "target", "met"), rows))
+    publish("performance.md", "ratios", ratios(rows, "ratio of times"))
     publish(
         "performance.md",
         "notes",
