@@ -1,25 +1,26 @@
 """The manual's code, page by page, with long training runs cut short, but not before they have taken gradient steps."""
 
 import re
+import signal
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, assert_same
+from models import all_bits
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_per import DQfD
+from sb3_per import DQfD, PrioritizedDQN
 
 SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if SAMPLE.search(page.read_text("utf-8"))
 ]
-
-
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 STEPS, WARM_UP = 108, 90
 
 
 @pytest.mark.filterwarnings("ignore:Loading a stock DQN", "ignore::UserWarning:minari")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
@@ -40,3 +41,29 @@ def test_samples_run(page, tmp_path, monkeypatch):
     for model, n_updates, weights in started:
         assert model._n_updates > n_updates
         assert 0 < np.abs(model.policy.parameters_to_vector() - weights).max() < np.inf
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")  # torch's exporter warns of its own code
+def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    names = {"__name__": "__main__"}
+    exec("\n".join(SAMPLE.findall(TUTORIAL.read_text("utf-8"))).replace("20_000", "3_000"), names)
+    assert {"curves.png", "day.png", "room.onnx"} <= {path.name for path in tmp_path.iterdir()}
+    assert names["score"](names["model"]) > names["score"](PrioritizedDQN("MlpPolicy", names["Room"](), seed=0))
+
+    (tmp_path / "again").mkdir()
+    monkeypatch.chdir(tmp_path / "again")
+    train = PrioritizedDQN.train
+
+    def interrupted(model, *args, **kwargs):
+        if model.num_timesteps == 2_500:
+            signal.raise_signal(signal.SIGINT)
+        train(model, *args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(PrioritizedDQN, "train", interrupted)
+        names["train"]()
+    assert_same(all_bits(names["train"]()), all_bits(names["model"]))
+    assert capsys.readouterr().out.endswith("Starting at step 2500\n")
