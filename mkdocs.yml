@@ -1,28 +1,32 @@
 site_name: sb3-per
 nav:
   - index.md
-  - options.md
-  - algorithms.md
-  - migrating.md
-  - rainbow.md
-  - heads.md
-  - recurrent.md
-  - masks.md
-  - hindsight.md
-  - loading.md
-  - offline.md
-  - demonstrations.md
-  - actors.md
-  - episodes.md
-  - ideas.md
-  - checkpoints.md
-  - exact-resuming.md
-  - command-line.md
-  - performance.md
-  - results.md
-  - reference.md
-  - file-format.md
-  - architecture.md
+  - tutorial.md
+  - How-to:
+      - migrating.md
+      - algorithms.md
+      - checkpoints.md
+      - exact-resuming.md
+      - command-line.md
+      - loading.md
+      - offline.md
+      - demonstrations.md
+      - recurrent.md
+      - heads.md
+      - masks.md
+      - hindsight.md
+      - rainbow.md
+      - actors.md
+      - episodes.md
+      - ideas.md
+  - Reference:
+      - options.md
+      - learner.md
+      - reference.md
+      - results.md
+      - performance.md
+      - file-format.md
+      - architecture.md
 theme:
   name: readthedocs
   highlightjs: false

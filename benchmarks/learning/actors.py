@@ -33,7 +33,7 @@ def main() -> None:
         for arm, some in scores.items()
         if some
     ]
-    publish("actors.md", "lunar-lander", table(("mean return of 50 episodes", "by seed, from 0", "mean"), rows))
+    publish("results.md", "actors", table(("mean return of 50 episodes", "by seed, from 0", "mean"), rows))
 
 
 if __name__ == "__main__":

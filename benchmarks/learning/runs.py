@@ -46,7 +46,7 @@ def _write(study: str, curves: dict[Job, Curve], more: Sequence[str]) -> None:
     RESULTS.mkdir(exist_ok=True)
     with open(partial := RESULTS / f"{study}.partial", "w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*Job._fields, "step", "score", *more])
+        writer.writerow([*Job._fields, *["step", "score", *more][: len(curves[min(curves)][0])]])
         for job in sorted(curves):
             writer.writerows([*job, step, *(f"{value:.6g}" for value in values)] for step, *values in curves[job])
     partial.replace(RESULTS / f"{study}.csv")
@@ -58,7 +58,7 @@ def _set_up_worker() -> None:
 
 
 def complete(
-    study: str, jobs: Iterable[Job], run: Callable[[Job], Curve], more: Sequence[str] = ()
+    study: str, jobs: Iterable[Job], run: Callable[[Job], Curve], more: Sequence[str] = ("seconds",)
 ) -> dict[Job, Curve]:
     """Run what is missing, as far as the command line asks, and return all results."""
     parser = argparse.ArgumentParser(description=f"Run the missing jobs of the study {study!r}, then report it.")

@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.learning.runs import Curve, Job, complete
 from benchmarks.learning.settings import ZOO_DQN, shipped_settings
 from benchmarks.learning.tuned import train
-from benchmarks.report import publish, table
+from benchmarks.report import table
 
 SEEDS = range(100, 103)
 
@@ -52,7 +52,7 @@ def main() -> None:
         rows.append((task, *(cells.get(arm, "") for arm in columns)))
         if shipped_settings("per-dqn", task) != candidate(task, best):
             print(f"per-dqn.yml does not have the best settings for {task}: {candidate(task, best)}")
-    publish("results.md", "tuning", table(("task", *columns), rows))
+    print(table(("task", *columns), rows))
 
 
 if __name__ == "__main__":

@@ -84,11 +84,16 @@ def test_atari(run, tmp_path):
     assert newest_buffer(tmp_path / "logs" / "per-dqn" / "PongNoFrameskip-v4_1").nbytes < 200 * 1500
 
 
-def test_prioritized_sac_from_yaml_alone(run, tmp_path):
+@pytest.fixture
+def manuals_yaml(tmp_path):
+    sample = (ROOT / "docs" / "command-line.md").read_text("utf-8").partition("```yaml")[2].partition("```")[0]
+    (path := tmp_path / "sac.yml").write_text(sample)
+    return path
+
+
+def test_prioritized_sac_from_yaml_alone(run, tmp_path, manuals_yaml):
     flags = ("--algo", "sac", "--env", "Pendulum-v1")
-    run(
-        "train", *flags, "--conf-file", ROOT / "examples" / "prioritized_sac.yml", "-n", 120, "--save-freq", 999, *QUICK
-    )
+    run("train", *flags, "--conf-file", manuals_yaml, "-n", 120, "--save-freq", 999, *QUICK)
     folder = tmp_path / "logs" / "sac" / "Pendulum-v1_1"
     assert SAC.load(folder / "Pendulum-v1.zip").replay_buffer_class is PrioritizedReplayBuffer
     assert newest_buffer(folder).stats()["priority_max"] > 1
@@ -210,8 +215,8 @@ def test_enjoy_builds_no_training_buffer(run, tmp_path):
     assert not (tmp_path / "work").exists()
 
 
-def test_n_steps_reaches_the_buffer_through_the_callback_without_a_word(run, tmp_path):
-    flags = ("--algo", "sac", "--env", "Pendulum-v1", "--conf-file", ROOT / "examples" / "prioritized_sac.yml")
+def test_n_steps_reaches_the_buffer_through_the_callback_without_a_word(run, tmp_path, manuals_yaml):
+    flags = ("--algo", "sac", "--env", "Pendulum-v1", "--conf-file", manuals_yaml)
     run("train", *flags, "-n", 4, "--save-freq", 99, *QUICK, "--hyperparams", "n_steps:20")
     assert newest_buffer(tmp_path / "logs" / "sac" / "Pendulum-v1_1").n_steps == 20
 
