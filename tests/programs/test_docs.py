@@ -62,8 +62,9 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch, capsys):
             signal.raise_signal(signal.SIGINT)
         train(model, *args, **kwargs)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(PrioritizedDQN, "train", interrupted)
-        names["train"]()
+        with pytest.raises(KeyboardInterrupt):
+            names["train"]()
     assert_same(all_bits(names["train"]()), all_bits(names["model"]))
     assert capsys.readouterr().out.endswith("Starting at step 2500\n")

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -107,6 +108,44 @@ def test_the_target_networks_newest_weights_are_used():
         weight.data.zero_()  # as SB3 moves them: torch does not count this as a change
     model.train(1, 8)
     assert_same(seen[1], model.q_net_target.q_net[4].bias.detach().expand(8, -1))
+
+
+def frozen(model, usual, batch):
+    model.q_net.requires_grad_(False)
+    targets = usual(batch)
+    model.q_net.requires_grad_(True)
+    return targets
+
+
+def in_inference_mode(model, usual, batch):
+    with th.inference_mode():
+        targets = usual(batch)
+    return targets.clone()
+
+
+def shrunk(model, usual, batch):
+    targets = usual(batch)
+    model.q_net.q_net[2].weight.data.mul_(0.5)
+    return targets
+
+
+@pytest.mark.parametrize("hook", [frozen, in_inference_mode, shrunk])
+def test_a_hook_may_do_what_it_does_in_float32(hook):
+    plain, mixed = models = filled("MLP"), filled("MLP", mixed_precision=True)
+    for model in models:
+        model.compute_target = functools.partial(hook, model, model.compute_target)
+    expected = gradient_of(plain)
+    assert (gradient_of(mixed) - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["MLP", "CNN"])
+def test_a_network_that_a_hook_copies_is_an_ordinary_one(name):
+    model, copies = filled(name, mixed_precision=True), []
+    usual = model.compute_target
+    model.compute_target = lambda batch: copies.append(copy.deepcopy(model.q_net_target)) or usual(batch)
+    model.train(1, 8)
+    obs = model.replay_buffer.sample(8).observations
+    assert_same(copies[0](obs), model.q_net_target(obs))
 
 
 def test_hooks_on_a_rounded_layer_see_float32():

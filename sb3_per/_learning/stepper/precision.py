@@ -1,7 +1,8 @@
 """Mixed precision: while a gradient step lasts, the layers that gain by it multiply in bfloat16.
 
 Each of them takes and gives float32, so the code around it, which may be the user's, need not know. torch's autocast
-would also cast the small layers, where that is slower, and the last one, whose rounding would reach the targets.
+would also cast the small layers, where that is slower, and a small last one, whose rounding would reach the targets.
+Weights are cast at each use, since SB3 and users' hooks can change them without a trace.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from sb3_per._util.warn import warn
 # On a CPU, the casts of a smaller hidden layer pay from so many weights and multiplications.
 _LEAST_WEIGHTS, _LEAST_WORK = 2**16, 2**22
 
-_Method = tuple[dict[str, Any], str, Callable[..., th.Tensor]]  # a module's attributes, a name, and what to put there
+_Method = tuple[nn.Module, str, Callable[..., th.Tensor]]  # a module, a method's name, and what takes its place
 
 
 def has_fast_bfloat16(device: th.device) -> bool:
@@ -44,7 +45,7 @@ class MixedPrecision:
         self._device, self._is_fast = device, has_fast_bfloat16(device)
         self._networks: tuple[nn.Module, ...] = ()
         self._methods: list[_Method] = []
-        self._casts: dict[th.Tensor, th.Tensor] = {}  # none outlives a step: SB3 moves weights without a trace
+        self._is_active = False
         if not self._is_fast:
             warn(
                 f"torch finds no fast bfloat16 on {device}, so mixed_precision=True trains in float32. It needs a CPU "
@@ -53,8 +54,18 @@ class MixedPrecision:
 
     def of(self, *networks: nn.Module) -> MixedPrecision:
         if self._is_fast and networks != self._networks:
-            self._networks, self._methods = networks, [*self._find_methods(nn.ModuleList(networks))]
+            found = self._find_methods(nn.ModuleList(networks))
+            self._networks = networks
+            self._methods = [(one, name, functools.partial(self._call, one, name, new)) for one, name, new in found]
         return self
+
+    def _call(
+        self, module: nn.Module, name: str, method: Callable[..., th.Tensor], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        return (method if self._is_active else getattr(type(module), name))(module, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_is_active": False}  # a hook has copied a network, and nothing will take the copy's methods back
 
     def _find_methods(self, network: nn.Module) -> Iterator[_Method]:
         sequences = [list(module) for module in network.modules() if isinstance(module, nn.Sequential)]
@@ -63,33 +74,26 @@ class MixedPrecision:
             forward = type(module).forward
             if forward in (nn.Linear.forward, NoisyLinear.forward):
                 if module.weight.numel() >= (_LEAST_WEIGHTS if module in hidden else LARGE_LAYER):
-                    yield vars(module), "forward", functools.partial(self._linear_layer, module)
+                    yield module, "forward", self._linear_layer
             elif forward is nn.Sequential.forward and any(map(_is_usual_convolution, module.children())):
-                yield vars(module), "forward", functools.partial(self._sequence, module)
+                yield module, "forward", self._sequence
             elif (
                 isinstance(module, QNetwork)
                 and modules.are_stock(module.extract_features)
                 and modules.scales_images(module)
             ):
-                yield vars(module), "extract_features", functools.partial(self._features, module)
+                yield module, "extract_features", self._features
 
     def __enter__(self) -> None:
-        for attributes, name, method in self._methods:
-            attributes.setdefault(name, method)
+        self._is_active = True
+        for module, name, method in self._methods:
+            vars(module).setdefault(name, method)
 
     def __exit__(self, *_: object) -> None:
-        self._casts.clear()
-        for attributes, name, method in self._methods:
-            if attributes.get(name) is method:
-                del attributes[name]
-
-    def _cast(self, weight: Any) -> Any:
-        if type(weight) is not nn.Parameter or th.compiler.is_compiling():
-            return None if weight is None else weight.bfloat16()
-        if weight not in self._casts:
-            with th.enable_grad():  # the pass for the targets comes first, and shares it
-                self._casts[weight] = weight.bfloat16()
-        return self._casts[weight]
+        self._is_active = False
+        for module, name, method in self._methods:
+            if vars(module).get(name) is method:
+                del vars(module)[name]
 
     def _linear_layer(self, layer: Any, input: th.Tensor) -> th.Tensor:
         if isinstance(layer, NoisyLinear):
@@ -100,7 +104,7 @@ class MixedPrecision:
         is_worth_it = weight.numel() >= LARGE_LAYER or inputs.numel() * len(weight) >= _LEAST_WORK
         if not (is_worth_it and inputs.dtype is th.float32):
             return functional.linear(inputs, weight, bias)
-        products = functional.linear(inputs.bfloat16(), self._cast(weight))
+        products = functional.linear(inputs.bfloat16(), weight.bfloat16())
         return products.float() if bias is None else products + bias
 
     def _features(self, network: QNetwork, obs: th.Tensor, features_extractor: Any) -> th.Tensor:
@@ -130,9 +134,11 @@ class MixedPrecision:
                 features, are_ours = layer(features.float() if are_ours else features), False
         return features.float() if are_ours else features
 
-    def _convolved(self, layer: nn.Conv2d, weight: th.Tensor, images: th.Tensor) -> th.Tensor:
-        settings = layer.stride, layer.padding, layer.dilation
-        return functional.conv2d(images.bfloat16(), self._cast(weight), self._cast(layer.bias), *settings)
+    def _convolved(self, layer: Any, weight: th.Tensor, images: th.Tensor) -> th.Tensor:
+        bias = None if layer.bias is None else layer.bias.bfloat16()
+        return functional.conv2d(
+            images.bfloat16(), weight.bfloat16(), bias, layer.stride, layer.padding, layer.dilation
+        )
 
 
 def _is_usual_convolution(layer: nn.Module) -> bool:

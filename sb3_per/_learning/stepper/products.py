@@ -9,7 +9,8 @@ from torch.nn import functional
 
 LARGE_LAYER = 2**20  # weights
 
-_IS_AMD = "AMD" in getattr(th.cpu, "get_capabilities", dict)().get("cpu_name", "")
+_CAPABILITIES: Any = getattr(th.cpu, "get_capabilities", dict)()
+_IS_AMD = "AMD" in _CAPABILITIES.get("cpu_name", "")
 _ONEDNN_LINEAR: Any = (
     _IS_AMD and th.backends.mkldnn.is_available() and getattr(th.ops.mkldnn, "_linear_pointwise", None)
 )
@@ -25,8 +26,7 @@ def linear(inputs: th.Tensor, weight: th.Tensor, bias: th.Tensor | None) -> th.T
 
 def _suits_onednn(inputs: th.Tensor, weight: th.Tensor) -> bool:
     return (
-        bool(_ONEDNN_LINEAR)
-        and th.backends.mkldnn.enabled
+        bool(_ONEDNN_LINEAR and th.backends.mkldnn.enabled)
         and type(inputs) is th.Tensor
         and inputs.is_cpu
         and inputs.dtype is weight.dtype is th.float32
