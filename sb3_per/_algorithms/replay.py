@@ -15,7 +15,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import open_path
 
 from sb3_per._algorithms import migration
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, reads_in_its_own_way, store_of
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
 from sb3_per._buffers.state import with_n_envs
 from sb3_per._registry import get_buffer_class
@@ -112,10 +112,10 @@ def prepare(model: Any, buffer: Any) -> None:
             "an LSTM policy does not go with hindsight replay, since its stored states have seen the old goals: "
             "use a policy without an LSTM, with stacked frames if it needs a past"
         )
-    if model._is_recurrent and reads_in_its_own_way(buffer):
+    if model._is_recurrent and type(buffer).sample_sequences is not SumTreeReplayBuffer.sample_sequences:
         raise TypeError(
-            f"an LSTM policy reads its own sequences, so {type(buffer).__name__}'s override of sample() or "
-            "_get_samples() would not be called: do its work in the model's compute_target() or compute_loss()"
+            f"an LSTM policy reads its own sequences, so {type(buffer).__name__}'s override of sample_sequences() "
+            "would not be called. Override sample(): the sequences are read around the steps that it chooses"
         )
     if model.augment_images and store.options.random_shift:
         raise ValueError(

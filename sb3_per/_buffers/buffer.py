@@ -525,6 +525,11 @@ def reads_in_its_own_way(buffer: SumTreeReplayBuffer) -> bool:
     return buffer._has_own_reader or type(buffer).sample is not SumTreeReplayBuffer.sample
 
 
+def uses_errors(buffer: SumTreeReplayBuffer) -> bool:
+    is_overridden = type(buffer).update_priorities is not SumTreeReplayBuffer.update_priorities
+    return is_overridden or buffer._store.options.prioritization != "uniform"
+
+
 def options_of(cls: type[SumTreeReplayBuffer], keywords: Mapping[str, Any], n_envs: int) -> Options:
     """Those of a buffer of this class, built with these keywords."""
     return cls._parse(keywords, n_envs)

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_per._buffers.batches import ReplaySamples, check_has_weights
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of, uses_errors
 from sb3_per._learning.augmentation import on_images, shifted, with_random_intensity
 from sb3_per._learning.stepper.plain import Stepper
 from sb3_per._policies.branches import Branches
@@ -38,7 +38,7 @@ class TransitionMemory:
 
     def __post_init__(self) -> None:
         self._is_ours = isinstance(self.buffer, SumTreeReplayBuffer)
-        self.takes_errors = self._is_ours and store_of(self.buffer).options.prioritization != "uniform"
+        self.takes_errors = self._is_ours and uses_errors(self.buffer)
 
     def sample(self, batch_size: int) -> ReplaySamples:
         with _NOTHING if self.current_masks is None else store_of(self.buffer).lock:  # so that no row is evicted

@@ -17,8 +17,16 @@ import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from sb3_per._buffers.batches import OneStep, ReplaySamples, ToTensor, as_observations, reward_normalizer
-from sb3_per._buffers.buffer import on_device, store_of
+from sb3_per._buffers.batches import (
+    OneStep,
+    ReplaySamples,
+    ToTensor,
+    as_observations,
+    check_has_weights,
+    reward_normalizer,
+)
+from sb3_per._buffers.buffer import on_device, reads_in_its_own_way, store_of
+from sb3_per._core import Transitions
 from sb3_per._datasets.blocks import for_each_key
 from sb3_per._learning.augmentation import on_each_image, shifted, with_random_intensity
 from sb3_per._learning.memory import TransitionMemory
@@ -28,6 +36,7 @@ from sb3_per._store import reading
 from sb3_per._store.inputs import sequence_errors
 from sb3_per._store.spans import Spans, read_spans
 from sb3_per._training.hidden_states import STATE
+from sb3_per._util import checks
 
 _SHARE_OF_THE_LARGEST = 0.9  # error in a sequence's priority, beside their mean
 
@@ -55,7 +64,7 @@ class SequenceMemory(TransitionMemory):
         self._states: Any = None  # the next batch is read sooner into the memory that the last one frees
         self._places: dict[int, tuple[Any, th.Tensor]] = {}  # by the id of what a network may be called with
         store.check_room(batch_size, self.length + self.burn_in + store.options.n_steps)
-        with store.drawing(batch_size, None, False) as drawn:
+        with self._drawing(batch_size) as drawn:
             spans = read_spans(store, drawn, self.length, self.burn_in)
             count = len(spans.learned)
             self._drawn, self._rows = drawn.identities()[1], (spans.owners[:count], spans.times[:count])
@@ -65,6 +74,23 @@ class SequenceMemory(TransitionMemory):
             one_step = batch.one_step and self._with_next_observations(batch.one_step)
             batch = batch._replace(observations=self._at(batch.observations, own_states), one_step=one_step)
             return self.for_hooks(self._with_next_observations(batch))
+
+    @contextlib.contextmanager
+    def _drawing(self, batch_size: int) -> Iterator[Transitions]:
+        """A subclass's ``sample`` chooses the steps that sequences are read around, and their weights."""
+        store = store_of(self.buffer)
+        self._weights: np.ndarray | None = None
+        if not reads_in_its_own_way(self.buffer):
+            with store.drawing(batch_size, None, False) as drawn:
+                yield drawn
+            return
+        with store.lock:
+            chosen = self.buffer.sample(batch_size, env=self.normalizer)
+            check_has_weights(chosen, self.buffer)
+            _check_is_as_stored(self.buffer, chosen, self.normalizer)
+            self._weights = checks.column("weights", chosen.weights, np.float32)[:, None]
+            with store.locating(chosen.indices) as drawn:
+                yield drawn
 
     def _tensors_of(self, spans: Spans, normalizer: VecNormalize | None, tensor: ToTensor) -> tuple[Any, ...]:
         """The rows, with places in the grid for their observations; the states; their layout; and their spans."""
@@ -90,7 +116,7 @@ class SequenceMemory(TransitionMemory):
             tensor(ends.dones()),
             tensor(rewards),
             None if n_steps == 1 else tensor(discounts),
-            tensor(weights),
+            tensor(weights if self._weights is None else self._weights[owners]),
             indices,
             streams,
             extras(ends),
@@ -147,6 +173,25 @@ class SequenceMemory(TransitionMemory):
         by_span, is_row = (np.zeros((len(self._drawn), self.length), dtype) for dtype in (np.float64, bool))
         by_span[self._rows], is_row[self._rows] = errors, True
         self.buffer.update_priorities(*sequence_errors(self._drawn, by_span, is_row, _SHARE_OF_THE_LARGEST))
+
+
+def _check_is_as_stored(buffer: Any, batch: ReplaySamples, normalizer: VecNormalize | None) -> None:
+    stored, names = buffer.get(batch.indices, normalizer), ["rewards", "actions", "dones", "discounts", "extras"]
+    for name in names + ["observations", "next_observations"] * (not store_of(buffer).options.random_shift):
+        if not _are_equal(getattr(batch, name), getattr(stored, name)):
+            raise TypeError(
+                f"{type(buffer).__name__}'s override of sample() or _get_samples() changes the batch's {name}, but an "
+                "LSTM policy takes only its indices and weights, and reads the sequences itself: make that change in "
+                "the model's compute_target() or compute_loss(), or store it with the buffer's edit()"
+            )
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if isinstance(other, dict):
+        return one.keys() == other.keys() and all(_are_equal(one[key], other[key]) for key in other)
+    if one is None or other is None:
+        return one is other
+    return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def _layout_of(spans: Spans, first_state: np.ndarray, tensor: Any) -> _Layout:

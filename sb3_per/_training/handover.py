@@ -69,9 +69,21 @@ def hand_over(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer, keywords: 
     give_env(model, buffer)
 
 
+def hand_over_for_stock(model: Any) -> None:
+    """SB3 gives a custom buffer neither ``gamma`` nor ``n_steps``. Our algorithms do that themselves."""
+    if isinstance(model.replay_buffer, SumTreeReplayBuffer) and not hasattr(model, "_buffer_keywords"):
+        hand_over(model, model.replay_buffer, model.replay_buffer_kwargs)
+
+
 def give_env(model: OffPolicyAlgorithm, buffer: object) -> None:
     if isinstance(buffer, HindsightReplayBuffer) and model.env is not None and buffer.env is not model.env:
         buffer.set_env(model.env)
+
+
+def _kind_of(cls: type) -> tuple[bool, list[str]]:
+    """Our own classes differ only in their options, but for hindsight. A class that was unpickled may be a twin."""
+    users = [one for one in cls.__mro__ if issubclass(one, SumTreeReplayBuffer) and one.__module__ != "sb3_per"]
+    return issubclass(cls, HindsightReplayBuffer), [one.__name__ for one in users]
 
 
 def _warn_about_differences(
@@ -80,7 +92,7 @@ def _warn_about_differences(
     cls = model.replay_buffer_class
     if cls is None or not issubclass(cls, SumTreeReplayBuffer):
         return
-    if issubclass(cls, HindsightReplayBuffer) != isinstance(buffer, HindsightReplayBuffer):
+    if _kind_of(cls) != _kind_of(type(buffer)):
         warn(
             f"The loaded replay buffer stays a {type(buffer).__name__}, though the model has {cls.__name__}. "
             "To use that instead, copy the data into a new buffer with add_from()."
@@ -103,6 +115,9 @@ def _warn_about_differences(
             planned.assign(name, keywords[name])
         wanted |= {name: value for name, value in vars(planned).items() if name != "her_ratio"}
         kept |= vars(goals)
+    for name in keywords.keys() & vars(buffer).keys() - wanted.keys() - set(OPTION_NAMES):  # a subclass's own
+        if all(isinstance(one, (int, float, str)) for one in (keywords[name], vars(buffer)[name])):
+            wanted[name], kept[name] = keywords[name], vars(buffer)[name]
     differences = [
         f"{name}={kept[name]!r:.80} (the model has {wanted[name]!r:.80})"
         for name in wanted

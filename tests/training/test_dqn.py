@@ -479,3 +479,30 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     PrioritizedDQN.load("~/model").load_replay_buffer("~/buffer")
     assert sb3_per.load_checkpoint("~/checkpoints", gym.make("CartPole-v1")).num_timesteps == 4
     assert sorted(path.name for path in tmp_path.iterdir()) == ["buffer.pkl", "checkpoints", "model.zip"]
+
+
+class Boosting(sb3_per.SumTreeReplayBuffer):
+    def __init__(self, *args, boost=1, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.boost, self.n_updates = boost, 0
+
+    def update_priorities(self, indices, errors):
+        self.n_updates += 1
+
+
+def test_an_override_of_update_priorities_is_called_under_uniform_replay():
+    model = build(replay_buffer_class=Boosting).learn(40)
+    assert model.replay_buffer.n_updates == model._n_updates > 0
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (sb3_per.SumTreeReplayBuffer, "stays a SumTreeReplayBuffer, though the model has Boosting"),
+        (Boosting, "boost=1"),
+    ],
+)
+def test_a_loaded_buffer_that_lacks_the_models_idea_warns(saved, message, tmp_path):
+    build(replay_buffer_class=saved).save_replay_buffer(tmp_path / "buffer")
+    with pytest.warns(UserWarning, match=message):
+        build(replay_buffer_class=Boosting, replay={"boost": 2}).load_replay_buffer(tmp_path / "buffer")

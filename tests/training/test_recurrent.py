@@ -214,7 +214,38 @@ def test_a_subclass_may_have_its_own_size():
 
 class Shaping(PrioritizedReplayBuffer):
     def sample(self, *args, **kwargs):
-        return (batch := super().sample(*args, **kwargs))._replace(rewards=2 * batch.rewards)
+        return (batch := super().sample(*args, **kwargs))._replace(rewards=batch.rewards + 1)
+
+
+class OwnSequences(PrioritizedReplayBuffer):
+    def sample_sequences(self, *args, **kwargs):
+        return super().sample_sequences(*args, **kwargs)
+
+
+class Choosy(PrioritizedReplayBuffer):
+    def sample(self, batch_size, env=None):
+        batch = self.get(self.stored_indices()[[3, -1]], env)
+        return batch._replace(weights=batch.weights.new_tensor([[0.25], [0.5]]))
+
+
+def test_a_subclass_chooses_the_steps_of_sequences_and_their_weights():
+    env = VecNormalize(make_vec_env(lambda: Noise(VECTOR)))
+    model = recurrent(env, type("Spied", (Spy, PrioritizedDQN), {}), replay_buffer_class=Choosy, n_steps=2).learn(20)
+    buffer, stored = model.replay_buffer, model.replay_buffer.stored_indices()
+    for _ in range(5):
+        model.train(1, 2)
+        batch = model.seen[0]
+        for index, weight in ((stored[3], 0.25), (stored[-1], 0.5)):
+            rows = batch.indices[batch.weights[:, 0] == weight]
+            assert index in rows
+            assert abs(rows - index).max() < 4
+        assert set(batch.weights[:, 0].tolist()) == {0.25, 0.5}
+    assert np.flatnonzero(buffer.get_priorities(stored) != 1).tolist() == [3, 19]
+
+
+def test_a_subclass_that_changes_the_data_of_its_batch_is_refused():
+    with pytest.raises(TypeError, match=r"Shaping's override .* changes the batch's rewards"):
+        recurrent(replay_buffer_class=Shaping).learn(24)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +255,7 @@ class Shaping(PrioritizedReplayBuffer):
             {"env": BitFlippingEnv(), "policy": "MultiInputLstmPolicy", "replay_buffer_class": HindsightReplayBuffer},
             "LSTM.*hindsight",
         ),
-        ({"replay_buffer_class": Shaping}, "Shaping's override of sample"),
+        ({"replay_buffer_class": OwnSequences}, "OwnSequences's override of sample_sequences"),
         ({"env": BitFlippingEnv()}, "MultiInputLstmPolicy"),
         ({"sequence_length": 0}, "sequence_length"),
         ({"burn_in": -1}, "burn_in"),
