@@ -24,7 +24,9 @@ _OTHER_NAMES = {
     "next_observations": ("next_obs", "next_states"),
     "terminals": ("terminations", "terminated", "dones"),
     "timeouts": ("truncations", "truncated", "dones"),
+    "action_mask": ("mask", "legal_actions", "valid_actions"),
 }
+_NAMES_OF_ENDS = ("episode", "is_last", "is_first")  # or a part of such a name
 
 
 def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) -> list[Load]:
@@ -49,9 +51,35 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
     scale = can_be_scaled(target.blueprint.action_space)
     masks = next((columns[name] for name in names_for_own_masks(target) if name in columns), None)
     log = Log(target, obs, next_obs, column("actions"), column("rewards"), endings, extras, scale, None, picks, masks)
-    for doubt in log.check().values():
+    doubts = [*log.check().values()]
+    if "timeouts" not in columns and (endings[:-1] == Ending.GOES_ON).all():
+        doubts += _doubts_about_one_episode(source)
+    if picks is not None:
+        doubts += _doubts_about_dropping(picks[0], checks.numeric_array("rewards", unboxed(columns["rewards"])))
+    for doubt in doubts:
         warn(doubt)
     return [Load(number, len(endings), log.blocks())]
+
+
+def _doubts_about_one_episode(source: Mapping[Any, Any]) -> list[str]:
+    return [
+        f"The log is stored as one episode, since its key {key!r} is not read. If it has several, set 'timeouts' or "
+        "'terminals' to true in the last row of each."
+        for key in source
+        if any(name in str(key).lower() for name in _NAMES_OF_ENDS)
+    ][:1]
+
+
+def _doubts_about_dropping(kept: np.ndarray, rewards: np.ndarray) -> list[str]:
+    rule = "Without next_observations, an episode that does not terminate loses its last row."
+    if 2 * len(kept) < len(rewards):
+        return [
+            f"{rule} That leaves {len(kept):,} of {len(rewards):,} rows. Sort the rows by episode and then by time, "
+            "and mark only each episode's last, or give next_observations."
+        ]
+    if rewards.any() and not rewards[kept].any():
+        return [f"{rule} All of this log's rewards are in such rows. Set their 'terminals', or give next_observations."]
+    return []
 
 
 def _columns(source: Mapping[Any, Any], target: Store) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from sb3_per._training import handover
 from sb3_per._training.stock.arming import ArmedTraining, Train, armed_training, disarm
 from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
+from sb3_per._util.warn import warn
 
 
 @public
@@ -34,6 +35,7 @@ class CloningCallback(BaseCallback):
         self.weight, self.stream = weight, stream
         self._armed: ArmedTraining | None = None
         self._batch: Any = None
+        self._has_warned = False
 
     @property
     def weight(self) -> ScheduleLike:
@@ -54,6 +56,7 @@ class CloningCallback(BaseCallback):
             )
         if self.stream is not None:
             store_of(handover.our_buffer(model, "CloningCallback(stream=...)")).router.number(self.stream)
+        handover.hand_over_for_stock(model)
 
     def _on_training_start(self) -> None:
         self._armed = armed_training(self)
@@ -88,7 +91,9 @@ class CloningCallback(BaseCallback):
         model, batch, rows = self.model, self._batch, self._rows()
         weight = self._schedule.value(max(model._current_progress_remaining, 0))
         self._schedule.calls += 1
-        if weight == 0 or (isinstance(rows, th.Tensor) and not len(rows)):
+        if isinstance(rows, th.Tensor) and not len(rows):
+            return self._warn_if_empty()
+        if weight == 0:
             return
         with evaluating(model.actor, model.critic), th.enable_grad():
             actions = model.actor._predict(batch.observations, deterministic=True)
@@ -98,6 +103,13 @@ class CloningCallback(BaseCallback):
             error = (actions[rows] - batch.actions[rows]).square().mean()
             (weight * first.abs().mean() * error).backward()
         self.logger.record("train/cloning_error", error.item())
+
+    def _warn_if_empty(self) -> None:
+        if not (self._has_warned or len(self.model.replay_buffer.stored_indices(self.stream, newest=1))):
+            self._has_warned = True
+            warn(
+                f"The stream {self.stream!r} is empty, so nothing is cloned. Fill it with add_from() or add_rollout()."
+            )
 
     def _rows(self) -> slice | th.Tensor:
         if self.stream is None:

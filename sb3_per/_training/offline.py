@@ -56,6 +56,7 @@ def learn_offline(
     gradient_steps = checks.size("gradient_steps", gradient_steps, 2**62, least)
     log_interval = None if log_interval is None else checks.size("log_interval", log_interval, 2**62)
     _check_has_data(buffer, stream)
+    handover.hand_over_for_stock(model)
     prepare_normalizer(model, store)
     RunState(model).drop_interrupted_rollout()
     options = {"log_interval": log_interval, "tb_log_name": tb_log_name, "reset_num_timesteps": reset_num_timesteps}

@@ -27,7 +27,7 @@ def prepare_normalizer(model: Any, store: Store) -> None:
     if (normalizer := model.get_vec_normalize_env()) is not None:
         if normalizer.training and not has_statistics(normalizer):
             _fit(normalizer, store)
-        vars(model)[_WAS_NORMALIZED] = True
+        vars(model)[_WAS_NORMALIZED] = has_statistics(normalizer)
 
 
 def _fit(normalizer: Any, store: Store) -> None:
@@ -70,8 +70,10 @@ def running_returns(rewards: np.ndarray, endings: np.ndarray, gamma: float) -> n
 def warn_if_lost(model: Any, old: VecNormalize | None = None) -> None:
     """``old`` is that of the env that the model has just given up. A loaded model may have lost it earlier."""
     new = model.get_vec_normalize_env()
-    is_dropped = new is None and (vars(model).pop(_WAS_NORMALIZED, False) or old is not None)
-    if is_dropped or (old is not None and has_statistics(old) and not has_statistics(new)):
+    if new is not None and has_statistics(new):
+        return
+    is_dropped = new is None
+    if vars(model).pop(_WAS_NORMALIZED, False) or (old is not None and (is_dropped or has_statistics(old))):
         warn(
             f"The model's env had a VecNormalize, and the new one has {'none' if is_dropped else 'a blank one'}, so "
             "the model will see values on another scale than it has learned. Keep the statistics with "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 import numbers
 import os
@@ -93,6 +94,9 @@ def numeric_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} must be a regular array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
         found = f"dtype {array.dtype}" if isinstance(value, np.ndarray) else f"{value!r:.80}"
+        if array.dtype == object and array.ndim:  # as from pandas, whose missing values and dates hide in long columns
+            odd = (place for place, one in np.ndenumerate(array) if not isinstance(one, (numbers.Real, np.bool_)))
+            found += "".join(f", with {array[place]!r:.40} in row {place[0]}" for place in itertools.islice(odd, 1))
         raise TypeError(f"{name} must be an array of real numbers, got {found}")
     return array
 

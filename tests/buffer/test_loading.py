@@ -373,3 +373,24 @@ def test_a_log_sorted_by_time_gets_a_warning_whose_remedies_work(way):
     load(make(600), by_time | {"timeouts": np.ones(600)}, way)
     load(buffer := make(600), log, way)
     assert [len(episode.rewards) for episode in buffer.episodes()] == [5] * 120
+
+
+SIX = {"observations": np.ones((6, 1)), "actions": [0] * 6, "rewards": [1] * 6, "terminals": [0] * 6}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"timeouts": [1] * 6}, "leaves 0 of 6 rows"),
+        ({"timeouts": [0, 0, 1] * 2, "rewards": [0, 0, 1] * 2}, "All of this log's rewards"),
+        ({"episode_index": [0, 0, 0, 1, 1, 1]}, "one episode, since its key 'episode_index'"),
+    ],
+)
+def test_a_log_that_loses_what_matters_warns(change, message):
+    with pytest.warns(UserWarning, match=message):
+        make().add_from(SIX | change)
+
+
+def test_a_missing_value_of_pandas_is_found():
+    with pytest.raises(TypeError, match="<NA> in row 5"):
+        make().add_from(SIX | {"timeouts": pd.Series([False] * 5 + [None], dtype="boolean")})

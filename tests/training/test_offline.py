@@ -283,6 +283,7 @@ def test_cloning_works_online_and_leaves_nothing_behind_after_an_exception():
     assert (trained() != trained(CloningCallback())).any()
 
 
+@pytest.mark.filterwarnings("ignore:The stream .* is empty")
 def test_cloning_adds_nothing_without_rows_from_its_stream():
     models = [with_log(TD3, replay={"streams": ["empty", "log"], "prioritization": "uniform"}) for _ in range(2)]
     for model, listed in zip(models, ([], [CloningCallback(stream="empty")]), strict=True):
@@ -340,3 +341,27 @@ def test_a_resumable_env_waits_through_a_resumed_offline_phase(online_first, tmp
         return all_bits(model.learn(24, reset_num_timesteps=False))
 
     assert_same(run("stopped", online_first + 4), run("unbroken", None))
+
+
+@pytest.mark.filterwarnings("ignore:.*n_steps")
+@pytest.mark.parametrize("how", ["offline", "cloning"])
+def test_a_stock_models_buffer_gets_its_gamma_and_n_steps(how):
+    model = build("Pendulum-v1", TD3, replay_buffer_class=PrioritizedReplayBuffer, gamma=0.5, n_steps=2, batch_size=4)
+    model.learn(8, CloningCallback()) if how == "cloning" else learn_offline(model.learn(8), 1)
+    assert set(model.replay_buffer.get([0, 1]).discounts[:, 0].tolist()) == {0.25}
+
+
+def test_cloning_an_empty_stream_warns_once():
+    replay = {"streams": {"agent": {}, "shown": {"size": 9}}}
+    model = build("Pendulum-v1", SAC, replay=replay, replay_buffer_class=PrioritizedReplayBuffer, batch_size=4)
+    with pytest.warns(UserWarning, match="'shown' is empty") as heard:
+        model.learn(24, CloningCallback(stream="shown"))
+    assert len(heard) == 1
+
+
+def test_a_model_that_is_loaded_with_blank_statistics_warns(tmp_path):
+    learn_offline(with_log(), 1).save(tmp_path / "model")
+    model = PrioritizedDQN.load(tmp_path / "model", placeholder())
+    model.replay_buffer.add_from(log_for(model.action_space))
+    with pytest.warns(UserWarning, match="a blank one"):
+        learn_offline(model, 1)
