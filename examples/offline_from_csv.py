@@ -44,7 +44,7 @@ def read_log(path: Path) -> dict[str, np.ndarray]:
 
 
 class Deployed(th.nn.Module):
-    """The normalisation and the greedy choice, in one module."""
+    """The normalisation and the greedy choice of one decision. docs/heads.md has the choice of several, with masks."""
 
     def __init__(self, model: PrioritizedDQN, normalizer: VecNormalize) -> None:
         super().__init__()

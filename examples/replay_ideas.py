@@ -85,10 +85,16 @@ def plot(logs: Path) -> None:
     figure, ax = plt.subplots(layout="constrained")
     for idea in sorted(filter(Path.is_dir, logs.iterdir())):
         runs = [dict(np.load(path)) for path in sorted(idea.rglob("evaluations.npz"))]
-        steps, scores = runs[0]["timesteps"], np.array([run["results"].mean(axis=1) for run in runs])
+        if not runs:
+            print(f"{idea.name}: no evaluations yet")
+            continue
+        steps = functools.reduce(np.intersect1d, [run["timesteps"] for run in runs])  # a seed may be unfinished
+        if not len(steps):
+            raise SystemExit(f"The runs in {idea} have no evaluation at the same step: give them one --eval-freq.")
+        scores = np.array([run["results"][run["timesteps"].searchsorted(steps)].mean(axis=1) for run in runs])
         ax.plot(steps, scores.mean(axis=0), label=idea.name)
         ax.fill_between(steps, scores.min(axis=0), scores.max(axis=0), alpha=0.15)
-        print(f"{idea.name}: {scores[:, -1].mean():.0f} at the end, over {len(runs)} seeds")
+        print(f"{idea.name}: {scores[:, -1].mean():.4g} at step {steps[-1]:,}, over {len(runs)} seeds")
     ax.set(xlabel="env steps", ylabel="return: mean and range of the seeds")
     ax.legend()
     figure.savefig(logs / "comparison.png")

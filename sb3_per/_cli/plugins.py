@@ -61,11 +61,15 @@ def known(algo: str) -> str:
 
 
 def with_classes(settings: dict[str, Any]) -> dict[str, Any]:
-    """Classes in the place of dotted paths and of registered buffers' names."""
+    """Classes and functions in the place of dotted paths and of registered buffers' names."""
     settings = dict(settings)
     for key, value in settings.items():
-        if key == "policy_kwargs" and isinstance(value, dict):
+        if key in ("policy_kwargs", "replay_buffer_kwargs") and isinstance(value, dict):
             settings[key] = with_classes(value)
+        elif key == "streams" and isinstance(value, dict):
+            settings[key] = {name: with_classes(one) if isinstance(one, dict) else one for name, one in value.items()}
+        elif key == "keep" and isinstance(value, str) and _DOTTED.fullmatch(value):
+            settings[key] = _imported(key, value)
         elif isinstance(value, str) and str(key).endswith(("_class", "activation_fn")):
             if re.fullmatch(r"[\w.-]+", value) and hasattr(exp_manager, value.partition(".")[0]):
                 settings[key] = evaluated(value)

@@ -53,7 +53,9 @@ def test_ideas_run_from_the_command_and_are_plotted(run, tmp_path):
     for idea, seed in itertools.product(("CombinedReplay", "SequencePriorities"), (1, 2)):
         flags = f"--env CartPole-v1 -n 600 --seed {seed} --eval-freq 300 --run-dir runs/{idea}/{seed} --hyperparams"
         assert not main(["train", *flags.split(), f"replay_buffer_class:'replay_ideas.{idea}'", "learning_starts:100"])
-    assert len(re.findall(r"\w+: \d+ at the end, over 2 seeds", run("replay_ideas.py --plot runs"))) == 2
+    assert not main(["train", "--run-dir", "runs/CombinedReplay/1", "-n", "900"])
+    (tmp_path / "runs" / "NeverStarted").mkdir()
+    assert len(re.findall(r"\w+: [\d.]+ at step 600, over 2 seeds", run("replay_ideas.py --plot runs"))) == 2
     assert (tmp_path / "runs" / "comparison.png").stat().st_size
 
 

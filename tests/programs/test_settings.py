@@ -130,6 +130,15 @@ def test_a_wrong_value_is_named_by_its_key(run, line):
     run("train", "--run-dir", "run", *write("learning_starts: 1000"))
 
 
+def test_a_keeping_function_by_its_dotted_path(run, started, tmp_path, monkeypatch):
+    Path("myrule.py").write_text("def shortest(episode): return -len(episode.rewards)")
+    monkeypatch.syspath_prepend(tmp_path)
+    file = write("replay_buffer_kwargs: {streams: {all: {}, short: {size: 99, keep: myrule.shortest}}}")
+    run("train", "--run-dir", "run", *file, *QUICK)
+    run("train", "--run-dir", "run", "-n", 90)
+    assert started[-1][1].replay_buffer.stats()["stored/short"] > 0
+
+
 def test_dotted_paths(run, started, tmp_path, monkeypatch):
     Path("myidea.py").write_text(
         "import sb3_per\nclass CER(sb3_per.PrioritizedReplayBuffer): pass\nclass MyDQN(sb3_per.PrioritizedDQN): pass"
