@@ -12,8 +12,8 @@ from sb3_per._util.public import public
 
 Observations = Any  # a tensor, or a dict of them for a Dict space
 ToTensor = Callable[[np.ndarray], th.Tensor]
-_Batch = TypeVar("_Batch")
-Builder = Callable[[Any, VecNormalize | None, ToTensor], _Batch]  # from what a store has read
+Batch = TypeVar("Batch")
+Builder = Callable[[Any, VecNormalize | None, ToTensor], Batch]  # from what a store has read
 
 
 @public

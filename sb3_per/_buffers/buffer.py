@@ -7,7 +7,7 @@ import functools
 import os
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, ClassVar, Literal, TypeVar
+from typing import Any, BinaryIO, ClassVar, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -22,6 +22,7 @@ from typing_extensions import Unpack
 from sb3_per._buffers import arrays, saving, state
 from sb3_per._buffers.attributes import StockAttributes
 from sb3_per._buffers.batches import (
+    Batch,
     Builder,
     ReplaySamples,
     SequenceSamples,
@@ -45,7 +46,6 @@ from sb3_per._util import checks, switches
 from sb3_per._util.memory import readable
 from sb3_per._util.public import public
 
-_Batch = TypeVar("_Batch")
 _CPU = th.device("cpu")
 _STOCK_TO_TORCH = BaseBuffer.to_torch
 
@@ -355,7 +355,7 @@ class SumTreeReplayBuffer(StockAttributes):
     def _read(self, drawn: Transitions, normalize: Normalize) -> Arrays:
         return self._store.read(drawn, normalize, self._store.shifts.shifters)
 
-    def _on_device(self, build: Builder[_Batch], read: Any, env: VecNormalize | None) -> _Batch:
+    def _on_device(self, build: Builder[Batch], read: Any, env: VecNormalize | None) -> Batch:
         if not (self._takes_shortcuts and getattr(self.to_torch, "__func__", None) is _STOCK_TO_TORCH):
             return build(read, env, functools.partial(self.to_torch, copy=False))
         batch = build(read, env, th.from_numpy)  # on the CPU, SB3's method comes down to this, in thrice the time
@@ -517,7 +517,7 @@ def store_of(buffer: SumTreeReplayBuffer) -> Store:
     return buffer._store
 
 
-def on_device(buffer: SumTreeReplayBuffer, build: Builder[_Batch], read: Any, env: VecNormalize | None) -> _Batch:
+def on_device(buffer: SumTreeReplayBuffer, build: Builder[Batch], read: Any, env: VecNormalize | None) -> Batch:
     return buffer._on_device(build, read, env)
 
 

@@ -61,9 +61,8 @@ class Frames:
             frames = f", or be single frames of which {depth} make that" if depth > 1 else ""
             could_stack = depth == 1 and array.shape[:1] == (count,) and array.size < count * math.prod(field.shape)
             hint = ". If these are single frames, give the buffer the env's frame_stack" * could_stack
-            hint += ". Give one for each reward: leave each episode's last out, or put it in next_observations" * (
-                array.ndim > 0 and len(array) > count
-            )
+            if array.ndim and len(array) > count:
+                hint += ". Give one for each reward: leave each episode's last out, or put it in next_observations"
             raise ValueError(f"{name} must have shape {(count, *field.shape)}{frames}, got {array.shape}{hint}")
         self.name, self.array, self.space, self.dtype, self.form = name, array, space, field.dtype, form
 

@@ -31,6 +31,7 @@ _NAMES_OF_ENDS = ("episode", "is_last", "is_first")  # or a part of such a name
 
 def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) -> list[Load]:
     number, columns = target.router.for_bulk(stream), _columns(source, target)
+    columns["rewards"] = checks.numeric_array("rewards", unboxed(columns["rewards"]))
     count = count_of(columns["rewards"])
     timeouts = columns.get("timeouts", np.zeros(count, bool))
     endings = endings_of(target, count, terminals=columns["terminals"], timeouts=timeouts)
@@ -55,19 +56,20 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
     if "timeouts" not in columns and (endings[:-1] == Ending.GOES_ON).all():
         doubts += _doubts_about_one_episode(source)
     if picks is not None:
-        doubts += _doubts_about_dropping(picks[0], checks.numeric_array("rewards", unboxed(columns["rewards"])))
+        doubts += _doubts_about_dropping(picks[0], columns["rewards"])
     for doubt in doubts:
         warn(doubt)
     return [Load(number, len(endings), log.blocks())]
 
 
 def _doubts_about_one_episode(source: Mapping[Any, Any]) -> list[str]:
-    return [
-        f"The log is stored as one episode, since its key {key!r} is not read. If it has several, set 'timeouts' or "
-        "'terminals' to true in the last row of each."
-        for key in source
-        if any(name in str(key).lower() for name in _NAMES_OF_ENDS)
-    ][:1]
+    for key in source:
+        if any(name in str(key).lower() for name in _NAMES_OF_ENDS):
+            return [
+                f"The log is stored as one episode, since its key {key!r} is not read. If it has several, set "
+                "'timeouts' or 'terminals' to true in the last row of each."
+            ]
+    return []
 
 
 def _doubts_about_dropping(kept: np.ndarray, rewards: np.ndarray) -> list[str]:

@@ -16,6 +16,7 @@ from sb3_per._store.goals import FUNCTIONS, Goals
 from sb3_per._store.keeping import scored_by_function
 from sb3_per._store.layout import can_be_stack, subspaces
 from sb3_per._store.options import OPTION_NAMES, Blueprint
+from sb3_per._training.feeds import OwnAlgorithm
 from sb3_per._training.pickles import BufferAttributes, Pickles
 from sb3_per._training.stock.resets import has_reset_its_env
 from sb3_per._util.warn import warn
@@ -71,7 +72,7 @@ def hand_over(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer, keywords: 
 
 def hand_over_for_stock(model: Any) -> None:
     """SB3 gives a custom buffer neither ``gamma`` nor ``n_steps``. Our algorithms do that themselves."""
-    if isinstance(model.replay_buffer, SumTreeReplayBuffer) and not hasattr(model, "_buffer_keywords"):
+    if isinstance(model.replay_buffer, SumTreeReplayBuffer) and not isinstance(model, OwnAlgorithm):
         hand_over(model, model.replay_buffer, model.replay_buffer_kwargs)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import itertools
 import math
 import numbers
 import os
@@ -95,8 +94,10 @@ def numeric_array(name: str, value: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         found = f"dtype {array.dtype}" if isinstance(value, np.ndarray) else f"{value!r:.80}"
         if array.dtype == object and array.ndim:  # as from pandas, whose missing values and dates hide in long columns
-            odd = (place for place, one in np.ndenumerate(array) if not isinstance(one, (numbers.Real, np.bool_)))
-            found += "".join(f", with {array[place]!r:.40} in row {place[0]}" for place in itertools.islice(odd, 1))
+            for place, one in np.ndenumerate(array):
+                if not isinstance(one, (numbers.Real, np.bool_)):
+                    found += f", with {one!r:.40} in row {place[0]}"
+                    break
         raise TypeError(f"{name} must be an array of real numbers, got {found}")
     return array
 
