@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_per._core import Ending
 from sb3_per._datasets.blocks import by_episode, steps_per_block
+from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
 from sb3_per._util.warn import warn
 
@@ -25,9 +26,21 @@ def prepare_normalizer(model: Any, store: Store) -> None:
     """Before a model learns from stored steps alone."""
     warn_if_lost(model)
     if (normalizer := model.get_vec_normalize_env()) is not None:
+        _warn_if_reshaped_outside(model, normalizer)
         if normalizer.training and not has_statistics(normalizer):
             _fit(normalizer, store)
         vars(model)[_WAS_NORMALIZED] = has_statistics(normalizer)
+
+
+def _warn_if_reshaped_outside(model: Any, normalizer: VecNormalize) -> None:
+    """Online, SB3 would store the normalizer's own observations."""
+    outer, inner = subspaces(model.observation_space), subspaces(normalizer.observation_space)
+    if any(inner[key].shape != outer[key].shape for key in inner.keys() & outer.keys()):
+        warn(
+            "A wrapper outside VecNormalize changes the observations' shape, so this env cannot serve to go on online. "
+            "Put VecFrameStack, and for channel-last images VecTransposeImage, inside it, as in "
+            "VecNormalize(VecTransposeImage(env))."
+        )
 
 
 def _fit(normalizer: Any, store: Store) -> None:

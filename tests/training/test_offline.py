@@ -15,7 +15,7 @@ from stable_baselines3 import DDPG, DQN, SAC, TD3
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_per import (
@@ -182,6 +182,22 @@ def test_it_goes_on_online_and_warns_of_a_lost_normalizer(tmp_path):
     model.set_env(VecNormalize.load(tmp_path / "statistics", real))
     model.learn(8, reset_num_timesteps=False)
     assert (model.num_timesteps, model._n_updates, model.replay_buffer.n_transitions) == (38, 32, 28)
+
+
+def test_an_order_of_wrappers_that_would_fail_online_is_named_offline():
+    space = spaces.Dict(camera=spaces.Box(0, 255, (36, 36, 3), np.uint8), prices=PRICES)
+    log = {"observations": {key: np.stack([part.sample()] * 3) for key, part in space.items()}}
+    log |= {"actions": [0, 1, 0], "rewards": [0, 0, 1], "terminals": [0, 0, 1]}
+
+    def learn(wrap):
+        env = wrap(make_vec_env(lambda: PlaceholderEnv(space, spaces.Discrete(2))))
+        model = PrioritizedDQN("MultiInputPolicy", VecNormalize(env, norm_obs_keys=["prices"]), buffer_size=9)
+        model.replay_buffer.add_from(log)
+        return learn_offline(model, 1)._n_updates
+
+    with pytest.warns(UserWarning, match=r"VecNormalize\(VecTransposeImage\(env\)\)"):
+        assert learn(lambda env: env) == 1
+    assert learn(VecTransposeImage) == 1
 
 
 def test_a_loaded_model_needs_no_env(tmp_path):
