@@ -37,7 +37,13 @@ from sb3_per._learning.terms import Conservative, Term
 from sb3_per._policies.branches import branches_of
 from sb3_per._policies.heads import SCALAR, Head
 from sb3_per._policies.noisy import NoisyLinear, fresh_noise
-from sb3_per._policies.policies import BranchingPolicy, RainbowPolicy, rainbow_options, with_dueling_option
+from sb3_per._policies.policies import (
+    BranchingPolicy,
+    RainbowPolicy,
+    check_same_distribution,
+    rainbow_options,
+    with_dueling_option,
+)
 from sb3_per._policies.recurrent import (
     CnnLstmPolicy,
     MlpLstmPolicy,
@@ -376,6 +382,8 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
     def _setup_model(self) -> None:
         self.replay_buffer_class = replay.chosen_class(self.replay_buffer_class)
         if _is_kind(bare := getattr(self.policy_class, "func", None), RainbowPolicy):  # its file binds options to it
+            if hasattr(self, "_sb3_per_format"):
+                check_same_distribution(cast(Any, self.policy_class).keywords, rainbow_options(self))
             self.policy_class = cast(Any, bare)
         migration.take_over_stock_settings(self)
         self._check_options()

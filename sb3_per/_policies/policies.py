@@ -26,6 +26,16 @@ def rainbow_options(model: object) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value != "categorical"}
 
 
+def check_same_distribution(saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """The weights of a categorical head fit a quantile head, but mean nothing to it."""
+    had, has = (options.get("distribution", "categorical") for options in (saved, wanted))
+    if had != has:
+        raise ValueError(
+            f"this model was trained with distribution={had!r}, so its weights cannot serve {has!r}: "
+            "leave distribution out of load(), or build a new model and give it the old one's replay buffer"
+        )
+
+
 class BranchingPolicy(DQNPolicy):
     """It serves any discrete action space. Its networks see one choice for each of their outputs."""
 

@@ -339,6 +339,15 @@ def test_other_classes_load_a_file_with_quantiles(distribution, tmp_path):
         model.q_net.distribution(th.eye(4))
 
 
+@pytest.mark.parametrize(("saved", "other"), [("categorical", "quantile"), ("quantile", "categorical")])
+def test_a_file_does_not_load_as_another_distribution(saved, other, tmp_path):
+    build(cls=Rainbow, distribution=saved, n_atoms=4).save(tmp_path / "model")
+    for way in ({"distribution": other}, {"custom_objects": {"distribution": other}}):
+        with pytest.raises(ValueError, match=f"trained with distribution='{saved}'"):
+            Rainbow.load(tmp_path / "model", **way)
+    assert Rainbow.load(tmp_path / "model", distribution=saved).distribution == saved
+
+
 @pytest.mark.filterwarnings("ignore:ReplayBuffer is not one of")
 @pytest.mark.parametrize(
     ("settings", "message"),
