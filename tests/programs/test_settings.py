@@ -83,6 +83,23 @@ def test_keywords_are_added_to_ours(run, started, flags, buffer, policy):
     assert "is finished" in run(*command)
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"), [(None, {"alpha": 0.5, "compress": True}), ({"beta": 1}, {"beta": 1}), ({}, {})]
+)
+def test_keywords_that_come_with_a_buffer_class_replace_ours(run, started, given, expected):
+    keywords = ["replay_buffer_class:'prioritized'", *[f"replay_buffer_kwargs:{given}"] * (given is not None)]
+    run("train", "--env", "PongNoFrameskip-v4", *QUICK, *TINY, *keywords)
+    assert started[-1][1].replay_buffer_kwargs == expected
+
+
+@pytest.mark.parametrize(("lines", "expected"), [([], {"alpha": 0.3}), (["replay_buffer_kwargs: {}"], {})])
+def test_a_resumed_model_keeps_its_buffers_keywords_unless_they_are_cleared(run, started, lines, expected):
+    run("train", *write("replay_buffer_kwargs: {alpha: 0.3}"), *QUICK)
+    model = "logs/per-dqn/CartPole-v1_1/CartPole-v1.zip"
+    run("train", "-i", model, *write("replay_buffer_class: multi-stream", *lines), *QUICK)
+    assert started[-1][1].replay_buffer_kwargs == expected
+
+
 def test_text_stays_text_and_numbers_are_numbers(run):
     write("env_kwargs: {a: '12e3', b: 12e3, c: -1e-3, d: -.5, e: '7', f: 1e3x}", "gamma: '0.5'")
     settings = read_settings("mine.yml", "CartPole-v1", False)
