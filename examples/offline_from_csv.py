@@ -1,7 +1,7 @@
 """From a CSV file to a trained agent, and on to an ONNX file that takes raw observations. No simulator is used.
 
 The log is a battery's: each hour it could sell, wait or buy at that hour's price. Without a file, one is made up first.
-Needs: pip install ".[onnx]"
+Needs: pip install ".[onnx]" "torch>=2.7"
 """
 
 import argparse
@@ -64,6 +64,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10_000, help="gradient steps")
     parser.add_argument("--output", type=Path, default=Path("runs/battery"))
     arguments = parser.parse_args()
+    if th.__version__ < "2.7":
+        parser.error('the export needs a newer torch: pip install "torch>=2.7"')
     arguments.output.mkdir(parents=True, exist_ok=True)
     if arguments.log is None:
         make_up_a_log(arguments.output / "log.csv")

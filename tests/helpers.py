@@ -32,6 +32,7 @@ fork_only = pytest.mark.skipif(WINDOWS, reason="Windows has no fork")
 rlimits_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits on a process's resources")
 FUSES = th.__version__ >= "2.4"  # whether torch has a fused Adam for the CPU
 fused_only = pytest.mark.skipif(not FUSES, reason="Adam is not fused on the CPU")
+EXPORTS = th.__version__ >= "2.7"  # whether torch's exporter takes the arguments that the manual gives it
 
 
 def make(size=100, n_envs=1, space=LINE, cls=SumTreeReplayBuffer, actions=None, **options):

@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same
+from helpers import EXPORTS, ROOT, assert_same
 from models import all_bits
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
@@ -49,8 +49,10 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     names = {"__name__": "__main__"}
-    exec("\n".join(SAMPLE.findall(TUTORIAL.read_text("utf-8"))).replace("20_000", "3_000"), names)
-    assert {"curves.png", "day.png", "room.onnx"} <= {path.name for path in tmp_path.iterdir()}
+    samples = [sample for sample in SAMPLE.findall(TUTORIAL.read_text("utf-8")) if EXPORTS or "onnx" not in sample]
+    exec("\n".join(samples).replace("20_000", "3_000"), names)
+    assert {"curves.png", "day.png"} <= {path.name for path in tmp_path.iterdir()}
+    assert (tmp_path / "room.onnx").exists() == EXPORTS
     assert names["score"](names["model"]) > names["score"](PrioritizedDQN("MlpPolicy", names["Room"](), seed=0))
 
     (tmp_path / "again").mkdir()

@@ -5,7 +5,8 @@ import signal
 import sys
 
 import pytest
-from helpers import ROOT
+import torch as th
+from helpers import EXPORTS, ROOT
 from PIL import Image
 
 from sb3_per import PrioritizedDQN
@@ -36,16 +37,29 @@ def run(tmp_path, monkeypatch, capsys):
         ("masked_connect_four.py --steps 520 --games 20", r"Rainbow wins \d+% .* random play [3-7]\d%"),
         ("recurrent_q.py --steps 300", r"MlpLstmPolicy: a mean return of -?\d\.\d+(?s:.*)MlpPolicy: a mean"),
         ("inventory.py --steps 320", r"agent earns -?\d+(?s:.*)one level earns \d{3}(?s:.*)promotions earns \d{3}"),
-        ("offline_from_csv.py --steps 300", r"agent.onnx gives the model's action for all [\d,]+ rows"),
         ("replay_ideas.py --steps 256", r"(\w+: \d+ after 256 steps\n){4}LaBER: \d+"),
         ("delayed_rewards.py --steps 512", r"512 steps in \d+ episodes; the first returns -(1\.0|0\.[89])"),
         ("dqfd_mountain_car.py --pretraining-steps 5 --steps 16", r"Recorded 1\d\d\d steps(?s:.*)after 16 env steps"),
     ],
 )
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*LeafSpec")  # torch's exporter warns of its own code
 def test_short_examples(run, command, expected):
     assert re.search(expected, run(command))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not EXPORTS, reason="torch's exporter is too old")
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")  # torch's exporter warns of its own code
+def test_a_log_becomes_an_exported_agent(run):
+    assert re.search(r"agent.onnx gives the model's action for all [\d,]+ rows", run("offline_from_csv.py --steps 300"))
+
+
+def test_a_torch_that_cannot_export_is_refused_before_training(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(th, "__version__", type(th.__version__)("2.6.0"))
+    with pytest.raises(SystemExit):
+        run("offline_from_csv.py --steps 1")
+    assert 'pip install "torch>=2.7"' in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
