@@ -37,7 +37,8 @@ def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
     number = target.router.for_bulk(stream)
     transposed_keys(_as_stacked(dataset.observation_space, target), dataset.action_space, target)
 
-    if getattr(dataset.storage, "jpeg_encoding", True) and has_images(dataset.observation_space, dataset.action_space):
+    is_jpeg = getattr(dataset.storage, "jpeg_encoding", forces_jpeg())
+    if is_jpeg and has_images(dataset.observation_space, dataset.action_space):
         warn(
             "This Minari dataset keeps its images as JPEG, so their pixels are not those that the env gave. "
             "Record with DataCollector(env, jpeg_encoding=False) to keep them exact."
@@ -95,6 +96,11 @@ def transposed_keys(observation_space: spaces.Space, action_space: spaces.Space,
     space = offered[None] if None in offered else spaces.Dict(offered)
     check_same_spaces(SimpleNamespace(observation_space=space, action_space=action_space), store.blueprint)
     return transposed
+
+
+def forces_jpeg() -> bool:
+    """Earlier versions know no JPEG, and later ones can turn it off."""
+    return sys.modules["minari"].__version__ == "0.5.3"
 
 
 def has_images(*wholes: spaces.Space[Any]) -> bool:

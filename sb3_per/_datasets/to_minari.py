@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._core import Transitions
 from sb3_per._datasets import env_specs
-from sb3_per._datasets.from_minari import has_images, leaves, transposed_keys
+from sb3_per._datasets.from_minari import forces_jpeg, has_images, leaves, transposed_keys
 from sb3_per._store.episodes import each_episode, read_episode
 from sb3_per._store.inputs import can_be_scaled, needs_scaling
 from sb3_per._store.reading import Episode
@@ -32,6 +32,7 @@ from sb3_per._util.progress import progress_bar
 from sb3_per._util.warn import warn
 
 _SPARE_BYTES = 2**24  # for what HDF5 has not flushed: it does not survive a full disk
+_ONLY_JPEG = 'Minari 0.5.3 would change {} by storing them as JPEG: pip install "minari!=0.5.3"'
 
 
 def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, metadata: Mapping[str, Any]) -> Any:
@@ -59,11 +60,8 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
     described: dict[str, Any] = {"observation_space": observation_space, "action_space": action_space}
     if "jpeg_encoding" in inspect.signature(minari.create_dataset_from_buffers).parameters:
         described["jpeg_encoding"] = False
-    elif has_images(observation_space, action_space):
-        raise ValueError(
-            f"Minari {minari.__version__} would change the images' pixels by storing them as JPEG: "
-            'pip install "minari>=0.5.4", on Python 3.11 or later'
-        )
+    elif forces_jpeg() and has_images(observation_space, action_space):
+        raise ValueError(_ONLY_JPEG.format("the images' pixels"))
     carrier: gym.Env = gym.Env()  # given the spec alone, Minari would build the env, and never close it
     carrier.spec = None if spec is None else env_specs.recoverable(spec, store)
     if not store.blueprint.handle_timeout_termination:
@@ -75,6 +73,7 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
     def converted(folder: Path, bar: Any) -> Iterator[Any]:
         for episode, infos in episodes:
             fields = _fields(episode, infos, action_space, transposed)
+            _check_no_jpeg(fields)
             _check_room(folder, sum(array.nbytes for _, array in leaves(fields)))
             yield require("minari.data_collector", "minari").EpisodeBuffer(**fields)
             bar.update(len(episode.rewards))
@@ -168,6 +167,13 @@ def _fields(
         "truncations": episode.truncations,
         "infos": infos | {name: _after_reset(rows) for name, rows in episode.extras.items()},
     }
+
+
+def _check_no_jpeg(fields: Mapping[str, Any]) -> None:
+    """Minari 0.5.3 reads by the space, but writes by the array's shape, so it takes vectors of bytes for images too."""
+    for name, rows in leaves(fields) if forces_jpeg() else ():
+        if rows.dtype == np.uint8 and (rows.ndim in (2, 3) or (rows.ndim == 4 and rows.shape[-1] in (1, 3))):
+            raise ValueError(_ONLY_JPEG.format(f"the bytes of {name!r}"))
 
 
 def _check_room(folder: Path, nbytes: int) -> None:

@@ -1,6 +1,5 @@
 import contextlib
 import copy
-import inspect
 import os
 import sys
 from types import SimpleNamespace
@@ -24,7 +23,8 @@ from sb3_per import HindsightReplayBuffer, PrioritizedReplayBuffer
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari", "ignore::UserWarning:gymnasium")
 PICTURE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 ACTIONS = spaces.Box(np.float32([0, -3]), np.float32([10, 1]))
-ONLY_JPEG = "jpeg_encoding" not in inspect.signature(minari.DataCollector).parameters  # before Minari 0.5.4
+MINARI = tuple(map(int, minari.__version__.split(".")[:3]))
+ONLY_JPEG = MINARI == (0, 5, 3)
 
 
 def shows_pictures(space):
@@ -38,7 +38,7 @@ def record(tmp_path, monkeypatch):
     def record(space, wrapper=lambda env: env, jpeg=False):
         if ONLY_JPEG and not jpeg and shows_pictures(space):
             pytest.skip("this Minari records images only as JPEG")
-        encoding = {} if ONLY_JPEG else {"jpeg_encoding": jpeg}
+        encoding = {"jpeg_encoding": jpeg} if MINARI >= (0, 5, 4) else {}
         collector = minari.DataCollector(wrapper(Noise(space, ACTIONS)), record_infos=True, **encoding)
         collector.action_space.seed(0)
         for seed in range(4):
@@ -132,7 +132,7 @@ def test_a_bad_last_episode_or_wrong_space_changes_nothing(record):
 
 def test_jpeg_images_get_a_warning(record):
     dataset = record(PICTURE, jpeg=True)
-    with pytest.warns(UserWarning, match="jpeg_encoding=False"):
+    with pytest.warns(UserWarning, match="jpeg_encoding=False") if MINARI >= (0, 5, 3) else contextlib.nullcontext():
         make(space=PICTURE, actions=ACTIONS).add_from(dataset)
 
 
@@ -161,7 +161,7 @@ def played(space, actions=ACTIONS):
 def test_loading_an_export_gives_the_same_episodes(space, actions, given):
     env, buffer = played(space, actions)
     if ONLY_JPEG and shows_pictures(space):
-        with pytest.raises(ValueError, match=r"minari>=0\.5\.4"):
+        with pytest.raises(ValueError, match=r"minari!=0\.5\.3"):
             buffer.to_minari("noise/mine-v0", env=env)
         return
     dataset = buffer.to_minari("noise/mine-v0", env={"env": env.envs[0], "VecEnv": env}.get(given), description="mine")
@@ -227,7 +227,7 @@ def exported_and_loaded(buffer):
     ("space", "stored", "exported"),
     [
         (spaces.Box(0, 10, (2,), np.int64), [7, 0], [7, 0]),
-        (spaces.Box(0, 255, (1, 2), np.uint8), [200, 1], [[200, 1]]),
+        (spaces.Box(0, 255, (1, 2), np.int16), [200, 1], [[200, 1]]),
         (spaces.Box(0, 1, (2,), bool), [1, 0], [True, False]),
         (spaces.Box(-np.inf, np.inf, (2,)), [7, -0.5], [7, -0.5]),
         (spaces.Box(np.float32([0, 0]), np.float32([4, np.inf])), [3, 9], [3, 9]),
@@ -243,6 +243,27 @@ def test_actions_of_any_space_come_back(space, stored, exported):
     dataset, loaded = exported_and_loaded(buffer := one_step(space, space, stored))
     assert dataset[0].actions.tolist() == [exported]
     assert_same(everything(loaded)[:5], everything(buffer)[:5])
+
+
+@pytest.mark.usefixtures("record")
+@pytest.mark.parametrize("shape", [(5,), (1, 2), (4, 4, 3)])
+@pytest.mark.parametrize("where", ["observations", "actions", "infos/ram"])
+def test_bytes_that_are_no_image_are_exact_or_refused(tmp_path, where, shape):
+    space = spaces.Box(0, 255, shape, np.uint8, seed=0)
+    buffer = make(
+        space=space if where == "observations" else LINE,
+        actions=space if where == "actions" else None,
+        extras={"ram": space} if where == "infos/ram" else None,
+    )
+    obs, extras = buffer.observation_space.sample(), {"ram": space.sample()[None]} if where == "infos/ram" else {}
+    buffer.add(obs, obs, buffer.action_space.sample(), 0, True, extras=extras)
+    if ONLY_JPEG:
+        with pytest.raises(ValueError, match=f"bytes of '{where}'"):
+            buffer.to_minari("mine-v0")
+        assert not os.listdir(tmp_path)
+    else:
+        loaded, stored = everything(exported_and_loaded(buffer)[1]), everything(buffer)
+        assert_same((*loaded[:5], loaded.extras), (*stored[:5], stored.extras))
 
 
 @pytest.mark.usefixtures("record")
@@ -307,7 +328,7 @@ def test_a_malformed_episode_is_named(spoiled, message):
     assert buffer.n_transitions == 3
 
 
-@pytest.mark.skipif(tuple(map(int, minari.__version__.split(".")[:2])) < (0, 6), reason="needs Minari 0.6")
+@pytest.mark.skipif(MINARI < (0, 6), reason="needs Minari 0.6")
 @pytest.mark.parametrize("channels", [1, 4])
 def test_images_that_jpeg_cannot_hold_are_exact_and_get_no_warning(record, channels):
     space = spaces.Box(0, 255, (36, 40, channels), np.uint8)
