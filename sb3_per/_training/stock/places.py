@@ -20,7 +20,7 @@ class Place(NamedTuple):
 
     def variables(self) -> Mapping[str, Any]:
         """The loop's, by SB3's names."""
-        own = self.loop.f_locals
+        own = dict(self.loop.f_locals)  # from Python 3.13 on it is a proxy, whose keys are no set
         if not isinstance(loop := own["self"], Loop):
             return own
         counts = {"num_collected_steps": own.get("steps"), "num_collected_episodes": own.get("episodes")}
