@@ -292,6 +292,7 @@ def test_actions_are_the_networks_best_whatever_was_done_to_it(name):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:There is a performance drop")
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace.*` is deprecated")
 @pytest.mark.parametrize("name", ["DER", "Rainbow, images", "images"])
 def test_our_networks_are_plain_modules_to_torchs_transforms(name):
     network = trained(**{"policy_kwargs": {"dueling": True}} | MODELS[name]).q_net
