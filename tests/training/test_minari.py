@@ -227,7 +227,12 @@ def exported_and_loaded(buffer):
     ("space", "stored", "exported"),
     [
         (spaces.Box(0, 10, (2,), np.int64), [7, 0], [7, 0]),
-        (spaces.Box(0, 255, (1, 2), np.int16), [200, 1], [[200, 1]]),
+        pytest.param(
+            spaces.Box(0, 255, (1, 2), np.uint8),
+            [200, 1],
+            [[200, 1]],
+            marks=pytest.mark.skipif(ONLY_JPEG, reason="this Minari is refused for bytes"),
+        ),
         (spaces.Box(0, 1, (2,), bool), [1, 0], [True, False]),
         (spaces.Box(-np.inf, np.inf, (2,)), [7, -0.5], [7, -0.5]),
         (spaces.Box(np.float32([0, 0]), np.float32([4, np.inf])), [3, 9], [3, 9]),
