@@ -73,7 +73,8 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
     def converted(folder: Path, bar: Any) -> Iterator[Any]:
         for episode, infos in episodes:
             fields = _fields(episode, infos, action_space, transposed)
-            _check_no_jpeg(fields)
+            if forces_jpeg():
+                _check_no_jpeg(fields)
             _check_room(folder, sum(array.nbytes for _, array in leaves(fields)))
             yield require("minari.data_collector", "minari").EpisodeBuffer(**fields)
             bar.update(len(episode.rewards))
@@ -171,7 +172,7 @@ def _fields(
 
 def _check_no_jpeg(fields: Mapping[str, Any]) -> None:
     """Minari 0.5.3 reads by the space, but writes by the array's shape, so it takes vectors of bytes for images too."""
-    for name, rows in leaves(fields) if forces_jpeg() else ():
+    for name, rows in leaves(fields):
         if rows.dtype == np.uint8 and (rows.ndim in (2, 3) or (rows.ndim == 4 and rows.shape[-1] in (1, 3))):
             raise ValueError(_ONLY_JPEG.format(f"the bytes of {name!r}"))
 
