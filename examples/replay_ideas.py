@@ -80,9 +80,10 @@ def train(steps: int) -> None:
 
 def plot(logs: Path) -> None:
     """Each folder in `logs` is one idea, with a run's folder for each seed."""
-    import matplotlib.pyplot as plt
+    from matplotlib.figure import Figure
 
-    figure, ax = plt.subplots(layout="constrained")
+    figure = Figure(layout="constrained")
+    ax = figure.subplots()
     for idea in sorted(filter(Path.is_dir, logs.iterdir())):
         runs = [dict(np.load(path)) for path in sorted(idea.rglob("evaluations.npz"))]
         if not runs:

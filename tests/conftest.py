@@ -11,6 +11,7 @@ import torch as th
 # For the programs that tests start, too: tests already run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 th.set_num_threads(1)
+os.environ["MPLBACKEND"] = "agg"  # no windows; matplotlib reads it once, when SB3 imports it
 
 
 def pytest_addoption(parser):

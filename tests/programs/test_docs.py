@@ -47,7 +47,6 @@ def test_samples_run(page, tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*LeafSpec")  # torch's exporter warns of its own code
 def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
     names = {"__name__": "__main__"}
     samples = [sample for sample in SAMPLE.findall(TUTORIAL.read_text("utf-8")) if EXPORTS or "onnx" not in sample]
     exec("\n".join(samples).replace("20_000", "3_000"), names)
