@@ -170,7 +170,8 @@ class SumTreeReplayBuffer(StockAttributes):
         :param reward: ``(n_envs,)``, or one number for all; finite
         :param done: whether the episode ended; if ``truncated`` is given, whether it terminated
         :param infos: SB3's list of dicts, or Gymnasium's dict of arrays. Where an episode ended, its ``final_obs``
-            and ``final_info`` take the place of ``next_obs`` and the info.
+            and ``final_info`` take the place of ``next_obs`` and the info. An info's ``replay_action``, in the
+            env's units, takes the place of ``action``.
         :param truncated: Gymnasium's flag
         :param mask: false for envs to skip, such as those that Gymnasium has just reset
         :param errors: first errors, in place of the largest priority

@@ -29,8 +29,7 @@ class Advice:
         if self._draws == _CALLS_BEFORE_WARNING:
             self._warn(
                 "This buffer has priorities, but nothing updates them, so replay is not prioritized by error. "
-                "Train with sb3_per.PrioritizedDQN, or pass callback=sb3_per.PrioritizedReplayCallback() to learn(). "
-                "In a loop of your own, call update_priorities()."
+                "Call update_priorities() with each batch's errors."
             )
 
     def updated_priorities(self) -> None:

@@ -13,7 +13,7 @@ from sb3_per._core import Field, Layout, info_values
 from sb3_per._store.layout import RowError, flags, range_of
 from sb3_per._util import checks
 
-INFO_KEYS = ("TimeLimit.truncated", "replay_stream", "final_obs")
+INFO_KEYS = ("TimeLimit.truncated", "replay_stream", "final_obs", "replay_action")
 
 
 def infos_per_env(infos: Mapping[str, Any], n_envs: int, extras: Mapping[str, Field] | None) -> list[dict[str, Any]]:
@@ -170,6 +170,23 @@ def stored_actions(action_space: spaces.Space, field: Field, actions: Any, rows:
         )
     unscaled = checks.numeric_array("actions", actions).reshape(stored.shape)
     return field.conform((unscaled - low) / np.where(low < high, high - low, 1) * 2 - 1, rows, "actions")
+
+
+def with_played_actions(
+    action_space: spaces.Space, field: Field, actions: Any, played: Sequence[Any], kept: np.ndarray | None
+) -> np.ndarray:
+    """``actions``, with each env's ``replay_action`` in place of its own. Those are in the env's units."""
+    if kept is not None:
+        actions = zeroed(actions, kept)
+    stored = field.conform(actions, len(played), "action").copy()
+    for env, action in enumerate(played):
+        if action is None or (kept is not None and not kept[env]):
+            continue
+        try:
+            stored[env] = stored_actions(action_space, field, action, 1, can_be_scaled(action_space))[0]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"infos[{env}]['replay_action'] is no action of {action_space}: {error}") from None
+    return stored
 
 
 def sequence_errors(indices: Any, errors: Any, mask: Any, eta: Any) -> tuple[np.ndarray, np.ndarray]:

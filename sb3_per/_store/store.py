@@ -172,11 +172,13 @@ class Store:
         if type(infos) is not list and isinstance(infos, Mapping):
             infos = inputs.infos_per_env(infos, n_envs, None if self.infos is not None else self.extras)
         kept = None if mask is None else flags(mask, n_envs, "mask")
-        timeouts, names, finals = _NO_INFOS if infos is None else info_values(infos, n_envs, inputs.INFO_KEYS)
+        timeouts, names, finals, played = _NO_INFOS if infos is None else info_values(infos, n_envs, inputs.INFO_KEYS)
         endings = layout.endings(n_envs, done, truncated, timeouts, self.blueprint.handle_timeout_termination)
         if finals is not None:
             next_obs, infos = inputs.before_resets(layout, next_obs, infos, endings, truncated is not None)
-            names = info_values(infos, n_envs, inputs.INFO_KEYS)[1]
+            _, names, _, played = info_values(infos, n_envs, inputs.INFO_KEYS)
+        if played is not None:
+            action = inputs.with_played_actions(self.blueprint.action_space, layout.columns[0], action, played, kept)
         targets = self.router.usual if stream is None and names is None and kept is None else None
         if targets is None:
             targets = self.router.for_envs(stream, names, kept)
