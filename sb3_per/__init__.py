@@ -48,7 +48,7 @@ if _typing.TYPE_CHECKING:
     from sb3_per._training.placeholder import PlaceholderEnv as PlaceholderEnv
     from sb3_per._training.resuming.wrapper import Resumable as Resumable
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The same for Python, which imports them on first use, so that the command line can answer without loading torch.
 _EXPORTS = {

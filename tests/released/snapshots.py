@@ -15,6 +15,22 @@ def taxi():
     return gym.make(next(name for name in gym.registry if name.startswith("Taxi")))
 
 
+class TwoDecisions(gym.ActionWrapper):
+    """CartPole with a second decision, which does nothing and whose last choice is forbidden."""
+
+    action_space = gym.spaces.MultiDiscrete([2, 3])
+
+    def action(self, action):
+        return action[0]
+
+    def action_masks(self):
+        return np.array([1, 1, 1, 1, 0], bool)
+
+
+def two_decisions():
+    return TwoDecisions(cart_pole())
+
+
 class BitsWithCosts(BitFlippingEnv):
     """Its reward needs each step's info."""
 

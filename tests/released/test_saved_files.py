@@ -9,7 +9,7 @@ import shutil
 import numpy as np
 import pytest
 import torch as th
-from helpers import ROOT, assert_same, fused_only
+from helpers import FUSES, ROOT, assert_same, fused_only
 from seeded_runs import RUNS, normalized, outcome
 from snapshots import (
     cart_pole,
@@ -20,14 +20,20 @@ from snapshots import (
     snapshot_of_policy,
     stacked_step,
     taxi,
+    two_decisions,
 )
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
+from stock_runs import STOCK_RUNS, numbers_of, resumable, short_pendulum, stock_outcome
 
 import sb3_per
 from sb3_per._cli.main import main
 from sb3_per._store.routing import source_of
 
 DATA, LATER = (ROOT / "tests" / "data" / name for name in ("version-1", "version-1-3441b12"))
+THIRD = ROOT / "tests" / "data" / "version-1-c5cb8b1"
+# The third release's pickles hold NumPy 2's arrays and a fused Adam.
+third_release = pytest.mark.skipif(np.__version__ < "2" or not FUSES, reason="needs NumPy 2 and torch 2.4")
 
 
 def recorded(name, folder=LATER):
@@ -199,3 +205,79 @@ def test_a_seeded_run_gives_the_releases_numbers(name):
     assert_same(now["actions"], then["actions"])
     assert now["weights"] == pytest.approx(then["weights"], abs=2e-5)
     assert now["priorities"] == pytest.approx(then["priorities"], rel=1e-3, abs=1e-5)
+
+
+def assert_same_numbers(now, then):
+    assert now["actions"] == pytest.approx(then["actions"], abs=1e-4)
+    assert now["discounts"] == pytest.approx(then["discounts"])
+    assert now["weights"] == pytest.approx(then["weights"], abs=2e-5)
+    assert now["priorities"] == pytest.approx(then["priorities"], rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize("make_callback", [sb3_per.PrioritizedReplayCallback])
+@pytest.mark.parametrize("name", STOCK_RUNS)
+def test_a_stock_algorithm_gives_the_releases_numbers(name, make_callback):
+    assert_same_numbers(stock_outcome(name, make_callback), recorded(f"stock {name}", THIRD))
+
+
+def test_predicted_frames_and_a_keeping_stream():
+    buffer = sb3_per.SumTreeReplayBuffer.load(THIRD / "footage.sb3per", "cpu")
+    log = buffer._store._core.streams[0].writer(0).logs[0]
+    assert 3 in {log.block(number)[1] for number in range(log.n_blocks)}
+    assert_as_saved("footage", snapshot_of_buffer(buffer), THIRD)
+    frame = np.zeros((1, 32, 32), np.uint8)
+    buffer.add(frame, frame, [0], 9_999, True)
+    assert buffer.get(buffer.stored_indices("best")).rewards.max() == 9_999
+
+
+@third_release
+@pytest.mark.parametrize(
+    ("name", "cls", "make_env"),
+    [
+        ("lstm", sb3_per.PrioritizedDQN, cart_pole),
+        ("branches", sb3_per.PrioritizedDQN, two_decisions),
+        ("conservative", sb3_per.PrioritizedDQN, taxi),
+        ("quantile", sb3_per.Rainbow, cart_pole),
+        ("implicit", sb3_per.Rainbow, cart_pole),
+    ],
+)
+def test_models_of_the_third_release(name, cls, make_env):
+    model = cls.load(THIRD / name, make_env(), "cpu")
+    model.load_replay_buffer(THIRD / f"{name}-buffer", truncate_last_traj=False)
+    assert_as_saved(name, snapshot_of_model(model), THIRD)
+    assert_trains(model)
+
+
+@third_release
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+@pytest.mark.parametrize(("name", "make_env"), [("exact-dqn", cart_pole), ("exact-sde", short_pendulum)])
+def test_a_checkpoint_from_mid_rollout_ends_as_the_unbroken_run(name, make_env):
+    model = sb3_per.load_checkpoint(THIRD / name, resumable(make_env), "cpu")
+    model.learn(96 - model.num_timesteps, sb3_per.PrioritizedReplayCallback(), reset_num_timesteps=False)
+    assert_same_numbers(numbers_of(model), recorded(f"{name}, at the end", THIRD))
+    assert_as_saved(name, snapshot_of_model(sb3_per.load_checkpoint(THIRD / name, resumable(make_env), "cpu")), THIRD)
+
+
+@third_release
+def test_a_whole_pickled_model_with_masks():
+    model = th.load(THIRD / "whole-model-with-masks.pt", weights_only=False)
+    assert_as_saved("whole", snapshot_of_model(model), THIRD)
+    assert_trains(model)
+    assert model.replay_buffer.actions[:56, 0, 1].max() == 1
+
+
+@third_release
+def test_an_unfinished_run_of_a_stock_algorithm_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(THIRD / "run", "run")
+
+    def newest():
+        env = make_vec_env(short_pendulum, wrapper_class=sb3_per.Resumable)
+        return sb3_per.load_checkpoint("run/checkpoints", env, "cpu")
+
+    assert_as_saved("run", snapshot_of_model(newest()), THIRD)
+    assert main((THIRD / "run" / "Pendulum-v1" / "command.txt").read_text().split()[1:]) == 0
+    buffer = newest().replay_buffer
+    assert (buffer.n_transitions, buffer.n_steps, buffer.gamma) == (120, 3, 0.9)
+    assert np.load("run/evaluations.npz")["timesteps"].tolist() == [30, 60, 90, 120]
