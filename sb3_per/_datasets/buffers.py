@@ -11,7 +11,11 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_per._core import Ending
+from sb3_per._datasets import masks
+from sb3_per._datasets.actions import are_stored_alike, check_bounds, in_env_units, overshoots
 from sb3_per._datasets.blocks import Block, Load, by_episode, for_each_key, steps_per_block
+from sb3_per._datasets.doubts import Doubts
+from sb3_per._store.inputs import can_be_scaled, stored_actions
 from sb3_per._store.layout import range_of, subspaces
 from sb3_per._store.store import Store
 from sb3_per._util.warn import warn
@@ -39,20 +43,39 @@ def check_same_spaces(source: Any, target: Any) -> None:
             )
 
 
-def _check_extras(offered: dict[str, spaces.Space], target: Store) -> None:
+def _columns_of_extras(offered: dict[str, spaces.Space], target: Store) -> dict[str, int]:
+    """The source's column for each of the target's extras. One that is left out gets its default."""
+    columns = {}
     for name, space in target.options.extras.items():
-        if name in offered and _means_the_same(offered[name], space):
-            continue
-        if target.extras[name].default is None:
+        is_mask = masks.is_mask(name, target)
+        if name in offered and (
+            offered[name].shape == space.shape if is_mask else _means_the_same(offered[name], space)
+        ):
+            columns[name] = 1 + list(offered).index(name)
+        elif target.extras[name].default is None or (is_mask and name in offered):
+            # The state of an LSTM of another size is no loss, but masks would be.
             raise ValueError(f"the source has no extra {name!r} that fits {space}: use add_rollout with extras=")
-        if name in offered:
-            warn(f"The source's extra {name!r} does not fit {space}, so its steps are loaded as if they had none.")
+    return columns
+
+
+def _converted_actions(stored: np.ndarray, space: spaces.Space, target: Store) -> np.ndarray:
+    """Flat actions of a buffer with this action space, as the target must store them to mean the same."""
+    needed = target.blueprint.action_space
+    is_converted = not are_stored_alike(space, needed)
+    if is_converted:
+        unscaled = in_env_units(stored, space)
+        stored = stored_actions(needed, target.layout.columns[0], unscaled, len(stored), can_be_scaled(needed))
+    doubts = Doubts()
+    doubts.n_steps = len(stored)
+    check_bounds(stored, needed, range(len(stored)), doubts, is_converted)
+    doubts.settle()
+    return stored
 
 
 def stock_loads(source: ReplayBuffer, target: Store, stream: str | None) -> list[Load]:
     number = target.router.for_bulk(stream)
     check_same_spaces(source, target.blueprint)
-    _check_extras({}, target)
+    _columns_of_extras({}, target)
     n_envs, n_rows = source.n_envs, source.buffer_size
     rows = np.arange(source.pos)
     if source.full:
@@ -78,6 +101,10 @@ def stock_loads(source: ReplayBuffer, target: Store, stream: str | None) -> list
     follows = np.concatenate([np.zeros(n_envs, bool), endings == Ending.GOES_ON])[: len(slots)]
     order, endings = by_episode(np.tile(np.arange(n_envs, dtype=np.uint16), len(rows)), follows, endings)
     slots = slots[order]
+    converted = None
+    is_alike = are_stored_alike(source.action_space, target.blueprint.action_space)
+    if not is_alike or (can_be_scaled(source.action_space) and overshoots(actions)):
+        converted = _converted_actions(actions[slots], source.action_space, target)
 
     def take(arrays: Any, chosen: np.ndarray) -> Any:
         return for_each_key(lambda array: array.take(chosen, axis=0), arrays)
@@ -90,7 +117,7 @@ def stock_loads(source: ReplayBuffer, target: Store, stream: str | None) -> list
             yield Block(
                 take(obs, here),
                 following := take(next_obs, after),
-                take(actions, here),
+                take(actions, here) if converted is None else converted[start:][:size],
                 rewards[here],
                 endings[start:][:size],
                 [field.default(following, len(here)) for field in target.extras.values()],
@@ -104,7 +131,9 @@ def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
     if source is target:
         raise ValueError("source must be another buffer: one cannot load from itself")
     check_same_spaces(source.blueprint, target.blueprint)
-    _check_extras(source.options.extras, target)
+    columns = _columns_of_extras(source.options.extras, target)
+    action_space = source.blueprint.action_space
+    is_alike = are_stored_alike(action_space, target.blueprint.action_space)
     by_name = stream is None and len(target.router.takers) > 1
     only = None if by_name else target.router.for_bulk(stream)
     loads = []
@@ -114,18 +143,23 @@ def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
             continue
         with source.lock, source.locating(indices := source.stored_indices(name)) as transitions:
             order, endings = by_episode(*transitions.episodes())
+            actions = None if is_alike else _converted_actions(transitions.column(0)[order], action_space, target)
         if len(indices):
             number = target.router.target(name, "without stream=, the source's stream") if only is None else only
-            loads.append(Load(number, len(indices), _own_blocks(source, place, target, indices[order], endings)))
+            blocks = _own_blocks(source, place, target, indices[order], endings, actions, columns)
+            loads.append(Load(number, len(indices), blocks))
     return loads
 
 
-def _own_blocks(source: Store, stream: int, target: Store, indices: np.ndarray, endings: np.ndarray) -> Iterator[Block]:
-    columns = {
-        name: number
-        for number, (name, space) in enumerate(source.options.extras.items(), start=1)
-        if name in target.extras and _means_the_same(space, target.options.extras[name])
-    }
+def _own_blocks(
+    source: Store,
+    stream: int,
+    target: Store,
+    indices: np.ndarray,
+    endings: np.ndarray,
+    converted_actions: np.ndarray | None,
+    columns: dict[str, int],
+) -> Iterator[Block]:
     size = steps_per_block(target.layout)
     for start in range(0, len(indices), size):
         wanted = indices[start : start + size]
@@ -133,7 +167,8 @@ def _own_blocks(source: Store, stream: int, target: Store, indices: np.ndarray, 
             # Another thread may have evicted some. They are the oldest, so no episode loses its middle in one block.
             held = wanted >= source.fills()[stream].first_index
             with source.locating(wanted[held]) as steps:
-                arrays = *steps.observations(steps), steps.column(0), steps.rewards()
+                actions = steps.column(0) if converted_actions is None else converted_actions[start:][:size][held]
+                arrays = *steps.observations(steps), actions, steps.rewards()
                 extras = [
                     steps.column(columns[name]) if name in columns else field.default(arrays[1], len(steps))
                     for name, field in target.extras.items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,16 +108,41 @@ def frames_by_key(target: Store, name: str, value: Any, count: int) -> list[Fram
     if keys is not None:
         value = {key: value[key] for key in value.columns} if hasattr(value, "columns") else unboxed(value)
         is_sequence = isinstance(value, (list, tuple))
+        rows = []
         for row, one in enumerate(value if is_sequence else [value]):
             label = f"{name}[{row}]" if is_sequence else name
-            if not isinstance(one, Mapping):
-                raise TypeError(f"{label} must be a dict with the keys {list(keys)}, got {type(one).__name__}")
-            if set(one) != set(keys):
-                raise ValueError(f"{label} must have the keys {list(keys)}, got {list(one)}")
-        named = {f"{name}[{key!r}]": [one[key] for one in value] if is_sequence else value[key] for key in keys}
+            if not (isinstance(one, Mapping) and set(one) == set(keys)):
+                one = _flattened(label, one, keys)
+            rows.append(one)
+        named = {f"{name}[{key!r}]": [one[key] for one in rows] if is_sequence else rows[0][key] for key in keys}
     parts = subspaces(target.blueprint.observation_space).values()
     described = zip(named, parts, target.layout.observations, target.depths, strict=True)
     return [Frames(label, named[label], count, space, field, depth) for label, space, field, depth in described]
+
+
+def _flattened(label: str, obs: Any, keys: tuple[Any, ...]) -> dict[Any, Any]:
+    if not isinstance(obs, (Mapping, tuple)):
+        raise TypeError(f"{label} must be a dict with the keys {list(keys)}, got {type(obs).__name__}")
+    parts = flat_parts(obs, keys)
+    if set(parts) != set(keys):
+        raise ValueError(f"{label} must have the keys {list(keys)}, got {list(parts)}")
+    return parts
+
+
+def flat_parts(nested: Any, keys: Collection[Any], prefix: str = "") -> dict[Any, Any]:
+    """The parts of nested observations, or of their space, under the names that ``FlattenNesting`` gives them.
+
+    :param keys: the names that are looked for. What has one of them is not taken apart.
+    """
+    parts: dict[Any, Any] = {}
+    for key, part in nested.items() if isinstance(nested, Mapping) else enumerate(nested):
+        # An .npz has no nesting, so its keys are paths.
+        name = key if not prefix and key in keys else f"{prefix}{key}".replace("/", "__")
+        if name not in keys and isinstance(part, (Mapping, tuple, spaces.Tuple)):
+            parts |= flat_parts(part, keys, f"{name}__")
+        else:
+            parts[name] = part
+    return parts
 
 
 def differing_rows(one: np.ndarray, other: np.ndarray) -> np.ndarray:

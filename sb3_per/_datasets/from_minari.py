@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
@@ -14,11 +13,12 @@ from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_per._core import Ending
+from sb3_per._datasets import masks
 from sb3_per._datasets.blocks import Block, Load, for_each_key
 from sb3_per._datasets.buffers import check_same_spaces
-from sb3_per._datasets.frames import form_of, frames_by_key
+from sb3_per._datasets.doubts import Doubts
+from sb3_per._datasets.frames import flat_parts, form_of, frames_by_key
 from sb3_per._datasets.logs import Log, endings_of
-from sb3_per._datasets.masks import CURRENT, KEY
 from sb3_per._store.inputs import can_be_scaled, keys_of_extra
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
@@ -35,43 +35,53 @@ def is_minari_dataset(source: object) -> bool:
 
 def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
     number = target.router.for_bulk(stream)
-    transposed_keys(_as_stacked(dataset.observation_space, target), dataset.action_space, target)
+    observation_space = _wanted_space(dataset.observation_space, target)
+    transposed_keys(_as_stacked(observation_space, target), dataset.action_space, target)
 
     is_jpeg = getattr(dataset.storage, "jpeg_encoding", forces_jpeg())
-    if is_jpeg and has_images(dataset.observation_space, dataset.action_space):
+    if is_jpeg and has_images(observation_space, dataset.action_space):
         warn(
             "This Minari dataset keeps its images as JPEG, so their pixels are not those that the env gave. "
             "Record with DataCollector(env, jpeg_encoding=False) to keep them exact."
         )
 
     # A dataset may not fit in memory, so it is read twice: a bad episode then changes nothing.
-    count, doubts = 0, dict[str, str]()
+    doubts = Doubts()
     with progress_bar("Checking dataset", dataset.total_steps, " steps") as bar:
         for episode in _episodes(dataset):
+            doubts.episode = episode.id
             try:
-                found = _log(episode, dataset.action_space, target).check()
+                _log(episode, target).check(doubts)
             except (ValueError, TypeError) as error:
                 raise (ValueError if isinstance(error, ValueError) else TypeError)(
-                    f"episode {episode.id} of the source cannot be loaded: {error}. "
+                    f"episode {episode.id} of the source cannot be loaded: {str(error).rstrip('.')}. "
                     "dataset.filter_episodes() can leave it out"
                 ) from None
-            doubts = {kind: f"Episode {episode.id}: {doubt}" for kind, doubt in found.items()} | doubts
-            count += len(episode.rewards)
             bar.update(len(episode.rewards))
-    for doubt in doubts.values():
-        warn(doubt)
+    doubts.settle()
 
     def blocks() -> Iterator[Block]:
         for episode in _episodes(dataset):
             steps = range(0 if target.infos is None else len(episode.rewards))
             infos = [_info_at(episode.infos or {}, step, len(steps)) for step in steps]
-            yield from _log(episode, dataset.action_space, target).blocks(infos)
+            yield from _log(episode, target).blocks(infos)
 
-    return [Load(number, count, blocks())]
+    return [Load(number, doubts.n_steps, blocks())]
 
 
 def _episodes(dataset: Any) -> Iterator[Any]:
     return (episode for episode in dataset.iterate_episodes() if len(episode.rewards))
+
+
+def _wanted_space(observation_space: spaces.Space, target: Store) -> spaces.Space:
+    """The space without nesting, and without the parts that the target lacks, such as a mission's text."""
+    keys = target.layout.keys
+    if keys is None or not isinstance(observation_space, (spaces.Dict, spaces.Tuple)):
+        return observation_space
+    parts = flat_parts(observation_space, keys)
+    if not parts.keys() >= set(keys):
+        return observation_space
+    return spaces.Dict({key: parts[key] for key in keys})
 
 
 def _as_stacked(observation_space: spaces.Space, store: Store) -> spaces.Space:
@@ -119,8 +129,15 @@ def _needs_transposing(offered: spaces.Space, needed: spaces.Space) -> bool:
     return is_image_space(offered) and needed.shape != shape and needed.shape == (shape[2], shape[0], shape[1])
 
 
-def _log(episode: Any, action_space: spaces.Space, target: Store) -> Log:
-    count, obs = len(episode.rewards), episode.observations
+def _log(episode: Any, target: Store) -> Log:
+    count = len(episode.rewards)
+    obs = episode.observations
+    recorded = dict(leaves(episode.infos or {}))
+    if target.layout.keys is not None:
+        parts = flat_parts(obs, target.layout.keys)
+        obs = {key: parts[key] for key in target.layout.keys}
+        if masks.KEY in parts and masks.are_needed(target):
+            recorded.setdefault(masks.KEY, parts[masks.KEY])
     for array in obs.values() if isinstance(obs, dict) else [obs]:
         if len(array) != count + 1:
             raise ValueError(
@@ -128,19 +145,22 @@ def _log(episode: Any, action_space: spaces.Space, target: Store) -> Log:
             )
     endings = endings_of(target, count, terminations=episode.terminations, truncations=episode.truncations)
     endings[-1] = endings[-1] or Ending.CUT
-    extras, recorded = {}, dict(leaves(episode.infos or {}))
+    extras = {}
     for name, field in target.extras.items():
         key = next((key for key in keys_of_extra(name) if key in recorded), None)
-        if key is not None and (field.default is None or np.size(recorded[key][0]) == math.prod(field.shape)):
+        # The state of an LSTM of another size is no loss. Any other extra must fit.
+        must_fit = field.default is None or masks.is_mask(name, target)
+        if key is not None and (must_fit or np.size(recorded[key][0]) == np.prod(field.shape)):
             extras[name] = recorded[key][-count:]  # the first info, if there is one too many, came from reset()
-        elif name == CURRENT and len(recorded.get(KEY, ())) == count + 1:
-            extras[name] = recorded[KEY][:-1]
         elif field.default is None:
             raise ValueError(f"the extra {name!r} is missing from its infos")
+    own_masks = None
+    if masks.are_claimed(target) and len(recorded.get(masks.KEY, ())) == count + 1:
+        own_masks = recorded[masks.KEY][:-1]
     before = frames_by_key(target, "obs", for_each_key(lambda array: array[:-1], obs), count)
     after = frames_by_key(target, "next_obs", for_each_key(lambda array: array[1:], obs), count)
     scale = can_be_scaled(target.blueprint.action_space)
-    return Log(target, before, after, episode.actions, episode.rewards, endings, extras, scale, action_space)
+    return Log(target, before, after, episode.actions, episode.rewards, endings, extras, scale, own_masks=own_masks)
 
 
 def leaves(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -13,6 +14,7 @@ from sb3_per._datasets.blocks import Load
 from sb3_per._datasets.buffers import own_loads, stock_loads
 from sb3_per._datasets.from_minari import is_minari_dataset, minari_loads
 from sb3_per._datasets.mappings import mapping_loads
+from sb3_per._datasets.room import check_room
 from sb3_per._store.store import Store
 from sb3_per._util.progress import progress_bar
 
@@ -37,10 +39,32 @@ def load_from(source: Any, target: Store, stream: str | None) -> None:
     counts: Counter[int] = Counter()
     for load in loads:
         counts[load.stream] += load.n_steps
-    for number, count in counts.items():
-        target.expect_load(number, count)
+    check_room(target, counts)
+    n_before = _ever_stored(target, counts)
     try:
-        with progress_bar("Adding transitions", counts.total(), " steps") as bar:
+        _store(loads, target, counts.total())
+    except (OSError, MemoryError) as error:
+        # The store's own message says that nothing was added, which is true only of the last block.
+        stored = f"add_from stored the first {_ever_stored(target, counts) - n_before:,} of {counts.total():,} steps"
+        remedy = "They stay, and the buffer can still be sampled. Load only the rest, or reset() it and load them all"
+        if isinstance(error, MemoryError):
+            raise MemoryError(
+                f"{stored}, and then ran out of memory. {remedy}. To need less, use compress=True or directory="
+            ) from error
+        cause = os.strerror(error.errno) if error.errno else error
+        message = f"{stored}, and then failed: {cause}. If the disk is full, free some space. {remedy}"
+        raise (OSError(error.errno, message) if error.errno else OSError(message)) from error
+
+
+def _ever_stored(target: Store, streams: Iterable[int]) -> int:
+    """A number that grows by one with each step that these streams take."""
+    fills = target.fills()
+    return sum(fills[stream].first_index + fills[stream].held for stream in streams)
+
+
+def _store(loads: list[Load], target: Store, n_steps: int) -> None:
+    try:
+        with progress_bar("Adding transitions", n_steps, " steps") as bar:
             for load in loads:
                 for block in load.blocks:
                     if block.follows_a_gap:

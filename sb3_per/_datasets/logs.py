@@ -11,15 +11,18 @@ from gymnasium import spaces
 
 from sb3_per._core import Ending
 from sb3_per._datasets import masks
+from sb3_per._datasets.actions import check_bounds
 from sb3_per._datasets.blocks import Block, steps_per_block
+from sb3_per._datasets.doubts import Doubts, Kind
 from sb3_per._datasets.frames import Frames, differing_rows, unboxed
 from sb3_per._store import inputs
 from sb3_per._store.layout import RowError, first_row, flags, range_of
 from sb3_per._store.store import Store
 from sb3_per._util import checks
 
-_LARGEST_ROUNDED_ACTION = 1.01
 _FEWEST_BREAKS = 3  # a gap or two in a short piece say nothing about its order
+_NOT_FINITE = Kind("Fill the gaps, unless your network expects them.")
+_UNSORTED = Kind("Each starts a new episode. Sort the rows by episode and then by time, or mark them all as truncated.")
 
 
 @contextlib.contextmanager
@@ -61,14 +64,14 @@ class Log:
         endings: np.ndarray,
         extras: Mapping[str, Any],
         scale_actions: Any,
-        action_space: spaces.Space | None = None,
         picks: tuple[np.ndarray, np.ndarray] | None = None,
         own_masks: Any = None,
     ) -> None:
         self.target, self.obs, self.next_obs, self.endings, self.picks = target, obs, next_obs, endings, picks
         layout, count = target.layout, len(endings)
         self.rows = range(count) if picks is None else picks[0]
-        self.action_space = target.blueprint.action_space if action_space is None else action_space
+        self.action_space = target.blueprint.action_space
+        self.were_scaled = bool(scale_actions)
         for one, other in zip(obs, next_obs, strict=True):
             if one.form[2:] != other.form[2:]:
                 raise ValueError(f"{one.name} and {other.name} must both be stacks, or single frames of one shape")
@@ -79,21 +82,25 @@ class Log:
             self.actions = inputs.stored_actions(
                 self.action_space, layout.columns[0], unboxed(actions), count, scale_actions
             )
-            self.extras = {
-                name: target.extras[name].conform(unboxed(value), count, f"extras[{name!r}]")
-                for name, value in extras.items()
-            }
+            self.extras = {name: self._extra(name, value) for name, value in extras.items()}
         if own_masks is not None:
             with naming_rows(range(n_rows := len(obs[0].array))):
-                own_masks = target.extras[masks.NEXT].conform(unboxed(own_masks), n_rows, masks.KEY)
+                own_masks = masks.flat_rows(masks.KEY, own_masks, target)
+                own_masks = target.extras[masks.NEXT].conform(own_masks, n_rows, masks.KEY)
+            if masks.CURRENT in target.extras:
+                self.extras.setdefault(masks.CURRENT, own_masks if picks is None else own_masks[picks[0]])
         self.own_masks = own_masks
-        self.is_scaled = inputs.can_be_scaled(self.action_space) and (
-            scale_actions or not inputs.needs_scaling(self.action_space)
-        )
+        self._has_next_mask: np.ndarray | None = None  # for each step, if next masks are derived from own ones
 
-    def check(self) -> dict[str, str]:
-        """Raise for observations that cannot be stored. Returns a warning for each kind of doubt about the data."""
-        doubts: dict[str, str] = {}
+    def _extra(self, name: str, value: Any) -> np.ndarray:
+        label = f"extras[{name!r}]"
+        if masks.is_mask(name, self.target):
+            value = masks.flat_rows(label, value, self.target)
+        return self.target.extras[name].conform(unboxed(value), len(self.endings), label)
+
+    def check(self, doubts: Doubts) -> None:
+        """Raise for data that cannot be meant, and note in ``doubts`` what may not be."""
+        doubts.n_steps += len(self.endings)
         count, size = len(self.obs[0].array), steps_per_block(self.target.layout)
         is_break = np.zeros(count, bool)
         for start in range(0, count, size):
@@ -103,42 +110,52 @@ class Log:
                 if self.picks is None:
                     is_break[rows][1:] |= differing_rows(frames[1:], _inspected(other, rows, doubts)[:-1])
         if self.picks is None and is_break.any():
-            goes_on = self.endings[:-1] == Ending.GOES_ON
-            is_break[1:] &= goes_on
-            breaks, going_on = np.count_nonzero(is_break), np.count_nonzero(goes_on)
-            if breaks >= _FEWEST_BREAKS and 2 * breaks > going_on:
-                doubts["order"] = (
-                    f"Of the {going_on:,} rows that follow no episode's end, {breaks:,} do not continue the row "
-                    f"before, first row {is_break.argmax()}: their observation is not its next one. So each starts a "
-                    "new episode. Sort the rows by episode and then by time, or mark unrelated ones as truncated."
-                )
-        if self.is_scaled and max(self.actions.max(initial=0), -self.actions.min(initial=0)) > _LARGEST_ROUNDED_ACTION:
-            doubts["action"] = (
-                f"The action in row {self.rows[first_row(abs(self.actions) > _LARGEST_ROUNDED_ACTION)]} is outside "
-                f"{self.action_space}, and is not clipped. Convert the actions to the env's units, or clip them."
-            )
+            self._check_order(is_break, doubts)
+        check_bounds(self.actions, self.action_space, self.rows, doubts, self.were_scaled)
         if self.own_masks is not None:
-            doubts |= self._derive_masks(is_break)
-        return doubts
+            self._derive_masks(is_break, doubts)
 
-    def _derive_masks(self, is_break: np.ndarray) -> dict[str, str]:
-        """Where the next state is no row of the log, its mask is unknown, and allows all."""
-        own, doubts = self.own_masks, {}
-        if self.picks is None:
-            is_known = (self.endings == Ending.GOES_ON) & ~np.append(is_break[1:], True)[: len(own)]
-            following = np.where(is_known[:, None], np.roll(own, -1, axis=0), 1)
-        else:
-            own, following = own[self.picks[0]], np.where(np.equal(*self.picks)[:, None], 1, own[self.picks[1]])
-        if masks.NEXT not in self.extras and (self.endings[-1:] == Ending.GOES_ON).any():
-            doubts["open"] = f"The last step's episode goes on, so its next mask is unknown: pass {masks.NEXT!r} too."
-        if (is_forbidden := masks.forbids(own, self.actions, self.action_space)).any():
-            doubts["mask"] = (
-                f"The action in row {self.rows[is_forbidden.argmax()]} is forbidden by that row's mask. A mask is true "
-                "for what is allowed, in the state in which the action was chosen."
+    def _check_order(self, is_break: np.ndarray, doubts: Doubts) -> None:
+        goes_on = self.endings[:-1] == Ending.GOES_ON
+        is_jump = is_break[1:] & goes_on
+        n_jumps = np.count_nonzero(is_jump)
+        n_going_on = np.count_nonzero(goes_on)
+        if n_jumps < _FEWEST_BREAKS or 2 * n_jumps <= n_going_on:
+            return
+        jumps = (
+            f"Of the {n_going_on:,} rows that follow no episode's end, {n_jumps:,} do not continue the row before, "
+            f"first row {is_jump.argmax() + 1}: their observation is not its next one."
+        )
+        if self.needs_stacking:
+            raise ValueError(
+                f"{jumps} So their frames cannot be stacked. Sort the rows by episode and then by time, "
+                "or give whole stacks."
             )
-        derived = {masks.NEXT: following.astype(own.dtype), masks.CURRENT: own}
-        self.extras = {name: rows for name, rows in derived.items() if name in self.target.extras} | self.extras
-        return doubts
+        doubts.note(_UNSORTED, jumps)
+
+    def _derive_masks(self, is_break: np.ndarray, doubts: Doubts) -> None:
+        own = self.own_masks
+        if self.picks is None:
+            following = np.roll(own, -1, axis=0)
+            is_known = (self.endings == Ending.GOES_ON) & ~np.append(is_break[1:], True)[: len(own)]
+        else:
+            following = own[self.picks[1]]
+            own = own[self.picks[0]]
+            is_known = self.picks[0] != self.picks[1]
+        masks.note_forbidden(own, self.actions, self.action_space, self.rows, doubts)
+        if masks.NEXT in self.extras:
+            return
+        self.extras[masks.NEXT] = following
+        self._has_next_mask = is_known
+        is_lacking = ~is_known & (self.endings != Ending.TERMINATED)
+        is_lacking[-1:] &= self.endings[-1:] != Ending.GOES_ON  # the rollout's next piece brings that one
+        if is_lacking.any() and masks.are_needed(self.target) and not own.all():
+            raise ValueError(
+                f"row {self.rows[int(is_lacking.argmax())]} does not terminate, and no row goes on from it, so the "
+                f"actions that its next state allows are unknown. Give {masks.NEXT!r} too, with the mask that each "
+                "action led to. Or, if the rows are whole episodes, load them with add_from and without "
+                "'next_observations', which uses such a row only as the next state of the row before"
+            )
 
     def block(self, steps: slice, before: list[np.ndarray] | None) -> Block:
         """``before`` has each key's next_obs of the step before these, unless that ended an episode."""
@@ -159,6 +176,9 @@ class Log:
             arrays[0] if keys is None else dict(zip(keys, arrays, strict=True)) for arrays in zip(*pairs, strict=True)
         )
         given = {name: array[steps] for name, array in self.extras.items()}
+        if self._has_next_mask is not None:
+            observed = self.target.extras[masks.NEXT].default(next_obs, len(endings))
+            given[masks.NEXT] = np.where(self._has_next_mask[steps, None], given[masks.NEXT], observed)
         extras = inputs.read_extras(self.target.extras, len(endings), next_obs, given)
         return Block(obs, next_obs, self.actions[steps], self.rewards[steps], endings, extras)
 
@@ -174,20 +194,46 @@ class Log:
         return any(frames.form.depth > 1 for frames in self.obs)
 
 
-def _inspected(source: Frames, rows: slice, doubts: dict[str, str]) -> np.ndarray:
-    """Reads the rows, and notes values that can be stored, but are probably not meant."""
+def _inspected(source: Frames, rows: slice, doubts: Doubts) -> np.ndarray:
+    """Read the rows, and refuse values that the space would give another meaning."""
     with naming_rows(range(rows.start, rows.stop)):
         frames = source.read(rows)
-    if source.dtype.kind == "f":
-        is_odd = None if (is_finite := np.isfinite(frames)).all() else ~is_finite
-        what = "a NaN or an infinity. Unless the network expects that, its weights will become NaN: fill the gaps"
-    elif isinstance(source.space, spaces.Box):
-        is_odd = source.array[rows] % 1 != 0 if source.array.dtype.kind == "f" else None
-        what = f"a fraction, which its space's {source.dtype} cuts off. Scale images to [0, 255], and round them"
-    else:
-        low, high = range_of(source.space)
-        is_odd = (frames < low) | (frames > high)
-        what = f"a value outside {source.space}, which a policy cannot encode. Correct the value, or the space"
-    if is_odd is not None and is_odd.any():
-        doubts.setdefault(what, f"In row {rows.start + first_row(is_odd)}, {source.name} has {what}.")
+        if not isinstance(source.space, spaces.Box):
+            low, high = range_of(source.space)
+            is_outside = (frames < low) | (frames > high)
+            if is_outside.any():
+                message = f"{source.name} has a value outside {source.space}: correct the value, or the space"
+                raise RowError.at(is_outside, message)
+        elif source.array.dtype.kind == "f" and source.dtype.kind != "f":
+            _check_whole_numbers(source, source.array[rows], source.space)
+        elif source.array.dtype == np.uint8 and source.dtype.kind == "f":
+            _check_not_bytes(source, frames, source.space)
+    if source.dtype.kind == "f" and not (is_finite := np.isfinite(frames)).all():
+        row = rows.start + first_row(~is_finite)
+        doubts.note(_NOT_FINITE, f"In row {row}, {source.name} has a NaN or an infinity.")
     return frames
+
+
+def _check_whole_numbers(source: Frames, given: np.ndarray, space: spaces.Box) -> None:
+    """Floats for a Box of integers."""
+    is_image = given.ndim > 2 and space.high.min(initial=255) == 255
+    if is_image and given.max(initial=0) == 1:
+        raise RowError.at(
+            given > 0,
+            f"{source.name} has images from 0 to 1, but its space has them up to 255: multiply by 255, and round. "
+            f"If the env gives these values, pass them as {source.dtype}",
+        )
+    is_fraction = given % 1 != 0
+    if is_fraction.any():
+        raise RowError.at(
+            is_fraction,
+            f"{source.name} has a fraction, which its space's {source.dtype} cannot hold: round the values, and first "
+            "multiply them by 255 if they are images from 0 to 1",
+        )
+
+
+def _check_not_bytes(source: Frames, frames: np.ndarray, space: spaces.Box) -> None:
+    """Bytes for a Box of floats."""
+    if frames.ndim > 2 and space.high.max(initial=0) <= 1 and frames.max(initial=0) > 1:
+        message = f"{source.name} has images of bytes, but its space has floats up to 1: scale them as the env does"
+        raise RowError.at(frames > 1, message)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,23 +9,18 @@ import numpy as np
 
 from sb3_per._core import Ending
 from sb3_per._datasets.blocks import Load
+from sb3_per._datasets.doubts import Doubts
 from sb3_per._datasets.frames import frames_by_key, unboxed
 from sb3_per._datasets.logs import Log, count_of, endings_of
-from sb3_per._datasets.masks import names_for_own_masks
+from sb3_per._datasets.masks import flat_rows, is_mask, names_for_own_masks
+from sb3_per._datasets.unread_keys import check_unread_keys
 from sb3_per._store.inputs import can_be_scaled
 from sb3_per._store.store import Store
 from sb3_per._util import checks
-from sb3_per._util.warn import warn
 
 _NEEDED = ("observations", "actions", "rewards", "terminals")
-_OTHER_NAMES = {
-    "observations": ("obs", "states"),
-    "next_observations": ("next_obs", "next_states"),
-    "terminals": ("terminations", "terminated", "dones"),
-    "timeouts": ("truncations", "truncated", "dones"),
-    "action_mask": ("mask", "legal_actions", "valid_actions"),
-}
-_NAMES_OF_ENDS = ("episode", "is_last", "is_first")  # or a part of such a name
+_FEWEST_TO_COMPARE = 3  # one or two rewards may be the log's extremes by chance
+_DROPPING = "without 'next_observations', an episode that does not terminate loses its last row"
 
 
 def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) -> list[Load]:
@@ -37,13 +31,17 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
     endings = endings_of(target, count, terminals=columns["terminals"], timeouts=timeouts)
     endings[-1:][endings[-1:] == Ending.GOES_ON] = Ending.CUT
     obs = frames_by_key(target, "observations", columns["observations"], count)
+    check_unread_keys(source, columns.keys(), obs, target)
     if "next_observations" in columns:
         next_obs, picks = frames_by_key(target, "next_observations", columns["next_observations"], count), None
     else:
         next_obs, (picks, endings) = obs, _without_next_observations(endings)
 
     def column(name: str) -> np.ndarray:
-        array = checks.numeric_array(name, unboxed(columns[name]))
+        if is_mask(name, target):
+            array = flat_rows(name, columns[name], target)
+        else:
+            array = checks.numeric_array(name, unboxed(columns[name]))
         if array.shape[:1] != (count,):
             raise ValueError(f"{name} must have a row for each of the {count:,} rewards, got shape {array.shape}")
         return array if picks is None else array.take(picks[0], axis=0)
@@ -51,56 +49,54 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
     extras = {name: column(name) for name in target.extras if name in columns}
     scale = can_be_scaled(target.blueprint.action_space)
     masks = next((columns[name] for name in names_for_own_masks(target) if name in columns), None)
-    log = Log(target, obs, next_obs, column("actions"), column("rewards"), endings, extras, scale, None, picks, masks)
-    doubts = [*log.check().values()]
-    if "timeouts" not in columns and (endings[:-1] == Ending.GOES_ON).all():
-        doubts += _doubts_about_one_episode(source)
+    log = Log(target, obs, next_obs, column("actions"), column("rewards"), endings, extras, scale, picks, masks)
     if picks is not None:
-        doubts += _doubts_about_dropping(picks[0], columns["rewards"])
-    for doubt in doubts:
-        warn(doubt)
+        _check_dropped_rows(picks[0], columns["rewards"], log.rewards)
+    doubts = Doubts()
+    log.check(doubts)
+    doubts.settle()
     return [Load(number, len(endings), log.blocks())]
 
 
-def _doubts_about_one_episode(source: Mapping[Any, Any]) -> list[str]:
-    for key in source:
-        if any(name in str(key).lower() for name in _NAMES_OF_ENDS):
-            return [
-                f"The log is stored as one episode, since its key {key!r} is not read. If it has several, set "
-                "'timeouts' or 'terminals' to true in the last row of each."
-            ]
-    return []
-
-
-def _doubts_about_dropping(kept: np.ndarray, rewards: np.ndarray) -> list[str]:
-    rule = "Without next_observations, an episode that does not terminate loses its last row."
-    if 2 * len(kept) < len(rewards):
-        return [
-            f"{rule} That leaves {len(kept):,} of {len(rewards):,} rows. Sort the rows by episode and then by time, "
-            "and mark only each episode's last, or give next_observations."
-        ]
-    if rewards.any() and not rewards[kept].any():
-        return [f"{rule} All of this log's rewards are in such rows. Set their 'terminals', or give next_observations."]
-    return []
+def _check_dropped_rows(kept_rows: np.ndarray, rewards: np.ndarray, kept_rewards: np.ndarray) -> None:
+    """Refuse to drop most of a log, or rewards of a kind that the rest of it lacks."""
+    if len(kept_rows) == len(rewards):
+        return
+    if 2 * len(kept_rows) < len(rewards):
+        raise ValueError(
+            f"{_DROPPING}. That would leave {len(kept_rows):,} of {len(rewards):,} rows. Sort the rows by episode and "
+            "then by time, and mark only each episode's last, or give 'next_observations'"
+        )
+    is_dropped = np.ones(len(rewards), bool)
+    is_dropped[kept_rows] = False
+    rows = np.flatnonzero(is_dropped)
+    dropped = rewards[rows].astype(np.float32).ravel()
+    # Logs pad a last row, which has only an observation, with 0 or NaN.
+    is_reward = (dropped != 0) & ~np.isnan(dropped)
+    low = kept_rewards.min()
+    high = kept_rewards.max()
+    margin = high - low if is_reward.sum() < _FEWEST_TO_COMPARE else 0
+    is_outside = is_reward & ((dropped < low - margin) | (dropped > high + margin))
+    if 2 * is_outside.sum() > is_reward.sum():
+        first = is_outside.argmax()
+        raise ValueError(
+            f"{_DROPPING}. That would drop rewards such as {dropped[first]:g} in row {rows[first]}, while all that "
+            f"stay lie between {low:g} and {high:g}. To keep them, give 'next_observations', or set 'terminals' in "
+            "those rows if nothing follows them. To drop them, set them to 0"
+        )
 
 
 def _columns(source: Mapping[Any, Any], target: Store) -> dict[str, Any]:
-    """Reads each wanted key once and no other, since an ``.npz`` unpacks an array whenever it is asked for it."""
-    keys, columns = list(map(str, source)), {}
-    wanted = (*_NEEDED, "timeouts", "next_observations", *target.extras, *names_for_own_masks(target))
-    unknown = [key for key in keys if key not in wanted and key.partition("/")[0] not in wanted]
-    for name in wanted:
-        spellings = (name, *_OTHER_NAMES.get(name, ()))
+    """Reads each wanted key once, since an ``.npz`` unpacks an array whenever it is asked for it."""
+    keys = list(map(str, source))
+    columns = {}
+    for name in (*_NEEDED, "timeouts", "next_observations", *target.extras, *names_for_own_masks(target)):
         if name in source:
             columns[name] = source[name]
         elif parts := [key for key in keys if key.startswith(f"{name}/")]:
             columns[name] = {key.removeprefix(f"{name}/"): source[key] for key in parts}
-        elif similar := [key for key in unknown if difflib.get_close_matches(key.lower(), spellings, cutoff=0.8)]:
-            raise ValueError(
-                f"the source has the unknown key {similar[0]!r}. Did you mean {name!r}? Rename it, or leave it out"
-            )
         elif name in _NEEDED or (name in target.extras and target.extras[name].default is None):
-            raise ValueError(f"the source needs the key {name!r}, but has only {keys!r:.400}")
+            raise ValueError(f"the source needs the key {name!r}, but has only {keys!r:.400}: rename one, or add it")
     return columns
 
 

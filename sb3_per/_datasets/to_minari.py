@@ -20,9 +20,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._core import Transitions
 from sb3_per._datasets import env_specs
+from sb3_per._datasets.actions import in_env_units
 from sb3_per._datasets.from_minari import forces_jpeg, has_images, leaves, transposed_keys
 from sb3_per._store.episodes import each_episode, read_episode
-from sb3_per._store.inputs import can_be_scaled, needs_scaling
 from sb3_per._store.reading import Episode
 from sb3_per._store.store import Store
 from sb3_per._util import atomic, checks
@@ -42,7 +42,8 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
     if not (isinstance(dataset_id, str) and re.search(r"-v\d+$", dataset_id)):
         raise ValueError(f"a Minari dataset's id must end in a version, as 'pong/replay-v0' does: got {dataset_id!r}")
     require("minari.dataset.minari_dataset", "minari").parse_dataset_id(dataset_id)
-    if metadata.get("data_format") in (None, "hdf5"):
+    is_hdf5 = metadata.get("data_format") in (None, "hdf5")
+    if is_hdf5:
         _check_names(store)
     path = require("minari.storage", "minari").get_dataset_path(dataset_id)
     if path.exists():
@@ -76,6 +77,8 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
             if forces_jpeg():
                 _check_no_jpeg(fields)
             _check_room(folder, sum(array.nbytes for _, array in leaves(fields)))
+            if not is_hdf5:
+                fields["infos"] = _scalars_as_lists(fields["infos"])
             yield require("minari.data_collector", "minari").EpisodeBuffer(**fields)
             bar.update(len(episode.rewards))
 
@@ -91,7 +94,10 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
         finally:
             with contextlib.suppress(FileNotFoundError):
                 atomic.rename(path, bench / "dataset")
-        minari.MinariDataset(bench / "dataset" / "data").storage.update_episodes(converted(bench, bar))
+        storage = minari.MinariDataset(bench / "dataset" / "data").storage
+        if "jpeg_encoding" not in storage.metadata:
+            storage.update_metadata({"jpeg_encoding": False})  # later versions assume JPEG unless they are told
+        storage.update_episodes(converted(bench, bar))
         for written in bench.glob("dataset/**/*"):
             atomic.sync_folder(written)  # which takes a file too
         atomic.rename(bench / "dataset", path)
@@ -131,6 +137,17 @@ def _stacked(infos: list[Any]) -> dict[str, Any]:
     return stacked
 
 
+def _scalars_as_lists(infos: Mapping[str, Any]) -> dict[str, Any]:
+    """Minari's Arrow and Parquet files cannot give back an array whose rows have no shape, but they can a list."""
+    listed: dict[str, Any] = {}
+    for key, rows in infos.items():
+        if isinstance(rows, Mapping):
+            listed[key] = _scalars_as_lists(rows)
+        else:
+            listed[key] = list(rows) if rows.ndim == 1 else rows
+    return listed
+
+
 def _after_reset(rows: np.ndarray) -> np.ndarray:
     """Minari's first info is that of ``reset()``, which no buffer keeps."""
     return np.concatenate([np.zeros_like(rows[:1]), rows])
@@ -151,18 +168,15 @@ def _described(env: Any, store: Store) -> tuple[spaces.Space, EnvSpec | None]:
 def _fields(
     episode: Episode, infos: dict[str, Any], action_space: spaces.Space, transposed: list[Any]
 ) -> dict[str, Any]:
-    obs, actions = episode.observations, episode.actions
+    obs = episode.observations
     if transposed == [None]:
         obs = np.moveaxis(obs, 1, -1)
     elif transposed:
         obs = obs | {key: np.moveaxis(obs[key], 1, -1) for key in transposed}
-    if isinstance(action_space, spaces.Box) and needs_scaling(action_space) and can_be_scaled(action_space):
-        low, high = action_space.low.astype(np.float64), action_space.high.astype(np.float64)
-        actions = low + (actions + np.float64(1)) / 2 * (high - low)
     episode.truncations[-1] = not episode.terminations[-1]
     return {
         "observations": obs,
-        "actions": actions.astype(action_space.dtype),
+        "actions": in_env_units(episode.actions, action_space).astype(action_space.dtype),
         "rewards": episode.rewards,
         "terminations": episode.terminations,
         "truncations": episode.truncations,

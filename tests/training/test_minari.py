@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import json
 import os
 import sys
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
-from sb3_per import HindsightReplayBuffer, PrioritizedReplayBuffer
+from sb3_per import FlattenNesting, HindsightReplayBuffer, PrioritizedDQN, PrioritizedReplayBuffer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari", "ignore::UserWarning:gymnasium")
 PICTURE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
@@ -128,6 +129,62 @@ def test_a_bad_last_episode_or_wrong_space_changes_nothing(record):
     assert buffer.n_transitions == 0
     with pytest.raises(ValueError, match="observation_space"):
         make(actions=ACTIONS).add_from(dataset)
+
+
+@pytest.mark.parametrize(
+    ("space", "key", "path"),
+    [
+        (spaces.Tuple([spaces.Discrete(9), LINE]), "1", [1]),
+        (spaces.Dict(arm=spaces.Dict(joints=spaces.Tuple([LINE])), goal=LINE), "arm__joints__0", ["arm", "joints", 0]),
+        (spaces.Dict(position=LINE, mission=spaces.Text(5)), "position", ["position"]),
+    ],
+    ids=["tuple", "nested", "text"],
+)
+@pytest.mark.usefixtures("record")
+def test_nested_observations_and_text_that_the_model_lacks(space, key, path):
+    collector = minari.DataCollector(Noise(space))
+    collector.reset(seed=0)
+    while not any(collector.step(0)[2:4]):
+        pass
+    dataset = collector.create_dataset("nested-v0")
+    env = wrappers.FilterObservation(Noise(space), [key]) if key == "position" else FlattenNesting(Noise(space))
+    buffer = PrioritizedDQN("MultiInputPolicy", env, buffer_size=99, device="cpu").replay_buffer
+    buffer.add_from(dataset)
+    expected = dataset[0].observations
+    for step in path:
+        expected = expected[step]
+    assert_same(next(buffer.episodes()).observations[key], expected)
+
+
+def dataset_of(actions, action_space, infos=None, name="theirs-v0"):
+    """An episode of one step for each action."""
+    step = {"observations": np.zeros((2, 1)), "rewards": [0.0], "terminations": [True], "truncations": [False]}
+    episodes = [EpisodeBuffer(actions=np.array([action]), infos=infos or {}, **step) for action in actions]
+    return minari.create_dataset_from_buffers(name, episodes, observation_space=LINE, action_space=action_space)
+
+
+@pytest.mark.usefixtures("record")
+def test_actions_keep_their_meaning_within_other_bounds_and_must_fit():
+    dataset = dataset_of([[0.5]] * 6, spaces.Box(-1, 1, (1,)))
+    buffer = make(11, actions=spaces.Box(0, 10, (1,)))
+    buffer.add_from(dataset)
+    assert flat(everything(buffer).actions) == pytest.approx([-0.9] * 6)
+    with pytest.raises(ValueError, match="at least 12"):
+        buffer.add_from(dataset)
+    with pytest.raises(ValueError, match=r"Episode 0: .* row 0 is outside .* 6 of 6 rows"):
+        make(actions=spaces.Box(0, 0.4, (1,))).add_from(dataset)
+
+
+@pytest.mark.usefixtures("record")
+def test_recorded_masks_must_allow_most_actions():
+    space = spaces.MultiDiscrete([2, 2])
+    infos = {"action_mask": np.int8([[[1, 0], [1, 0]], [[0, 1], [1, 1]]])}
+    buffer = PrioritizedDQN("MlpPolicy", Noise(LINE, space), action_masking=True, conservative_weight=1).replay_buffer
+    with pytest.raises(ValueError, match=r"Episode 1: .* row 0 is forbidden .* 2 of 3 rows"):
+        buffer.add_from(dataset_of([[0, 0], [0, 1], [1, 0]], space, infos, "wrong-v0"))
+    buffer.add_from(dataset_of([[0, 0]], space, infos))
+    extras = everything(buffer).extras
+    assert (flat(extras["current_action_mask"]), flat(extras["next_action_mask"])) == ([1, 0, 1, 0], [0, 1, 1, 1])
 
 
 def test_jpeg_images_get_a_warning(record):
@@ -284,6 +341,22 @@ def test_an_extra_may_have_a_slash_within_its_name():
     with pytest.raises(ValueError, match="the key '/x'"):
         one_step(extras={"/x": LINE}).to_minari("mine-v0")
     assert flat(everything(exported_and_loaded(one_step(extras={"cost/x": LINE}))[1]).extras["cost/x"]) == [3]
+
+
+@pytest.mark.usefixtures("record")
+def test_an_export_tells_later_versions_that_it_has_no_jpeg(tmp_path):
+    one_step().to_minari("mine-v0")
+    assert json.loads((tmp_path / "mine-v0/data/metadata.json").read_text())["jpeg_encoding"] is False
+
+
+@pytest.mark.usefixtures("record")
+@pytest.mark.parametrize("space", [spaces.Discrete(9), spaces.Box(0, 9, ()), LINE], ids=str)
+def test_an_export_in_arrow_can_be_read(space):
+    pytest.importorskip("pyarrow")
+    dataset = one_step(extras={"cost": space}).to_minari("mine-v0", data_format="arrow")
+    loaded = make(extras={"cost": space})
+    loaded.add_from(dataset)
+    assert (dataset[0].infos["cost"].dtype, flat(everything(loaded).extras["cost"])) == (space.dtype, [3])
 
 
 @pytest.mark.usefixtures("record")
