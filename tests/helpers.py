@@ -152,6 +152,18 @@ class Noise(gym.Env):
         return self.observation_space.sample(), self.np_random.normal(), ending < 0.1, ending > 0.9, info
 
 
+class Shielded(Noise):
+    """It plays no action above 0.5, and its reward is the action that it played."""
+
+    def __init__(self):
+        super().__init__(spaces.Box(-1, 1, (3,)), spaces.Box(-2, 2, (1,)))
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        info = {"replay_action": np.array([0.5])} if action[0] > 0.5 else {}
+        return obs, min(float(action[0]), 0.5), terminated, truncated, info
+
+
 class Every(BaseCallback):
     def __init__(self, action):
         super().__init__()

@@ -35,7 +35,8 @@ class _Recorder(SumTreeReplayBuffer):
     ends: list[bool]
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:  # type: ignore[override]
-        super().add(obs, next_obs, action, reward, done, infos, stream=self.stream_names[0])
+        # Not through super(), where the actor's model would replace the settings of the learner's buffer.
+        store_of(self).add(obs, next_obs, action, reward, done, infos, None, None, None, self.stream_names[0], None)
         self.infos += [{key: info[key] for key in info if key not in ("terminal_observation", STATE)} for info in infos]
         self.ends += list(done)
 

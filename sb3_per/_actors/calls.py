@@ -10,7 +10,7 @@ from typing import Any
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._actors.messages import EnvCall
-from sb3_per._training.handover import layers_of
+from sb3_per._buffers.stacking import layers_of
 from sb3_per._util.patching import temporarily
 from sb3_per._util.warn import warn
 

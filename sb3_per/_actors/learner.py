@@ -21,8 +21,8 @@ from sb3_per._actors.messages import Briefing
 from sb3_per._actors.orders import OrderWriter
 from sb3_per._actors.processes import ProcessActor
 from sb3_per._actors.team import Team
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
-from sb3_per._training import handover
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, our_buffer, store_of
+from sb3_per._buffers.stacking import stack_depth
 from sb3_per._training.feeds import OwnAlgorithm
 from sb3_per._training.loop import Loop, set_up_without_env
 from sb3_per._training.state import RunState
@@ -68,7 +68,7 @@ def learn_with_actors(
     :param actor_timeout: after how many seconds without a chunk an actor counts as dead
     :return: the model
     """
-    buffer = handover.our_buffer(model, "learn_with_actors")
+    buffer = our_buffer(model, "learn_with_actors")
     if model.env is None:
         raise ValueError("learn_with_actors needs a model with an env, for its spaces: call model.set_env(env) first")
     if not callable(make_env):
@@ -126,7 +126,7 @@ def _launcher(backend: Any, ray_options: Mapping[str, Any] | None) -> Callable[[
 
 def _chunk_keywords(model: Any, buffer: SumTreeReplayBuffer) -> dict[str, Any]:
     """A buffer that holds what the model's does, and gives the same windows, as tightly as can be."""
-    options, depth = store_of(buffer).options, handover.stack_depth(model.env)
+    options, depth = store_of(buffer).options, stack_depth(model.env)
     same = {name: getattr(options, name) for name in ("epsilon", "n_steps", "gamma", "one_step", "extras")}
     return same | {
         "prioritization": "lap" if options.prioritization == "lap" else "uniform",  # which sets the Huber loss

@@ -14,10 +14,10 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._algorithms.dqn import PrioritizedDQN, with_defaults
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, log_stats, meet, store_of
+from sb3_per._buffers.serving import handover
 from sb3_per._learning.terms import LargeMargin, OnTarget, Term
 from sb3_per._store.routing import parse_streams
-from sb3_per._training import handover, logs
 from sb3_per._training.feeds import OfflineFeed
 from sb3_per._training.loop import Loop
 from sb3_per._training.statistics import prepare_normalizer
@@ -46,7 +46,7 @@ class _Pretraining(OfflineFeed):
             copy_buffers(model.q_net, model.q_net_target)
 
     def write_log(self) -> None:
-        logs.log_stats(self.model.logger, self.model.replay_buffer)
+        log_stats(self.model)
         self.model.logger.dump(self.model._n_updates)
 
 
@@ -167,7 +167,8 @@ class DQfD(PrioritizedDQN):
                 "pretrain() needs demonstrations: load them with "
                 f"model.replay_buffer.add_rollout(..., stream={DEMONSTRATIONS!r}) or add_from()"
             )
-        handover.hand_over(self, self.replay_buffer, self._buffer_keywords())
+        meet(self)
+        handover.hand_over(self, self.replay_buffer)
         prepare_normalizer(self, store_of(self.replay_buffer))
         if not self._custom_logger and place_of(self) is None:  # a callback may call this in the middle of learn()
             self._logger = configure_logger(self.verbose, self.tensorboard_log, "pretrain")

@@ -23,7 +23,9 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._algorithms import migration, replay
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold, log_stats, meet, start_learning
+from sb3_per._buffers.serving import handover, logs
+from sb3_per._buffers.stacking import stack_depth
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._learning.augmentation import image_layouts
 from sb3_per._learning.behaviour import EpsilonGreedy, Recurrent
@@ -51,7 +53,8 @@ from sb3_per._policies.recurrent import (
     RecurrentPolicy,
     hidden_size_of,
 )
-from sb3_per._training import generators, handover, hidden_states, logs, masks, statistics, weights
+from sb3_per._store.store import Store
+from sb3_per._training import generators, hidden_states, masks, statistics, weights
 from sb3_per._training.feeds import OwnAlgorithm
 from sb3_per._util import checks, switches
 from sb3_per._util.atomic import replacing
@@ -271,8 +274,8 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             self._n_updates += 1
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", total_loss / max(gradient_steps, 1))
-        if isinstance(buffer, SumTreeReplayBuffer) and not logs.has_stats(self.logger):
-            logs.log_stats(self.logger, buffer)
+        if not logs.has_stats(self.logger):
+            log_stats(self)
 
     def _set_training_mode(self, mode: bool) -> None:
         self._stepper.set_training_mode(self.policy, mode)
@@ -286,10 +289,9 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         if resets := reset_num_timesteps or self._last_obs is None:
             self._state = self._next_state = None
         if isinstance(buffer, SumTreeReplayBuffer):
-            handover.hand_over(self, buffer, self._buffer_keywords())
+            handover.checked_returns_of(self)  # before anything is reset
         total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
-        if isinstance(buffer, SumTreeReplayBuffer):
-            handover.start_learning(self, buffer)
+        start_learning(self)
         if self.action_masking and resets and self._last_obs is not None:  # with actors there is none
             self._masks = masks.MaskReader(cast(VecEnv, self.env))
             self._masks.after_reset(self._last_obs, self.num_timesteps)
@@ -312,8 +314,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
 
     def dump_logs(self) -> None:
         """Write SB3's log, with the buffer's ``stats()`` under ``replay/``."""
-        if isinstance(self.replay_buffer, SumTreeReplayBuffer):
-            logs.log_stats(self.logger, self.replay_buffer)
+        log_stats(self)
         super().dump_logs()
 
     # Acting
@@ -388,11 +389,11 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         migration.take_over_stock_settings(self)
         self._check_options()
         if self.env is not None:
-            self._stack_depth = handover.stack_depth(self.env)
+            self._stack_depth = stack_depth(self.env)
         # SB3 builds the buffer and the policy from attributes, which are saved as the user gave them.
         for_buffer: dict[str, Any] = {}
         if issubclass(self.replay_buffer_class, SumTreeReplayBuffer):
-            for_buffer = {"replay_buffer_kwargs": self._buffer_keywords(), "n_steps": 1}
+            for_buffer = {"replay_buffer_kwargs": self._buffer_keywords()}
             if self.env is None and self.replay_buffer is None:  # SB3 would refuse to load a model with hindsight
                 self.set_random_seed(self.seed)
                 self.replay_buffer = replay.new_buffer(self)
@@ -456,6 +457,9 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
     def _buffer_keywords(self) -> dict[str, Any]:
         return replay.keywords(self, self._proportional_defaults)
 
+    def _equip_buffer(self, store: Store) -> None:
+        replay.equip(self, store)
+
     def _prepare_buffer(self, buffer: Any) -> None:
         """Raises if it cannot serve this model."""
         replay.prepare(self, buffer)
@@ -465,7 +469,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         normalizer = self.get_vec_normalize_env()
         super().set_env(env, force_reset)
         statistics.warn_if_lost(self, normalizer)
-        handover.give_env(self, self.replay_buffer)
+        meet(self)
 
     # Files
 
@@ -534,5 +538,6 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         if isinstance(buffer, SumTreeReplayBuffer):
             self._prepare_buffer(buffer)
             check_same_spaces(buffer, self)
-            handover.hand_over(self, buffer, self._buffer_keywords())
+            handover.hand_over(self, buffer)
         self.replay_buffer = buffer
+        meet(self)

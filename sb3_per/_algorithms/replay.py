@@ -17,11 +17,12 @@ from stable_baselines3.common.save_util import open_path
 from sb3_per._algorithms import migration
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
+from sb3_per._buffers.serving import handover
 from sb3_per._buffers.state import with_n_envs
 from sb3_per._registry import get_buffer_class
 from sb3_per._store.files.container import SIGNATURE
 from sb3_per._store.store import Store
-from sb3_per._training import handover, hidden_states, masks
+from sb3_per._training import hidden_states, masks
 from sb3_per._util.warn import warn
 
 _REDUCIBLE_EPSILON = 0.01
@@ -63,7 +64,7 @@ def chosen_class(given: Any) -> type[ReplayBuffer]:
 
 def keywords(model: Any, proportional_defaults: dict[str, float]) -> dict[str, Any]:
     """The user's keywords for the buffer, with those that follow from the model's options and its env."""
-    found = {**model.replay_buffer_kwargs, **handover.return_settings(model)}
+    found = {**model.replay_buffer_kwargs, **handover.checked_returns_of(model)}
     prioritization = found.get("prioritization", "proportional")
     if prioritization == "proportional":
         found = proportional_defaults | found
@@ -92,21 +93,28 @@ def new_buffer(model: Any) -> SumTreeReplayBuffer:
     return buffer
 
 
+def equip(model: Any, store: Store) -> None:
+    """Steps that come without the model's extras get their defaults."""
+    for name, extra in _extras(model).items():
+        if _has(store, name, extra):
+            store.default_extra(name, extra.default)
+    states = store.options.extras.get(hidden_states.STATE)
+    if states is not None and not model._is_recurrent:  # the buffer was a recurrent model's
+        store.default_extra(hidden_states.STATE, _zeros_of(states))
+
+
 def prepare(model: Any, buffer: Any) -> None:
     """Raises if the buffer cannot serve the model."""
     store = store_of(buffer) if isinstance(buffer, SumTreeReplayBuffer) else None
     for name, extra in _extras(model).items():
-        if store is not None and _has(store, name, extra):
-            store.default_extra(name, extra.default)
-        elif extra.reason:
+        if extra.reason and (store is None or not _has(store, name, extra)):
             raise TypeError(
                 f"{extra.reason} needs one of sb3-per's buffers with the extra {name!r}, of shape {extra.space.shape}: "
                 "let the model build its own, and copy other data in with add_from()"
             )
     if store is None:
         return
-    if not model._is_recurrent and (states := store.options.extras.get(hidden_states.STATE)) is not None:
-        store.default_extra(hidden_states.STATE, _zeros_of(states))  # the buffer was a recurrent model's
+    equip(model, store)
     if model._is_recurrent and store.blueprint.goals is not None:
         raise ValueError(
             "an LSTM policy does not go with hindsight replay, since its stored states have seen the old goals: "

@@ -30,6 +30,9 @@ from sb3_per._buffers.batches import (
     as_transitions,
     reward_normalizer,
 )
+from sb3_per._buffers.serving import handover, logs
+from sb3_per._buffers.serving.callers import calling, is_called_by
+from sb3_per._buffers.serving.link import Link
 from sb3_per._buffers.transfer import in_one_copy
 from sb3_per._core import Transitions
 from sb3_per._datasets.loading import load_from
@@ -53,6 +56,9 @@ _STOCK_TO_TORCH = BaseBuffer.to_torch
 @public
 class SumTreeReplayBuffer(StockAttributes):
     """A replay buffer for SB3's off-policy algorithms, whose options all combine.
+
+    As a model's ``replay_buffer_class``, it takes the model's ``gamma``, ``n_steps`` and stack depth, weights the
+    critic's loss, and sets its priorities from the TD errors.
 
     A schedule is a number; ``(start, end)``, linear over training; ``(start, end, n)``, linear over
     ``n`` sampling calls; or a function of ``progress_remaining``.
@@ -100,6 +106,7 @@ class SumTreeReplayBuffer(StockAttributes):
     n_envs: int
     optimize_memory_usage: bool
     _store: Store
+    _link: Link
     _has_own_reader: bool
     _takes_shortcuts: bool
     _drawn: tuple[np.ndarray, Transitions] | None  # while an override of _get_samples runs
@@ -119,7 +126,8 @@ class SumTreeReplayBuffer(StockAttributes):
         capacity = max(checks.size("buffer_size", buffer_size) // n_envs, 1) * n_envs
         optimize_memory_usage = checks.flag("optimize_memory_usage", optimize_memory_usage)
         keeps_timeouts = checks.flag("handle_timeout_termination", handle_timeout_termination)
-        parsed = self._parse(options, n_envs)
+        model = _model_that_builds(self)
+        parsed = self._parse(options if model is None else handover.first_options(model, options), n_envs)
         device = _checked_device(device)
         blueprint = Blueprint(capacity, observation_space, action_space, n_envs, keeps_timeouts, parsed, self._goals())
         self._attach(Store(blueprint), device, optimize_memory_usage)
@@ -128,6 +136,8 @@ class SumTreeReplayBuffer(StockAttributes):
                 f"{type(self).__name__} overrides _get_samples, whose rows exist only with one stream: "
                 "override sample() instead, and return super().sample(...)._replace(...)"
             )
+        if model is not None:
+            self._link.recognise(model, self)
 
     @classmethod
     def _parse(cls, keywords: Mapping[str, Any], n_envs: int) -> Options:
@@ -140,6 +150,26 @@ class SumTreeReplayBuffer(StockAttributes):
         super()._attach(store, device, optimize_memory_usage)
         self._has_own_reader, self._drawn = type(self)._get_samples is not SumTreeReplayBuffer._get_samples, None
         self._takes_shortcuts = switches.takes_shortcuts()
+        self._link = Link()
+
+    # What serving a model depends on
+
+    def _overrides_sample(self) -> bool:
+        return type(self).sample is not SumTreeReplayBuffer.sample
+
+    def _changes_batches(self) -> bool:
+        return self._has_own_reader or self._overrides_sample()
+
+    def _takes_errors(self) -> bool:
+        is_overridden = type(self).update_priorities is not SumTreeReplayBuffer.update_priorities
+        return is_overridden or self._store.options.prioritization != "uniform"
+
+    def _huber_threshold(self) -> float | None:
+        options = self._store.options
+        return options.epsilon if options.prioritization == "lap" else None
+
+    def _default_stack(self) -> int:
+        return self._defaults.get("frame_stack", 1)
 
     def reset(self) -> None:
         """Drop all transitions. Their indices are not used again."""
@@ -178,7 +208,12 @@ class SumTreeReplayBuffer(StockAttributes):
         :param stream: a stream's name, or one per env
         :param extras: arrays by name, in place of those in ``infos``
         """
+        caller = None
+        if is_called_by("_store_transition") or self._link.is_known or type(self).add is not SumTreeReplayBuffer.add:
+            caller = self._link.catch_up("_store_transition", self)
         self._store.add(obs, next_obs, action, reward, done, infos, truncated, mask, errors, stream, extras)
+        if caller is not None:
+            self._link.after_step(caller.model, self, done)
 
     def add_rollout(
         self,
@@ -261,6 +296,11 @@ class SumTreeReplayBuffer(StockAttributes):
         :param uniform: ignore priorities and reward balance; all weights are then 1
         :param newest: draw as if each stream held only its last so many transitions. Not with rank priorities.
         """
+        return self._link.draw(self, self._sample, batch_size, env, stream, uniform, newest)
+
+    def _sample(
+        self, batch_size: int, env: VecNormalize | None, stream: str | None, uniform: bool, newest: int | None
+    ) -> ReplaySamples:
         if self._has_own_reader:
             return self._sample_through_reader(batch_size, env, stream, uniform, newest)
         drawn = self._store.sample(batch_size, stream, uniform, None if env is None else reward_normalizer(env), newest)
@@ -287,8 +327,12 @@ class SumTreeReplayBuffer(StockAttributes):
         :param newest: limits the drawn steps; those that led to them may be older
         """
         normalize = reward_normalizer(env)
-        drawn = self._store.sample_sequences(batch_size, length, exact, pad, stream, uniform, newest, normalize)
-        return self._on_device(as_sequences, drawn, env)
+
+        def sample() -> SequenceSamples:
+            drawn = self._store.sample_sequences(batch_size, length, exact, pad, stream, uniform, newest, normalize)
+            return self._on_device(as_sequences, drawn, env)
+
+        return self._link.draw(self, sample)
 
     def get(self, indices: ArrayLike, env: VecNormalize | None = None) -> ReplaySamples:
         """The transitions with these indices, with weights of 1. Raises ``IndexError`` for one that is gone."""
@@ -385,6 +429,7 @@ class SumTreeReplayBuffer(StockAttributes):
         elif type(errors) is th.Tensor and errors.dtype is th.float32:
             errors = errors.numpy(force=True)
         self._store.update_priorities(indices, errors)
+        self._link.note_update(indices)
 
     def get_priorities(self, indices: ArrayLike | th.Tensor) -> np.ndarray:
         """The priorities, before ``alpha`` or ranking. Raises ``IndexError`` for a transition that is gone."""
@@ -396,6 +441,7 @@ class SumTreeReplayBuffer(StockAttributes):
         :param progress_remaining: from 1 at the start of training to 0 at its end; clamped to that
         """
         self._store.set_progress(progress_remaining)
+        self._link.note_progress()
 
     @property
     def alpha(self) -> float:
@@ -422,6 +468,7 @@ class SumTreeReplayBuffer(StockAttributes):
 
     @n_steps.setter
     def n_steps(self, value: int) -> None:
+        self._link.catch_up("learn", self)  # or else the first step would undo this
         self._store.assign("n_steps", value)
 
     @property
@@ -431,6 +478,7 @@ class SumTreeReplayBuffer(StockAttributes):
 
     @gamma.setter
     def gamma(self, value: float | None) -> None:
+        self._link.catch_up("learn", self)  # or else the first step would undo this
         self._store.assign("gamma", value)
 
     @property
@@ -522,25 +570,60 @@ def on_device(buffer: SumTreeReplayBuffer, build: Builder[Batch], read: Any, env
     return buffer._on_device(build, read, env)
 
 
-def reads_in_its_own_way(buffer: SumTreeReplayBuffer) -> bool:
-    return buffer._has_own_reader or type(buffer).sample is not SumTreeReplayBuffer.sample
+def our_buffer(model: object, caller: str) -> SumTreeReplayBuffer:
+    buffer = getattr(model, "replay_buffer", None)
+    if not isinstance(buffer, SumTreeReplayBuffer):
+        raise TypeError(
+            f"{caller} needs an off-policy model with one of sb3-per's buffers, such as "
+            f"replay_buffer_class=sb3_per.SumTreeReplayBuffer; this {type(model).__name__} has {type(buffer).__name__}"
+        )
+    return buffer
 
 
-def uses_errors(buffer: SumTreeReplayBuffer) -> bool:
-    is_overridden = type(buffer).update_priorities is not SumTreeReplayBuffer.update_priorities
-    return is_overridden or buffer._store.options.prioritization != "uniform"
+# These do nothing for a model whose buffer is not ours.
 
 
-def options_of(cls: type[SumTreeReplayBuffer], keywords: Mapping[str, Any], n_envs: int) -> Options:
-    """Those of a buffer of this class, built with these keywords."""
-    return cls._parse(keywords, n_envs)
+def meet(model: Any) -> None:
+    """Give the buffer what it needs to take the model's data."""
+    if isinstance(model.replay_buffer, SumTreeReplayBuffer):
+        model.replay_buffer._link.meet(model, model.replay_buffer)
+
+
+def start_learning(model: Any) -> None:
+    """Give the buffer the model's settings too, once training has set itself up."""
+    if isinstance(model.replay_buffer, SumTreeReplayBuffer):
+        model.replay_buffer._link.start_learning(model, model.replay_buffer)
+
+
+def log_stats(model: Any) -> None:
+    if isinstance(model.replay_buffer, SumTreeReplayBuffer):
+        logs.log_stats(model.logger, model.replay_buffer.stats())
+
+
+def last_batch(buffer: object) -> Any:
+    """The newest that a stock ``train()`` has drawn."""
+    return buffer._link.last_batch if isinstance(buffer, SumTreeReplayBuffer) else None
 
 
 def lap_threshold(buffer: object) -> float | None:
     """The threshold of the Huber loss that LAP calls for, if the buffer uses LAP."""
-    if isinstance(buffer, SumTreeReplayBuffer) and store_of(buffer).options.prioritization == "lap":
-        return store_of(buffer).options.epsilon
-    return None
+    return buffer._huber_threshold() if isinstance(buffer, SumTreeReplayBuffer) else None
+
+
+def reads_in_its_own_way(buffer: SumTreeReplayBuffer) -> bool:
+    return buffer._changes_batches()
+
+
+def uses_errors(buffer: SumTreeReplayBuffer) -> bool:
+    return buffer._takes_errors()
+
+
+def _model_that_builds(buffer: SumTreeReplayBuffer) -> Any:
+    """None for any other buffer than the model's own, such as a second one that a subclass keeps."""
+    caller = calling("_setup_model")
+    if caller is None or caller.model.replay_buffer is not None:
+        return None
+    return caller.model if caller.model.replay_buffer_class is type(buffer) else None
 
 
 def _checked_device(device: th.device | str) -> th.device:

@@ -12,6 +12,7 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3_per._buffers import saving
 from sb3_per._buffers.attributes import StockAttributes
+from sb3_per._buffers.overrides import AfterOverrides
 from sb3_per._store.files.saved import SavedStore
 from sb3_per._store.store import Store
 
@@ -30,7 +31,8 @@ def refill(buffer: StockAttributes, saved: SavedStore, device: th.device | str, 
 def added_attributes(buffer: StockAttributes) -> dict[str, Any]:
     """Those that a subclass or a user has set."""
     own = {name for cls in type(buffer).__mro__ if cls.__module__ == "sb3_per" for name in inspect.get_annotations(cls)}
-    return {name: value for name, value in vars(buffer).items() if name not in own}
+    attributes = vars(buffer).items()
+    return {name: value for name, value in attributes if name not in own and not isinstance(value, AfterOverrides)}
 
 
 def with_n_envs(buffer: _Buffer, n_envs: int) -> _Buffer:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
+from torch.utils.hooks import RemovableHandle
 
-from sb3_per._buffers.buffer import store_of
+from sb3_per._buffers.buffer import last_batch, our_buffer, store_of
+from sb3_per._buffers.serving.training import check_trains_itself
 from sb3_per._policies.modes import evaluating
 from sb3_per._store.schedule import Schedule, ScheduleLike
-from sb3_per._training import handover
-from sb3_per._training.stock.arming import ArmedTraining, Train, armed_training, disarm
-from sb3_per._util.patching import temporarily
+from sb3_per._training.stock.places import place_of
 from sb3_per._util.public import public
 from sb3_per._util.warn import warn
 
@@ -33,8 +33,8 @@ class CloningCallback(BaseCallback):
     def __init__(self, weight: ScheduleLike = 0.4, stream: str | None = None) -> None:
         super().__init__()
         self.weight, self.stream = weight, stream
-        self._armed: ArmedTraining | None = None
-        self._batch: Any = None
+        self._hook: RemovableHandle | None = None
+        self._start_time: float | None = None  # of the call of learn() that it serves
         self._has_warned = False
 
     @property
@@ -48,53 +48,55 @@ class CloningCallback(BaseCallback):
 
     def _init_callback(self) -> None:
         model = self.model
-        disarm(model)
         if not (hasattr(model, "actor") and hasattr(model, "critic")):
             raise TypeError(
                 f"CloningCallback serves SAC, TD3, DDPG, TQC and CrossQ, not {type(model).__name__}. "
                 "For discrete actions, use sb3_per.PrioritizedDQN with conservative_weight, or sb3_per.DQfD"
             )
         if self.stream is not None:
-            store_of(handover.our_buffer(model, "CloningCallback(stream=...)")).router.number(self.stream)
-        handover.hand_over_for_stock(model)
+            store_of(our_buffer(model, "CloningCallback(stream=...)")).router.number(self.stream)
 
     def _on_training_start(self) -> None:
-        self._armed = armed_training(self)
-        self._armed.wrappers[self] = self._train
+        check_trains_itself(self.model, "CloningCallback")
+        self._start_time = self.model.start_time
+        self._add_hook()  # an event callback tells its child of no rollouts
 
     def _on_rollout_start(self) -> None:
-        disarm(self.model)
+        self._remove_hook()
 
     def _on_step(self) -> bool:
         return True
 
+    def _on_rollout_end(self) -> None:
+        self._add_hook()
+
     def _on_training_end(self) -> None:
-        disarm(self.model)
-        if self._armed is not None:
-            self._armed.detach()
-        self._armed = None
+        self._remove_hook()
 
-    def _train(self, train: Train, *args: Any, **kwargs: Any) -> None:
-        buffer = self.model.replay_buffer
-        sample = buffer.sample
+    def _add_hook(self) -> None:
+        self._remove_hook()
+        self._hook = self.model.actor.optimizer.register_step_pre_hook(self._add)
 
-        def sample_and_keep(*given: Any, **named: Any) -> Any:
-            self._batch = sample(*given, **named)
-            return self._batch
-
-        with temporarily(buffer, sample=sample_and_keep), self.model.actor.optimizer.register_step_pre_hook(self._add):
-            train(*args, **kwargs)
-        self._batch = None
+    def _remove_hook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
 
     def _add(self, *_: object) -> None:
         """Adds the term's gradient to that of the algorithm's own loss, just before the actor's step."""
-        model, batch, rows = self.model, self._batch, self._rows()
+        model = self.model
+        if model.start_time != self._start_time or place_of(model) is None:  # an exception has left the hook behind
+            return
         weight = self._schedule.value(max(model._current_progress_remaining, 0))
         self._schedule.calls += 1
-        if isinstance(rows, th.Tensor) and not len(rows):
-            return self._warn_if_empty()
         if weight == 0:
             return
+        # SB3's own buffers do not say what they have given, but another batch from them serves as well.
+        buffer = model.replay_buffer
+        batch = last_batch(buffer) or buffer.sample(model.batch_size, env=model.get_vec_normalize_env())
+        rows = self._rows_of(batch)
+        if isinstance(rows, th.Tensor) and not len(rows):
+            return self._warn_if_empty()
         with evaluating(model.actor, model.critic), th.enable_grad():
             actions = model.actor._predict(batch.observations, deterministic=True)
             with th.no_grad():
@@ -111,10 +113,10 @@ class CloningCallback(BaseCallback):
                 f"The stream {self.stream!r} is empty, so nothing is cloned. Fill it with add_from() or add_rollout()."
             )
 
-    def _rows(self) -> slice | th.Tensor:
+    def _rows_of(self, batch: Any) -> slice | th.Tensor:
         if self.stream is None:
             return slice(None)
-        (rows,) = (self._batch.streams == store_of(self.model.replay_buffer).router.number(self.stream)).nonzero()
+        (rows,) = (batch.streams == store_of(self.model.replay_buffer).router.number(self.stream)).nonzero()
         return th.as_tensor(rows, device=self.model.device)
 
     def state_dict(self) -> dict[str, int]:

@@ -10,8 +10,9 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._buffers.buffer import store_of
+from sb3_per._buffers.serving.handover import OwnsReplay
 from sb3_per._policies.branches import ACTION_SPACES
-from sb3_per._training.loop import Feed, Loop, Step, set_up
+from sb3_per._training.loop import Feed, Loop, Step, dump_logs, set_up
 from sb3_per._training.nesting import check_not_nested
 from sb3_per._training.placeholder import check_can_step
 from sb3_per._training.statistics import warn_if_lost
@@ -114,11 +115,11 @@ class OfflineFeed(Feed):
             self.write_log()
 
     def write_log(self) -> None:
-        self.model.dump_logs()
+        dump_logs(self.model)
 
 
-class OwnAlgorithm(off_policy_algorithm.OffPolicyAlgorithm):
-    """One of ours: it weights its loss and feeds its errors back without the callback, and it runs in our loop.
+class OwnAlgorithm(off_policy_algorithm.OffPolicyAlgorithm, OwnsReplay):
+    """One of ours: it weights its loss and feeds its errors back itself, and it runs in our loop.
 
     As a base it comes after SB3's algorithm, so every override runs before it does. Where SB3's loop itself has been
     changed, or shortcuts are off, that one runs instead.

@@ -12,6 +12,8 @@ from stable_baselines3.common import off_policy_algorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import RolloutReturn
 
+from sb3_per._buffers.buffer import log_stats, start_learning
+from sb3_per._buffers.serving.handover import OwnsReplay
 from sb3_per._util.patching import temporarily
 
 Step = dict[str, Any]  # the callbacks' new locals, with at least infos, dones and rewards
@@ -75,6 +77,7 @@ def set_up(model: Any, total_timesteps: int, callback: Any, **options: Any) -> d
     """Begins a call of ``learn``, with all of its other ``options``. Returns the callbacks' first locals."""
     rest = options["reset_num_timesteps"], options["tb_log_name"], options["progress_bar"]
     total_timesteps, callback = model._setup_learn(total_timesteps, callback, *rest)
+    start_learning(model)
     return {"self": model, "total_timesteps": total_timesteps, "callback": callback, **options}
 
 
@@ -86,6 +89,13 @@ def set_up_without_env(model: Any, *args: Any, **options: Any) -> dict[str, Any]
     hidden: dict[str, Any] = {"_init_callback": lambda given, *_: given, "_vec_normalize_env": None}
     with temporarily(model, **hidden), temporarily(model.env, reset=lambda: None):
         return set_up(model, *args, **options)
+
+
+def dump_logs(model: Any) -> None:
+    """With the buffer's figures, which a model of ours records itself."""
+    if not isinstance(model, OwnsReplay):
+        log_stats(model)
+    model.dump_logs()
 
 
 class Loop:
@@ -132,5 +142,5 @@ class Loop:
             feed.end_episode(env)
             if self.log_interval is not None and model._episode_num % self.log_interval == 0:
                 feed.log()
-                model.dump_logs()
+                dump_logs(model)
         return len(ended)

@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
+from sb3_per._buffers.stacking import layers_of, stack_depth
 from sb3_per._datasets.masks import CURRENT as CURRENT, KEY, NEXT as NEXT
 from sb3_per._policies.branches import Branches, branches_of
 from sb3_per._store.store import Store
-from sb3_per._training.handover import layers_of, stack_depth
 from sb3_per._util import checks
 
 _METHOD = "action_masks"

@@ -11,8 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, Pr
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
-from sb3_per._training import handover
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, our_buffer, store_of
 from sb3_per._training.feeds import OfflineFeed
 from sb3_per._training.loop import Loop, set_up_without_env
 from sb3_per._training.placeholder import PlaceholderEnv
@@ -51,13 +50,12 @@ def learn_offline(
     :param reset_num_timesteps: false to go on counting, as when resuming
     :return: the model
     """
-    store = store_of(buffer := handover.our_buffer(model, "learn_offline"))
+    buffer = our_buffer(model, "learn_offline")
     least = 0 if reset_num_timesteps else -(2**62)  # a resumed run may already be past its end
     gradient_steps = checks.size("gradient_steps", gradient_steps, 2**62, least)
     log_interval = None if log_interval is None else checks.size("log_interval", log_interval, 2**62)
     _check_has_data(buffer, stream)
-    handover.hand_over_for_stock(model)
-    prepare_normalizer(model, store)
+    prepare_normalizer(model, store_of(buffer))
     RunState(model).drop_interrupted_rollout()
     options = {"log_interval": log_interval, "tb_log_name": tb_log_name, "reset_num_timesteps": reset_num_timesteps}
     with _with_some_env(model):

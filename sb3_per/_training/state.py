@@ -12,9 +12,9 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
+from sb3_per._buffers.pickles import BufferAttributes, Pickles
 from sb3_per._training.generators import Generators
 from sb3_per._training.loop import Position
-from sb3_per._training.pickles import BufferAttributes, Pickles
 from sb3_per._training.resuming.callbacks import Callbacks, Saved, with_history
 from sb3_per._training.resuming.envs import InexactError
 from sb3_per._training.resuming.moments import Moment

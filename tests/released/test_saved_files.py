@@ -48,7 +48,7 @@ def assert_as_saved(name, snapshot, folder=DATA):
 def assert_trains(model, callbacks=()):
     steps, held = model.num_timesteps, model.replay_buffer.n_transitions
     weights = model.policy.parameters_to_vector()
-    model.learn(16, [sb3_per.PrioritizedReplayCallback(), *callbacks], reset_num_timesteps=False)
+    model.learn(16, list(callbacks), reset_num_timesteps=False)
     assert (model.num_timesteps, model.replay_buffer.n_transitions) == (steps + 16, held + 16)
     assert 0 < np.abs(model.policy.parameters_to_vector() - weights).max() < 0.1
 
@@ -214,8 +214,7 @@ def assert_same_numbers(now, then):
     assert now["priorities"] == pytest.approx(then["priorities"], rel=1e-3, abs=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
-@pytest.mark.parametrize("make_callback", [sb3_per.PrioritizedReplayCallback])
+@pytest.mark.parametrize("make_callback", [list, sb3_per.PrioritizedReplayCallback])
 @pytest.mark.parametrize("name", STOCK_RUNS)
 def test_a_stock_algorithm_gives_the_releases_numbers(name, make_callback):
     assert_same_numbers(stock_outcome(name, make_callback), recorded(f"stock {name}", THIRD))
@@ -250,11 +249,10 @@ def test_models_of_the_third_release(name, cls, make_env):
 
 
 @third_release
-@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
 @pytest.mark.parametrize(("name", "make_env"), [("exact-dqn", cart_pole), ("exact-sde", short_pendulum)])
 def test_a_checkpoint_from_mid_rollout_ends_as_the_unbroken_run(name, make_env):
     model = sb3_per.load_checkpoint(THIRD / name, resumable(make_env), "cpu")
-    model.learn(96 - model.num_timesteps, sb3_per.PrioritizedReplayCallback(), reset_num_timesteps=False)
+    model.learn(96 - model.num_timesteps, reset_num_timesteps=False)
     assert_same_numbers(numbers_of(model), recorded(f"{name}, at the end", THIRD))
     assert_as_saved(name, snapshot_of_model(sb3_per.load_checkpoint(THIRD / name, resumable(make_env), "cpu")), THIRD)
 

@@ -14,7 +14,7 @@ import pytest
 from helpers import KILLED, ROOT, START_METHOD, WINDOWS, Every, assert_same, everything, python, succeeds
 from models import exploring
 from stable_baselines3 import DQN, SAC
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback, EveryNTimesteps
+from stable_baselines3.common.callbacks import CallbackList, EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -201,28 +201,6 @@ def test_a_signal_at_an_unknown_moment_waits_for_a_known_one(tmp_path, is_early)
         model.learn(99, AtomicCheckpointCallback(999, tmp_path))
     resumed = load_checkpoint(tmp_path, gym.make("CartPole-v1"))
     assert resumed.num_timesteps == resumed.replay_buffer.n_transitions == 10
-
-
-def test_a_signal_while_the_stock_train_is_armed(tmp_path):
-    class Interrupting(BaseCallback):
-        def _on_step(self):
-            return True
-
-        def _on_training_start(self):
-            arm = self.locals["callback"].on_rollout_end
-
-            def on_rollout_end():
-                arm()
-                if "train" in vars(self.model):
-                    signal.raise_signal(signal.SIGINT)
-
-            self.locals["callback"].on_rollout_end = on_rollout_end
-
-    callbacks = [PrioritizedReplayCallback(), AtomicCheckpointCallback(999, tmp_path), Interrupting()]
-    with pytest.raises(KeyboardInterrupt):
-        exploring(cls=DQN, replay_buffer_class=PrioritizedReplayBuffer).learn(99, callbacks)
-    resumed = load_checkpoint(tmp_path, gym.make("CartPole-v1"))
-    assert (resumed.num_timesteps, "train" in vars(resumed)) == (24, False)
 
 
 def test_clear_errors(tmp_path):

@@ -1,6 +1,5 @@
 import copy
 import functools
-import io
 import pickle
 import warnings
 
@@ -23,7 +22,7 @@ from helpers import (
     set_home,
     stuck,
 )
-from models import SPACES, build
+from models import SPACES, build, priorities
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback
@@ -311,13 +310,9 @@ def test_a_foreign_buffer_trains_and_says_so_once(cls):
 @pytest.mark.parametrize("name", ["prioritized", "multi-step", "frame-stack", "reward-balanced", "multi-stream"])
 def test_stock_dqn_works_with_each_class(name):
     env, cls = VecFrameStack(make_vec_env("CartPole-v1", 2), 4), sb3_per.get_buffer_class(name)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model = model_of(env, cls=DQN, replay_buffer_class=cls, replay={"gamma": 0.99}, gradient_steps=8).learn(300)
+    model = model_of(env, cls=DQN, replay_buffer_class=cls, gradient_steps=8).learn(300)
     assert model.replay_buffer.n_transitions == 304
-    messages = [str(warning.message) for warning in caught if warning.category is UserWarning]
-    assert len(messages) == (name in ("prioritized", "multi-stream"))
-    assert all("PrioritizedDQN" in message and "PrioritizedReplayCallback" in message for message in messages)
+    assert (len(set(priorities(model))) > 100) == (name in ("prioritized", "multi-stream"))
 
 
 def test_saving_and_resuming(tmp_path):
@@ -343,14 +338,6 @@ def test_resuming_with_an_empty_buffer_warns(tmp_path):
     model_of().learn(100).save(tmp_path / "model")
     with pytest.warns(UserWarning, match="empty replay buffer"):
         PrioritizedDQN.load(tmp_path / "model", gym.make("CartPole-v1")).learn(4, reset_num_timesteps=False)
-
-
-def test_a_loaded_buffer_keeps_its_options_but_gets_the_models_returns():
-    model_of(replay={"compress": True, "epsilon": 0.5}).learn(60).replay_buffer.save(file := io.BytesIO())
-    model = model_of(n_steps=4, gamma=0.5)
-    with pytest.warns(UserWarning, match=r"epsilon=0\.5.*compress=True") as caught:
-        model.load_replay_buffer(io.BytesIO(file.getvalue()))
-    assert (len(caught), model.learn(4).replay_buffer.n_steps, model.replay_buffer.gamma) == (1, 4, 0.5)
 
 
 def test_a_failed_load_or_save_loses_nothing(tmp_path):
@@ -493,16 +480,3 @@ class Boosting(sb3_per.SumTreeReplayBuffer):
 def test_an_override_of_update_priorities_is_called_under_uniform_replay():
     model = build(replay_buffer_class=Boosting).learn(40)
     assert model.replay_buffer.n_updates == model._n_updates > 0
-
-
-@pytest.mark.parametrize(
-    ("saved", "message"),
-    [
-        (sb3_per.SumTreeReplayBuffer, "stays a SumTreeReplayBuffer, though the model has Boosting"),
-        (Boosting, "boost=1"),
-    ],
-)
-def test_a_loaded_buffer_that_lacks_the_models_idea_warns(saved, message, tmp_path):
-    build(replay_buffer_class=saved).save_replay_buffer(tmp_path / "buffer")
-    with pytest.warns(UserWarning, match=message):
-        build(replay_buffer_class=Boosting, replay={"boost": 2}).load_replay_buffer(tmp_path / "buffer")

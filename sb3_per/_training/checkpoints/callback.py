@@ -12,9 +12,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers import saving
+from sb3_per._buffers.buffer import our_buffer
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._store.files.container import UnreadableFileError
-from sb3_per._training import handover
 from sb3_per._training.checkpoints import contents, folders
 from sb3_per._training.resuming import envs, moments
 from sb3_per._training.resuming.callbacks import resumable_envs
@@ -57,7 +57,7 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
 
     def _init_callback(self) -> None:
         self._guard = None
-        handover.our_buffer(self.model, "AtomicCheckpointCallback")
+        our_buffer(self.model, "AtomicCheckpointCallback")
         for checkpoint in folders.list_checkpoints(self.directory):
             if not _belongs_to(self.model, checkpoint.folder):
                 raise ValueError(

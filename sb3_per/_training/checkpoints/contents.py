@@ -16,9 +16,10 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_per._buffers import saving
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, meet, store_of
+from sb3_per._buffers.serving import handover
 from sb3_per._buffers.state import refill
-from sb3_per._training import generators, handover
+from sb3_per._training import generators
 from sb3_per._training.checkpoints import folders
 from sb3_per._training.checkpoints.folders import ALGORITHM, BUFFER, MODEL, NORMALIZER, STATE
 from sb3_per._training.state import RunState
@@ -109,5 +110,7 @@ def _restore_buffer(model: OffPolicyAlgorithm, path: Path) -> None:
         if saved.label.classes[:1] != saving.label_of(buffer).classes[:1]:  # the user had put another in its place
             buffer = saving.blank_buffer(saved, SumTreeReplayBuffer, {})[0]
         refill(buffer, saved, cast(Any, model.replay_buffer).device, changes)
-    handover.give_env(model, buffer)
     model.replay_buffer = buffer
+    meet(model)
+    if buffer.gamma is None:  # a release gave it to a stock model's buffer only through the callback
+        buffer.gamma = model.gamma

@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
-from sb3_per._training.pickles import Pickles
+from sb3_per._buffers.pickles import Pickles
 from sb3_per._training.resuming import envs
 from sb3_per._util.warn import warn
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecMonitor, VecNormalize
 
-from sb3_per._training.handover import layers_of
+from sb3_per._buffers.stacking import layers_of
 from sb3_per._training.resuming.wrapper import REPORT, Journal, Resumable
 from sb3_per._util.warn import warn
 

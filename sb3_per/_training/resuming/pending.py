@@ -8,8 +8,8 @@ from typing import Any
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import RolloutReturn
 
+from sb3_per._buffers.pickles import Pickles
 from sb3_per._training.feeds import RolloutSettings
-from sb3_per._training.pickles import Pickles
 from sb3_per._training.resuming import rollout
 from sb3_per._training.resuming.callbacks import Callbacks, Saved, depth_first
 

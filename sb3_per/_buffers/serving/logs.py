@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from stable_baselines3.common.logger import Logger
+from collections.abc import Mapping
 
-from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from stable_baselines3.common.logger import Logger
 
 _LOG_PREFIX = "replay/"
 
 
-def log_stats(logger: Logger, buffer: SumTreeReplayBuffer) -> None:
-    for name, value in buffer.stats().items():
+def log_stats(logger: Logger, stats: Mapping[str, float]) -> None:
+    for name, value in stats.items():
         key = _LOG_PREFIX + name.replace("\r", "\\r").replace("\n", "\\n")
         # There may be hundreds of streams, and SB3's table fails on long names that begin alike.
         hidden: tuple[str, ...] = ("stdout", "log") if "/" in name else ()

@@ -1,0 +1,140 @@
+"""A buffer's tie to the model that uses it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from sb3_per._buffers.overrides import AfterOverrides
+from sb3_per._buffers.serving import handover, logs
+from sb3_per._buffers.serving.callers import Caller, calling
+from sb3_per._buffers.serving.handover import OwnsReplay, Served
+from sb3_per._buffers.serving.training import Training, check_can_take_errors
+from sb3_per._util.warn import warn
+
+
+def _nobody() -> None:
+    return None
+
+
+class Link:
+    """The buffer tells it of each step, draw and update. It keeps neither the model nor the buffer alive."""
+
+    _training: Training
+
+    def __init__(self) -> None:
+        self.model: Callable[[], Any] = _nobody
+        self.is_known = False  # whether it has ever had a model
+        self.last_batch: Any = None  # that a train() other than ours has drawn
+        self._start_time: float | None = None  # of the call of learn() that has been served
+        self._episode_starts: np.ndarray | None = None
+        self._progress: float | None = None  # the model's, when the schedules last moved
+        self._is_drawing = False
+
+    def recognise(self, model: OffPolicyAlgorithm, buffer: Served) -> None:
+        if self.model() is not model:
+            self.model = weakref.ref(model)
+            self.is_known = True
+            self._training = Training(buffer)
+            self._start_time = None
+        if buffer._overrides_sample() and "sample" not in vars(buffer):
+            vars(buffer)["sample"] = AfterOverrides(buffer)
+
+    def meet(self, model: OffPolicyAlgorithm, buffer: Served) -> None:
+        """Give the buffer what it needs to take the model's data, and no setting yet."""
+        self.recognise(model, buffer)
+        handover.equip(model, buffer)
+
+    def start_learning(self, model: OffPolicyAlgorithm, buffer: Served) -> None:
+        """Call once ``learn()`` has set itself up. Otherwise, the first step or draw does."""
+        is_served = (
+            self.model() is model
+            and model.start_time == self._start_time
+            and model._last_episode_starts is self._episode_starts
+        )
+        if is_served:
+            return
+        self.meet(model, buffer)
+        handover.hand_over(model, buffer)
+        if buffer._takes_errors():
+            check_can_take_errors(model)
+        if _has_reset_its_env(model):
+            buffer.end_episodes()
+        self._start_time = model.start_time
+        self._episode_starts = model._last_episode_starts
+        self._progress = None
+        self._training.start_learning()
+        _warn_if_empty(model, buffer)
+
+    def catch_up(self, method: str, buffer: Served) -> Caller | None:
+        """The running call of this method of the buffer's model, if there is one. Its ``learn()`` is then served."""
+        caller = calling(method)
+        if caller is None or getattr(caller.model, "replay_buffer", None) is not buffer:
+            return None
+        self.start_learning(caller.model, buffer)
+        return caller
+
+    def after_step(self, model: Any, buffer: Served, dones: Any) -> None:
+        """Record the buffer's figures if SB3 is about to write its log."""
+        if isinstance(model, OwnsReplay) or not (ended := np.count_nonzero(dones)):
+            return
+        rollout = calling("collect_rollouts")
+        interval: Any = None if rollout is None else rollout.variable("log_interval")
+        if interval and (model._episode_num + ended) // interval > model._episode_num // interval:
+            logs.log_stats(model.logger, buffer.stats())
+
+    def draw(self, buffer: Served, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """What ``sample`` gives. If the model's ``train()`` asked for it, it is served."""
+        caller = None if self._is_drawing else calling("train")
+        if caller is None:
+            return sample(*args, **kwargs)
+        if caller.module.startswith("sb3_per."):  # our own train() weights its loss itself
+            if self.model() is caller.model:
+                self._training.note_errors()
+            return sample(*args, **kwargs)
+        caller = self.catch_up("train", buffer)
+        if caller is None:
+            return sample(*args, **kwargs)
+        model = caller.model
+        if model._current_progress_remaining != self._progress:
+            buffer.set_progress(model._current_progress_remaining)
+        self._is_drawing = True
+        try:
+            self.last_batch = sample(*args, **kwargs)
+        finally:
+            self._is_drawing = False
+        logger = getattr(model, "_logger", None)
+        if logger is not None and not logs.has_stats(logger):
+            logs.log_stats(logger, buffer.stats())
+        return self._training.serve(caller, buffer, self.last_batch)
+
+    def note_progress(self) -> None:
+        """Whoever has moved the schedules, they stay there until the model's progress changes."""
+        model = self.model()
+        if model is not None:
+            self._progress = model._current_progress_remaining
+
+    def note_update(self, indices: Any) -> None:
+        if self.is_known:
+            self._training.note_update(indices)
+
+
+def _has_reset_its_env(model: OffPolicyAlgorithm) -> bool:
+    """Since the last call. SB3 sets these flags at a reset; off-policy algorithms neither read nor clear them."""
+    starts = model._last_episode_starts
+    if starts is None or not starts.any():
+        return False
+    model._last_episode_starts = starts & False
+    return True
+
+
+def _warn_if_empty(model: OffPolicyAlgorithm, buffer: Served) -> None:
+    if buffer._store.n_transitions == 0 and model._num_timesteps_at_start > model.learning_starts:
+        warn(
+            f"Training resumes at step {model._num_timesteps_at_start:,}, past learning_starts, with an empty replay "
+            "buffer, so it will overfit the first few steps. Call load_replay_buffer() first, or use load_checkpoint()."
+        )

@@ -1,0 +1,197 @@
+"""Which of a ``train()``'s batches get weights and give errors, and when a ``train()`` is refused."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from sb3_per._buffers.batches import SequenceSamples, check_has_weights
+from sb3_per._buffers.serving.callers import Caller, Site, calling
+from sb3_per._buffers.serving.handover import Served
+from sb3_per._buffers.serving.marks import Draw, Habits, Role
+from sb3_per._util import checks
+
+_FEEDS_ERRORS = "_sb3_per_feeds_errors"  # an attribute of the model, so that a resumed run still knows
+_MOST_ROLLOUTS_WITHOUT_ERRORS = 100  # for a train() that has given some, and so may merely skip a batch
+_OWN_WAY = "multiply each row's loss by batch.weights and call replay_buffer.update_priorities(batch.indices, errors)"
+_UNIFORM = "use replay_buffer_class=sb3_per.SumTreeReplayBuffer, which needs neither weights nor errors"
+
+
+def check_trains_itself(model: OffPolicyAlgorithm, needed_by: str) -> None:
+    """RL Zoo's ``ParallelTrainCallback`` trains a copy of the model on a copy of the buffer."""
+    if getattr(vars(model).get("train"), "__globals__", {}).get("__name__") == "rl_zoo3.callbacks":
+        raise TypeError(
+            f"{needed_by} cannot serve this {type(model).__name__}: its train() has been replaced by RL Zoo's "
+            "ParallelTrainCallback, which trains a copy. Use only one of them"
+        )
+
+
+def check_can_take_errors(model: OffPolicyAlgorithm) -> None:
+    """Refuses at the start of training what would otherwise be refused only after ``learning_starts``, or never."""
+    check_trains_itself(model, "prioritized replay")
+    if type(model).train.__module__.startswith("sbx."):
+        raise TypeError(
+            f"SBX's {type(model).__name__} trains in JAX, where the buffer cannot weight the loss or read the errors "
+            f"for priorities. For n-step returns, stacks and streams without priorities, {_UNIFORM}. Or override "
+            f"train(), and there {_OWN_WAY}"
+        )
+
+
+class _Drawn(NamedTuple):
+    indices: np.ndarray
+    draw: Draw | None = None  # if it was marked
+
+
+class Training:
+    """Follows the batches that one model's ``train()`` draws from one buffer."""
+
+    def __init__(self, buffer: Served) -> None:
+        self._buffer = weakref.ref(buffer)
+        self._newest: dict[Site, _Drawn] = {}
+        self._unanswered: dict[Site, set[int]] = {}  # the steps at which each has drawn since errors last came in
+        self._habits = Habits()
+        self._first_step: int | None = None
+        self._is_trusted = False
+        self._is_feeding = False
+
+    def start_learning(self) -> None:
+        """An exception may have ended the last call between a draw and its errors."""
+        self._unanswered.clear()
+
+    def note_errors(self) -> None:
+        self._unanswered.clear()
+        self._is_trusted = True
+
+    def serve(self, caller: Caller, buffer: Served, batch: Any) -> Any:
+        """The batch, marked if it needs weights or errors."""
+        model = caller.model
+        feeding = vars(model).get(_FEEDS_ERRORS)
+        if (feeding is not None and feeding == _name_of(caller)) or not _needs_serving(buffer, batch):
+            return batch
+        site = caller.site()
+        earlier = self._close(site, buffer)
+        if self._first_step is None:
+            self._first_step = model.num_timesteps
+        # One that seems to give its errors itself gets a rollout to show that, so that its first step stays its own.
+        is_on_trial = model.num_timesteps == self._first_step and caller.mentions("update_priorities")
+        self._is_trusted |= is_on_trial
+        is_addition = caller.mentions("super", "train")  # its own batches are beside those of the algorithm
+        self._check_is_answered(model, site, is_addition, earlier)
+        if is_on_trial or isinstance(batch, SequenceSamples):
+            self._newest[site] = _Drawn(batch.indices)
+            return batch
+        draw = Draw(
+            weights=batch.weights,
+            huber_threshold=buffer._huber_threshold(),
+            habits=Habits(bootstraps=True) if is_addition else self._habits,
+            feed_back=functools.partial(_feed_back, weakref.ref(self), batch.indices),
+            is_training=_is_training,
+        )
+        self._newest[site] = _Drawn(batch.indices, draw)
+        rewards = draw.marked(batch.rewards, Role.REWARDS)
+        return batch._replace(rewards=rewards, weights=draw.marked(batch.weights, Role.WEIGHTS))
+
+    def feed_back(self, indices: np.ndarray, errors: th.Tensor) -> None:
+        self.note_errors()
+        buffer = self._buffer()
+        if buffer is None or not buffer._takes_errors():
+            return
+        self._is_feeding = True
+        try:
+            buffer.update_priorities(indices, errors)
+        finally:
+            self._is_feeding = False
+
+    def note_update(self, indices: Any) -> None:
+        """A ``train()`` that gives the errors of a batch that it drew is left alone from now on."""
+        caller = None if self._is_feeding or not self._newest else calling("train")
+        if caller is None:
+            return
+        sites = [site for site in self._newest if site[-1][0] is caller.frame.f_code]
+        if not any(_is_given_back(self._newest[site], indices) for site in sites):
+            return
+        vars(caller.model)[_FEEDS_ERRORS] = _name_of(caller)
+        for site in sites:
+            draw = self._newest.pop(site).draw
+            if draw is not None:
+                draw.is_open = False
+                draw.is_left_alone = True
+
+    def _close(self, site: Site, buffer: Served) -> Draw | None:
+        """The site's last draw, whose marks now end."""
+        draw = self._newest[site].draw if site in self._newest else None
+        if draw is not None:
+            draw.is_open = False
+            if draw.is_weighted_by_train and not buffer._takes_errors():
+                self.note_errors()
+        return draw
+
+    def _check_is_answered(self, model: Any, site: Site, is_addition: bool, earlier: Draw | None) -> None:
+        steps = self._unanswered.setdefault(site, set())
+        if self._is_trusted:
+            is_overdue = len(steps) > _MOST_ROLLOUTS_WITHOUT_ERRORS
+        elif is_addition or (earlier is not None and earlier.is_compared):  # one backward pass may serve many batches
+            is_overdue = bool(steps - {model.num_timesteps})
+        else:
+            is_overdue = bool(steps)
+        if is_overdue:
+            steps.clear()
+            raise _refusal(model, earlier)
+        steps.add(model.num_timesteps)
+
+
+def _feed_back(reference: weakref.ref[Training], indices: np.ndarray, errors: th.Tensor) -> None:
+    """A draw is held by its ``Training``, so it must not hold that in turn."""
+    training = reference()
+    if training is not None:
+        training.feed_back(indices, errors)
+
+
+def _is_training() -> bool:
+    return calling("train") is not None
+
+
+def _name_of(caller: Caller) -> str:
+    """It tells a subclass's ``train()`` from the stock one, which that may call, or which may load its file."""
+    return f"{type(caller.model).__qualname__} in {caller.module}"
+
+
+def _is_given_back(drawn: _Drawn, indices: Any) -> bool:
+    """A part of a batch's errors will do, if the buffer has read none itself."""
+    is_given = np.isin(drawn.indices, checks.column("indices", indices, np.int64))
+    is_read = drawn.draw is not None and drawn.draw.function is not None
+    return bool(is_given.all() if is_read else is_given.any())
+
+
+def _needs_serving(buffer: Served, batch: Any) -> bool:
+    takes_errors = buffer._takes_errors()
+    if takes_errors or buffer.beta > 0:
+        check_has_weights(batch, buffer)
+    elif not (buffer._changes_batches() and hasattr(batch, "weights") and hasattr(batch, "indices")):
+        return False
+    return takes_errors or bool((batch.weights != 1).any())
+
+
+def _refusal(model: OffPolicyAlgorithm, draw: Draw | None) -> Exception:
+    name = type(model).__name__
+    if draw is not None and draw.has_bare_subtraction:
+        return ValueError(
+            f"prioritization='lap' needs the Huber loss on one value, and {name}.train() subtracts its targets itself, "
+            f"as critics of quantiles do. Use 'proportional' or 'rank', call one of torch's losses, or {_OWN_WAY}"
+        )
+    in_jax = any(cls.__module__.startswith("sbx.") for cls in type(model).__mro__)
+    reason = (
+        "it trains in JAX"
+        if in_jax
+        else "no gradient came from comparing values with a target made from all of batch.rewards, in their order, by "
+        "mse_loss, smooth_l1_loss, huber_loss or l1_loss, or by subtracting the detached target"
+    )
+    return TypeError(
+        f"the replay buffer cannot weight the loss of {name}.train() or read its errors, since {reason}. In train(), "
+        f"{_OWN_WAY}. Or {_UNIFORM}"
+    )

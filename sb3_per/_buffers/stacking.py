@@ -1,0 +1,28 @@
+"""What an env's wrappers show of how its observations are stacked."""
+
+from __future__ import annotations
+
+from gymnasium.wrappers import FrameStackObservation
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
+
+from sb3_per._store.layout import can_be_stack, subspaces
+
+
+def layers_of(env: VecEnv) -> list[VecEnv]:
+    """From the outermost inwards. A third party's wrapper may hold something that is no VecEnv."""
+    return [env, *layers_of(env.venv)] if isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv) else [env]
+
+
+def stack_depth(env: VecEnv) -> int:
+    """How many frames the env's wrappers stack, or 1 if the observations do not show it."""
+    depth, layers = 1, layers_of(env)
+    inner = next((layer for layer in layers if isinstance(layer, VecFrameStack)), layers[-1])
+    if isinstance(inner, VecFrameStack):
+        depth = inner.stacked_obs.n_stack
+    else:
+        try:
+            if all(inner.env_is_wrapped(FrameStackObservation)):
+                depth = inner.get_attr("stack_size", indices=0)[0]
+        except (NotImplementedError, AttributeError, TypeError):  # a third-party VecEnv need not answer
+            pass
+    return depth if any(can_be_stack(space, depth) for space in subspaces(env.observation_space).values()) else 1
