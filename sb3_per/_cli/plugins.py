@@ -44,7 +44,7 @@ def _add(name: str, algorithm: type[BaseAlgorithm]) -> None:
 def _imported(key: str, path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, ValueError) as error:
         raise ImportError(
             f"{key} is {path}, which cannot be imported: {error}. Check its spelling, and that its module is "
             "installed or on PYTHONPATH"
@@ -68,6 +68,8 @@ def with_classes(settings: dict[str, Any]) -> dict[str, Any]:
             settings[key] = with_classes(value)
         elif key == "streams" and isinstance(value, dict):
             settings[key] = {name: with_classes(one) if isinstance(one, dict) else one for name, one in value.items()}
+        elif key == "policy" and isinstance(value, str) and "." in value:
+            _imported(key, value)  # the Zoo imports it again, but would not name the key
         elif key == "keep" and isinstance(value, str) and _DOTTED.fullmatch(value):
             settings[key] = _imported(key, value)
         elif isinstance(value, str) and str(key).endswith(("_class", "activation_fn")):

@@ -9,10 +9,10 @@ import runpy
 from pathlib import Path
 from typing import Any
 
-import yaml
 from rl_zoo3 import exp_manager
 
-from sb3_per._util import checks
+from sb3_per._cli.settings_yaml import MOST_LEVELS, number, read_yaml, too_deep
+from sb3_per._util import checks, credentials
 
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _NUMBER_WITH_SEPARATORS = re.compile(r"(lin_)?[-+]?\d+([,. '\u00a0\u202f]\d+)+([eE][-+]?\d+)?")
@@ -22,6 +22,7 @@ _ZOO_NUMBERS = ("n_timesteps", "n_envs", "frame_stack", "noise_std", "eval_epsil
 # What is in quotes under these may be meant as text.
 _TEXT_KEYS = (
     "env_kwargs",
+    "eval_env_kwargs",
     "env_wrapper",
     "eval_env_wrapper",
     "vec_env_wrapper",
@@ -31,27 +32,13 @@ _TEXT_KEYS = (
     "directory",
     "streams",
 )
-
-
-def number(text: str) -> float:
-    return int(float(text)) if float(text).is_integer() else float(text)
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML's own reads 1e-6 and -.5 as text."""
-
-
-_Loader.add_implicit_resolver("!number", re.compile(r"[-+]?(\d+\.?\d*(?=[eE])|\.\d+)([eE][-+]?\d+)?$"), None)
-_Loader.add_constructor("!number", lambda _, node: number(node.value))
+_MOST_VALUES = 100_000
 
 
 def _read(source: str) -> Any:
     suffix = Path(source).suffix.lower()
     if suffix in (".yml", ".yaml"):
-        try:
-            return yaml.load(Path(source).read_bytes(), _Loader)
-        except yaml.YAMLError as error:
-            raise ValueError(f"{source} is not valid YAML: {error}") from error
+        return read_yaml(source)
     if suffix == ".py":
         return runpy.run_path(source).get("hyperparams")
     if Path(source).is_file():
@@ -64,6 +51,7 @@ def read_settings(source: str, env_id: str, is_atari: bool) -> dict[str, Any]:
     blocks = blocks if isinstance(blocks, dict) else {}
     for key in (env_id, "atari" if is_atari else "default"):
         if isinstance(blocks.get(key), dict):
+            _check_size(blocks[key], source)
             return with_numbers(blocks[key], source)
         for other in blocks:
             if _letters(other) == _letters(key):
@@ -73,12 +61,26 @@ def read_settings(source: str, env_id: str, is_atari: bool) -> dict[str, Any]:
     raise ValueError(f"{source} has no settings under the key {env_id} or {key}.{known}")
 
 
+def _check_size(settings: dict[str, Any], source: str) -> None:
+    """Through aliases, a short file can hold itself, or more than memory does."""
+    level: list[Any] = [settings]
+    for _ in range(MOST_LEVELS):
+        groups = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, (dict, list))]
+        if sum(map(len, groups)) > _MOST_VALUES and len({id(one) for one in level}) < len(groups):
+            raise ValueError(f"the aliases in {source} repeat too much: they may give at most {_MOST_VALUES:,} values")
+        level = [value for group in groups for value in group]
+    if level:
+        raise too_deep(source)
+
+
 def _letters(key: object) -> str:
     return re.sub(r"[\W_]", "", str(key)).lower()
 
 
 def with_numbers(value: Any, source: str, key: object = None) -> Any:
-    if key in _TEXT_KEYS:
+    if key == "streams" and isinstance(value, dict):  # its keys are the user's names
+        return {name: with_numbers(stream, source) for name, stream in value.items()}
+    if key in _TEXT_KEYS or credentials.is_secret(key, value):
         return value
     if isinstance(value, dict):
         return {name: with_numbers(item, source, name) for name, item in value.items()}
@@ -122,8 +124,12 @@ def evaluated(value: Any) -> Any:
 
 def added_to(shipped: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
     """The groups of keywords that both have, joined. An empty group clears ours, and so does another buffer class."""
-    groups = {"policy_kwargs", "env_kwargs", *["replay_buffer_kwargs"] * ("replay_buffer_class" not in asked)}
-    return {key: evaluated(shipped[key]) | evaluated(asked[key]) for key in groups & shipped.keys() if asked.get(key)}
+    groups = ["policy_kwargs", "env_kwargs"]
+    if "replay_buffer_class" not in asked:
+        groups.append("replay_buffer_kwargs")
+    return {
+        key: evaluated(shipped[key]) | evaluated(asked[key]) for key in groups if shipped.get(key) and asked.get(key)
+    }
 
 
 def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
