@@ -50,16 +50,17 @@ class SequencePriorities(PrioritizedReplayBuffer):
 
 
 class LaBER(SumTreeReplayBuffer):
-    """Lahire et al. (2022): draw four batches uniformly, and then one from those by their fresh errors."""
+    """Lahire et al. (2022): draw four batches uniformly, and then one from those by the size of their gradients."""
 
     errors_of: Callable[[ReplaySamples], th.Tensor]
 
     def sample(self, batch_size: int, env: Any = None, **choice: Any) -> ReplaySamples:
         large = super().sample(4 * batch_size, env, **choice)
-        errors = np.abs(self.errors_of(large).numpy(force=True)).ravel() + 1e-6
-        totals = errors.cumsum()
+        errors = self.errors_of(large).numpy(force=True).ravel()
+        slopes = np.minimum(np.abs(errors), 1) + 1e-6  # of Huber's loss: an error beyond 1 has no larger gradient
+        totals = slopes.cumsum()
         rows = totals.searchsorted(np.random.random(batch_size) * totals[-1])
-        weights = th.from_numpy(totals[-1] / len(errors) / errors[rows, None]).to(self.device)
+        weights = th.from_numpy(totals[-1] / len(slopes) / slopes[rows, None]).to(self.device)
         return self.get(large.indices[rows], env)._replace(weights=weights)
 
 
@@ -84,20 +85,25 @@ def plot(logs: Path) -> None:
 
     figure = Figure(layout="constrained")
     ax = figure.subplots()
+    names = []
     for idea in sorted(filter(Path.is_dir, logs.iterdir())):
+        name = idea.name if idea.name.isprintable() else repr(idea.name)
         runs = [dict(np.load(path)) for path in sorted(idea.rglob("evaluations.npz"))]
         if not runs:
-            print(f"{idea.name}: no evaluations yet")
+            print(f"{name}: no evaluations yet")
             continue
         steps = functools.reduce(np.intersect1d, [run["timesteps"] for run in runs])  # a seed may be unfinished
         if not len(steps):
             raise SystemExit(f"The runs in {idea} have no evaluation at the same step: give them one --eval-freq.")
         scores = np.array([run["results"][run["timesteps"].searchsorted(steps)].mean(axis=1) for run in runs])
-        ax.plot(steps, scores.mean(axis=0), label=idea.name)
+        ax.plot(steps, scores.mean(axis=0))
+        names.append(name)
         ax.fill_between(steps, scores.min(axis=0), scores.max(axis=0), alpha=0.15)
-        print(f"{idea.name}: {scores[:, -1].mean():.4g} at step {steps[-1]:,}, over {len(runs)} seeds")
+        print(f"{name}: {scores[:, -1].mean():.4g} at step {steps[-1]:,}, over {len(runs)} seeds")
     ax.set(xlabel="env steps", ylabel="return: mean and range of the seeds")
-    ax.legend()
+    legend = ax.legend(ax.lines, ["name"] * len(names))
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)  # as a label, "_a" would be hidden, and "$a$" read as a formula
     figure.savefig(logs / "comparison.png")
 
 
