@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import argparse
 import functools
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
 from rl_zoo3 import ALGOS
-from rl_zoo3.utils import create_test_env, get_latest_run_id, get_model_path
+from rl_zoo3.utils import create_test_env, get_latest_run_id, get_model_path, get_saved_hyperparams
 
-from sb3_per._cli import plugins, runs
-from sb3_per._cli.origins import origin_of
-from sb3_per._training.checkpoints.folders import MODEL, NORMALIZER, newest_whole
+from sb3_per._cli import normalizing, origins, plugins, runs
+from sb3_per._training.checkpoints.folders import MODEL, newest_whole
 from sb3_per._training.evaluation import MaskingEnv
 from sb3_per._training.playing import load_to_play
-from sb3_per._util.patching import Overlay
+from sb3_per._util.patching import Overlay, with_globals
 
 
 class Player:
@@ -27,7 +26,15 @@ class Player:
         self._algorithms: dict[str, Any] = dict(ALGOS)
 
     def enjoy(self, run_script: Callable[..., None]) -> None:
-        run_script(self._adjust, ALGOS=self._algorithms, get_model_path=self._find_model, create_test_env=self._env)
+        notes = Overlay(yaml, load=lambda file, **_: origins.read_notes(file))
+        run_script(
+            self._adjust,
+            ALGOS=self._algorithms,
+            get_model_path=self._find_model,
+            get_saved_hyperparams=with_globals(get_saved_hyperparams, yaml=notes),
+            yaml=notes,
+            create_test_env=self._env,
+        )
 
     def _adjust(self, args: argparse.Namespace, given: Mapping[str, Any]) -> None:
         self._args = args
@@ -56,18 +63,22 @@ class Player:
             found = "", str(newest_whole(kept).folder / MODEL), str(run)
         else:
             found = get_model_path(number, folder, algo, env, *choice)
-        self._origin = origin_of(Path(found[1]), runs.checkpoint_of(Path(found[1]), env), env)
+        self._origin = origins.origin_of(Path(found[1]), runs.checkpoint_of(Path(found[1]), env), env)
         return found
 
     def _env(self, env_id: str, **options: Any) -> MaskingEnv:
-        if (settings := self._origin.settings) is not None:  # Zoo 2.7 forgets the env_kwargs of a file
-            options["env_kwargs"] = {**(settings.get("env_kwargs") or {}), **(self._args.env_kwargs or {})}
-        with tempfile.TemporaryDirectory() as folder:
-            if self._origin.normalizer is not None:
-                Path(folder, NORMALIZER).write_bytes(self._origin.normalizer)
-                options["hyperparams"] = {"normalize_kwargs": {}, **options["hyperparams"], "normalize": True}
-                options["stats_path"] = folder
-            self._masking = MaskingEnv(create_test_env(env_id, **options))
+        origin = self._origin
+        if origin.settings is not None:  # Zoo 2.7 forgets the env_kwargs of a file
+            options["env_kwargs"] = {**(origin.settings.get("env_kwargs") or {}), **(self._args.env_kwargs or {})}
+            origins.check_secrets(origin, {"env_kwargs": options["env_kwargs"]})
+        if origin.normalizer is None:
+            env = create_test_env(env_id, **options)
+        else:
+            options["stats_path"] = None  # the Zoo then neither normalises nor stacks
+            env = create_test_env(env_id, **options)
+            frame_stack = (origin.settings or options["hyperparams"]).get("frame_stack")
+            env = normalizing.wrapped_to_play(env, origin.normalizer, frame_stack)
+        self._masking = MaskingEnv(env)
         return self._masking
 
     def _load(self, algorithm: Any, path: str, **kwargs: Any) -> Any:

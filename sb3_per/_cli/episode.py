@@ -7,6 +7,7 @@ import itertools
 from sb3_per._cli.inspection import strict_json
 from sb3_per._cli.opening import opened
 from sb3_per._cli.plot import draw_episode
+from sb3_per._cli.text import printable
 from sb3_per._core import Ending
 from sb3_per._store.episodes import each_episode
 from sb3_per._util import checks
@@ -24,7 +25,7 @@ def show_episode(file: str, number: int, as_json: bool, plot: str | None) -> Non
         actions = steps.column(0).reshape(len(steps), *(store.blueprint.action_space.shape or ()))
         stream = store.router.names[streams[0]]
         end = "terminated" if ending == Ending.TERMINATED else "still open" if ending == Ending.GOES_ON else "truncated"
-        title = f"Episode {number} in stream {stream}: {len(steps):,} steps, return {rewards.sum():g}, {end}"
+        title = f"Episode {number} in stream {printable(stream)}: {len(steps):,} steps, return {rewards.sum():g}, {end}"
         written = [] if plot is None else draw_episode(store, steps, title, checks.path("--plot", plot))
     if as_json:
         report = {"episode": number, "stream": stream, "end": end}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sb3_per._cli.opening import opened
+from sb3_per._cli.text import printable
 from sb3_per._core import Ending
 from sb3_per._store.store import Fill, Store
 from sb3_per._util import checks
@@ -53,9 +54,10 @@ def _as_text(report: dict[str, Any]) -> str:
     for stream in report["streams"]:
         counts = (f"{stream[key]:,}" for key in ("transitions", "capacity", "episodes", "rewarded"))
         spreads = (" / ".join(f"{x:.3g}" for x in (stream[key] or {}).values()) for key in ("rewards", "priorities"))
-        rows.append((stream["name"], *counts, *spreads))  # type: ignore[arg-type]
+        rows.append((printable(stream["name"]), *counts, *spreads))  # type: ignore[arg-type]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(lines + ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows])
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(map(printable, lines))
 
 
 def strict_json(report: dict[str, Any], indent: int | None = None) -> str:
@@ -86,5 +88,5 @@ def inspect(file: str, as_json: bool, plot: str | None) -> None:
         if plot is not None:
             from sb3_per._cli.plot import draw
 
-            draw(store, f"{path.name}: {count:,} transitions", checks.path("--plot", plot))
+            draw(store, f"{printable(path.name)}: {count:,} transitions", checks.path("--plot", plot))
     print(strict_json(report, indent=2) if as_json else _as_text(report))

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from sb3_per import __version__
+from sb3_per._cli.text import printable
+from sb3_per._util.credentials import hidden_in_text
 
 _TRACEBACK_VARIABLE = "SB3_PER_TRACEBACK"
 _ZOO_COMMANDS = {
@@ -29,7 +31,7 @@ _ZOO_COMMANDS = {
   --hyperparams K:V ... such as n_steps:3 'replay_buffer_kwargs:dict(compress=True)'
   --conf-file FILE      your own settings
   --save-freq STEPS     checkpoints with the buffer; also at the end, on SIGTERM and on Ctrl-C
-  -i PATH               resume from a run's folder, or from a model in it
+  -i PATH               go on from a run's folder or a model, with the run's settings
   --actors N            play in that many processes, while this one learns
   --ray ADDRESS         put the actors on that Ray cluster
   --ray-options K:V     Ray's options for each actor, such as num_cpus:1
@@ -51,9 +53,14 @@ _ZOO_COMMANDS = {
 }
 
 
+def _line(kind: str, message: object) -> str:
+    """Gymnasium's errors quote all of an env's keywords, and ours quote names from files."""
+    return f"sb3-per: {kind}: {printable(hidden_in_text(' '.join(str(message).split())))}"
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"sb3-per: error: {message}\n")
+        self.exit(2, _line("error", message) + "\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -72,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--zoo-help", action="store_true", help="list all of RL Zoo's flags")
     commands.add_parser("list", help="show the registered buffers and algorithms")
     inspect = commands.add_parser("inspect", help="describe a saved buffer")
-    inspect.add_argument("file", help="from save() or save_replay_buffer(), or a checkpoint's folder")
+    inspect.add_argument("file", help="from save() or save_replay_buffer(), a checkpoint, or a run's folder")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     inspect.add_argument("--plot", metavar="OUT.png", help="draw priorities, their ages, and surprising transitions")
     inspect.add_argument("--episode", type=int, metavar="K", help="show that one alone; --plot then writes a GIF too")
@@ -101,7 +108,7 @@ def _list() -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"sb3-per: warning: {message}", file=sys.stderr)
+    print(_line("warning", message), file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -145,6 +152,7 @@ def _run(args: argparse.Namespace, zoo_flags: list[str]) -> None:
         from sb3_per._util.optional import require
 
         require("rl_zoo3", "zoo")
+        require("ruamel.yaml", "zoo")
         from sb3_per._cli import zoo
 
         zoo.run(args.command, ["--help"] if args.zoo_help else zoo_flags, _Parser)
@@ -166,9 +174,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get(_TRACEBACK_VARIABLE):
             raise
-        message = " ".join(str(error).split())
+        message = str(error).strip()
         if not message or not isinstance(error, (ValueError, TypeError, OSError, ImportError, AssertionError)):
             message = f"{type(error).__name__}: {message} (set {_TRACEBACK_VARIABLE}=1 for the traceback)"
-        print(f"sb3-per: error: {message}", file=sys.stderr)
+        print(_line("error", message), file=sys.stderr)
         return 1
     return 0

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import copy
 import dataclasses
 import functools
-import pickle
+import inspect
+import os
 import pprint
 import sys
 import warnings
@@ -14,19 +16,20 @@ from pathlib import Path
 from typing import Any, cast
 
 from rl_zoo3 import ALGOS, exp_manager
-from rl_zoo3.utils import get_wrapper_class
+from rl_zoo3.utils import get_latest_run_id, get_wrapper_class
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_per._algorithms.rainbow import Rainbow
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.hindsight import HindsightReplayBuffer
-from sb3_per._cli import actors, atari, history, origins, runs, search
+from sb3_per._cli import actors, atari, history, normalizing, origins, runs, search
 from sb3_per._cli.evaluation import Evaluation, TrialEvaluation
 from sb3_per._cli.plugins import ZOO_ALGORITHMS, nearest_base, with_classes
 from sb3_per._cli.settings import added_to, checked, merged, read_settings, with_numbers
+from sb3_per._cli.termination import Termination
 from sb3_per._training import generators
 from sb3_per._training.callback import PrioritizedReplayCallback
 from sb3_per._training.checkpoints import contents
@@ -34,6 +37,7 @@ from sb3_per._training.checkpoints.folders import MODEL
 from sb3_per._training.feeds import OwnAlgorithm
 from sb3_per._training.resuming.wrapper import Resumable
 from sb3_per._training.state import RunState
+from sb3_per._util import checks, credentials
 from sb3_per._util.patching import Overlay, temporarily, with_globals
 
 _SETTINGS = Path(__file__).parent / "hyperparams"
@@ -52,33 +56,56 @@ class Start:
     checkpoint: Path | None = None
     is_own_checkpoint: bool = False
     origin: origins.Origin | None = None  # of the model that it goes on with
+    keywords: dict[str, Any] = dataclasses.field(default_factory=dict)  # the flags that may hold secrets
+    termination: Termination = dataclasses.field(default_factory=Termination)
+
+
+class _EnvKeywords(dict[str, Any]):
+    """The Zoo prints them."""
+
+    def __repr__(self) -> str:
+        return repr(credentials.hidden(self))
 
 
 class Manager(exp_manager.ExperimentManager):
-    def __init__(self, start: Start, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._start, self._run = start, start.run
+    def __init__(self, start: Start, flags: argparse.Namespace, *args: Any, **kwargs: Any) -> None:
+        super().__init__(argparse.Namespace(**vars(flags) | start.keywords), *args, **kwargs)
+        self.custom_hyperparams = self.args.hyperparams
+        self.env_kwargs: dict[str, Any] = self.args.env_kwargs or {}
+        self._start = start
+        self._run = start.run
         self._is_interrupted = False
         self._notes = contents.notes_of(start.checkpoint) if start.checkpoint and start.is_own_checkpoint else {}
         if self._run is not None:
             self.save_path: str = str(self._run.path)
             self.params_path = f"{self.save_path}/{self.env_name}"
-        if self.args.conf_file is None and self.algo not in ZOO_ALGORITHMS:
-            ours = {path.stem: path for path in _SETTINGS.glob("*.yml")}
-            relative = nearest_base(self.algo, {**ZOO_ALGORITHMS, **{name: ALGOS[name] for name in ours}})
-            if relative is None:
-                raise ValueError(f"there are no settings for {self.algo}: pass --conf-file")
-            self.config: str = str(ours.get(relative) or Path(self.config).with_name(f"{relative}.yml"))
+
+    def setup_experiment(self) -> Any:
+        made = super().setup_experiment()
+        return None if made is None else (made[0], credentials.hidden(made[1]))  # --track uploads the settings
+
+    def create_log_folder(self) -> None:
+        """Runs that start together have found the same number, and only one can make that folder."""
+        while self._run is None:
+            try:
+                os.makedirs(self.save_path)
+                break
+            except FileExistsError:
+                number = get_latest_run_id(self.log_path, self.env_name) + 1
+                following = os.path.join(self.log_path, f"{self.env_name}_{number}")
+                if following == self.save_path:  # something else is in the way
+                    raise
+                self.save_path = following
+                self.params_path = f"{self.save_path}/{self.env_name}"
+        super().create_log_folder()
 
     # Settings
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         base, changes = self._given_settings()
         settings = self._as_typed = base | changes
-        for name in ("n_timesteps", "policy"):
-            if settings.get(name) is None:
-                raise ValueError(f"{self.config} must set {name} for {self.env_name.gym_id}")
         if self._run is not None and (record := self._run.record) is not None:
+            settings = {"n_timesteps": record.settings["n_timesteps"], **settings}  # a file for -i may lack it
             self.n_timesteps: int = self._run.length_for(self.n_timesteps, settings)
             settings = {**record.settings, "n_timesteps": settings["n_timesteps"]}
             if record.is_finished and self.n_timesteps == record.n_timesteps:
@@ -92,19 +119,27 @@ class Manager(exp_manager.ExperimentManager):
             self._as_typed = record.as_typed or record.settings
         else:
             settings = self._completed(base, changes)
+        for name in ("n_timesteps", "policy"):
+            if settings.get(name) is None:
+                raise ValueError(f"{self.config} must set {name} for {self.env_name.gym_id}")
         self._settings, saved = copy.deepcopy(settings), OrderedDict(sorted(copy.deepcopy(settings).items()))
-        pprint.pprint(dict(saved))
+        pprint.pprint(credentials.hidden(saved))
         if isinstance(buffer := settings.get("replay_buffer_class"), type):
             saved["replay_buffer_class"] = buffer.__name__  # the Zoo's enjoy expects text
         return with_classes(copy.deepcopy(settings)), saved
 
     def _given_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Those of a file or of the run, and what the flags change in them."""
-        record, changes = None if self._run is None else self._run.record, {}
+        record = None if self._run is None else self._run.record
+        origin = self._start.origin
+        changes = {}
         if record is not None and self.args.conf_file is None:
             base = dict(record.settings)
         else:
-            base = self._read_settings()
+            if origin is None or self._names_a_file():
+                base = self._read_settings()
+            else:
+                base = origins.settings_of(origin, self._read_settings)
             if self.storage and self.study_name and self.trial_id is not None:
                 base |= merged(base, self.load_trial(self.storage, self.study_name, self.trial_id))
             if record is not None:
@@ -115,29 +150,46 @@ class Manager(exp_manager.ExperimentManager):
             changes["env_kwargs"] = self.env_kwargs
         return base, changes
 
+    def _names_a_file(self) -> bool:
+        return self.args.conf_file is not None or self.args.preset is not None
+
     def _completed(self, base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         """What the user meant. A run does this once, so that no upgrade changes its settings."""
-        args, origin, env_id = self.args, self._start.origin, self.env_name.gym_id
-        changes = changes | ({"env_kwargs": self.env_kwargs} if self.env_kwargs else {})
+        args = self.args
+        origin = self._start.origin
+        env_id = self.env_name.gym_id
+        changes = changes | {name: vars(args)[name] for name in ("env_kwargs", "eval_env_kwargs") if vars(args)[name]}
+        is_the_runs = origin is not None and not self._names_a_file()
         is_shipped = args.conf_file is None and self.algo not in ZOO_ALGORITHMS
         if is_shipped and changes.get("distribution", "categorical") != "categorical":  # quantiles find their range
             base = {key: value for key, value in base.items() if key not in ("v_min", "v_max")}
-        settings = checked(base | checked(changes, ALGOS[self.algo], "--hyperparams"), ALGOS[self.algo], self.config)
-        settings |= added_to(base, changes) if is_shipped else {}
-        if origin is not None:
-            settings = origins.inherited(
-                origin, settings, settings if args.conf_file or args.preset else changes, env_id
-            )
+        changes = checked(changes, ALGOS[self.algo], "--hyperparams")
+        settings = base | changes
+        if not is_the_runs:  # a run keeps what its release made of its settings
+            settings = checked(settings, ALGOS[self.algo], self.config)
+        if is_shipped or is_the_runs:
+            held = {} if origin is None else origins.buffer_settings(origin)
+            settings |= added_to(held | base, changes)
+        if origin is not None and is_the_runs:
+            settings = origins.inherited(origin, base, {key: settings[key] for key in changes}, env_id)
+        elif origin is not None:
+            settings = origins.inherited(origin, origins.settings_of(origin, dict), settings, env_id)
         is_new = origin is None or origin.flags.get("env") != env_id
         if self._is_atari and is_new and atari.skips_twice(env_id, settings.get("env_wrapper")):
             settings["env_kwargs"] = {"frameskip": 1, **(settings.get("env_kwargs") or {})}
         if self._is_atari and args.eval_env_kwargs:  # an agent is evaluated at the speed at which it was trained
             protocol = (settings.get("env_kwargs") or {}).items()
             kept = {key: value for key, value in protocol if args.preset or key == "frameskip"}
-            settings["eval_env_kwargs"] = kept | args.eval_env_kwargs
+            settings["eval_env_kwargs"] = kept | settings["eval_env_kwargs"]
         return settings
 
     def _read_settings(self) -> dict[str, Any]:
+        if self.args.conf_file is None and self.algo not in ZOO_ALGORITHMS:
+            ours = {path.stem: path for path in _SETTINGS.glob("*.yml")}
+            relative = nearest_base(self.algo, {**ZOO_ALGORITHMS, **{name: ALGOS[name] for name in ours}})
+            if relative is None:
+                raise ValueError(f"there are no settings for {self.algo}: pass --conf-file")
+            self.config: str = str(ours.get(relative) or Path(self.config).with_name(f"{relative}.yml"))
         if self.args.preset is None:
             print(f"Loading hyperparameters from: {self.config}")
             return read_settings(self.config, self.env_name.gym_id, self._is_atari)
@@ -148,19 +200,26 @@ class Manager(exp_manager.ExperimentManager):
         return read_settings(str(_PRESETS), self.args.preset, False)
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
-        self.env_kwargs: dict[str, Any] = hyperparams.pop("env_kwargs", self.env_kwargs)  # Zoo 2.7 leaves them in
+        self.env_kwargs = _EnvKeywords(hyperparams.pop("env_kwargs", self.env_kwargs) or {})  # Zoo 2.7 leaves them in
         self._eval_epsilon = hyperparams.pop("eval_epsilon", None)
         self._eval_env_wrapper = get_wrapper_class({"env_wrapper": hyperparams.pop("eval_env_wrapper", None)})
         self._fires = hyperparams.pop("eval_fire_on_life_loss", False)
         eval_env_kwargs = hyperparams.pop("eval_env_kwargs", self.args.eval_env_kwargs)
         hyperparams, env_wrapper, callbacks, vec_env_wrapper = super()._preprocess_hyperparams(hyperparams)
         # The Zoo forgets those of a file.
-        self.eval_env_kwargs: dict[str, Any] = eval_env_kwargs or self.env_kwargs
+        self.eval_env_kwargs: dict[str, Any] = _EnvKeywords(eval_env_kwargs or self.env_kwargs)
+        self._policy_scales_images = (hyperparams.get("policy_kwargs") or {}).get("normalize_images", True)
         if any(isinstance(callback, PrioritizedReplayCallback) for callback in callbacks):
             warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")  # the callback hands it to the buffer
         algorithm = ALGOS[self.algo]
         is_stock = issubclass(algorithm, OffPolicyAlgorithm) and not issubclass(algorithm, OwnAlgorithm)
-        if (self._run is not None or self.args.actors) and is_stock and hyperparams.get("replay_buffer_class") is None:
+        if is_stock and self._start.origin is not None:
+            held = origins.buffer_settings(self._start.origin)
+            hyperparams = held | hyperparams
+        is_ours = hyperparams.get("replay_buffer_class") is SumTreeReplayBuffer and self._start.origin is not None
+        if is_stock and (
+            is_ours or ((self._run is not None or self.args.actors) and hyperparams.get("replay_buffer_class") is None)
+        ):
             # Checkpoints and actors need one of our buffers. This one samples as SB3's would.
             returns = {"n_steps": hyperparams.pop("n_steps", 1), "gamma": hyperparams.get("gamma", 0.99)}
             hyperparams |= merged(hyperparams, {"replay_buffer_kwargs": returns})
@@ -210,7 +269,8 @@ class Manager(exp_manager.ExperimentManager):
             wrappers = [self._eval_env_wrapper, self._fires and atari.FireOnLifeLoss]
         wrappers = [one for one in (*wrappers, self.args.exact and Resumable) if one]
         with temporarily(self, env_wrapper=lambda env: functools.reduce(lambda env, wrap: wrap(env), wrappers, env)):
-            return self._wrapped_envs(n_envs, eval_env, no_log)
+            env = self._wrapped_envs(n_envs, eval_env, no_log)
+        return self._normalized(env, eval_env) if self.normalize and unwrap_vec_normalize(env) is None else env
 
     def _wrapped_envs(self, n_envs: int, eval_env: bool, no_log: bool) -> VecEnv:
         if eval_env or no_log or not history.rewind_monitors(Path(self.save_path), self._notes):
@@ -225,16 +285,40 @@ class Manager(exp_manager.ExperimentManager):
         return env
 
     def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
-        if (origin := self._start.origin) is None or origin.normalizer is None:
-            return super()._maybe_normalize(env, eval_env) if self.normalize else env
-        normalizer = pickle.loads(origin.normalizer)
-        normalizer.set_venv(env)
-        normalizer.gamma = self.normalize_kwargs.get("gamma", normalizer.gamma)
-        if eval_env:
-            normalizer.training = normalizer.norm_reward = False
-        return normalizer
+        """The Zoo calls this before it stacks frames and transposes images."""
+        origin = self._start.origin
+        if origin is not None and origin.normalizer is not None:
+            belongs_here = normalizing.belongs_around(origin.normalizer, env)
+        else:
+            belongs_here = not issubclass(ALGOS[self.algo], OffPolicyAlgorithm)
+        return self._normalized(env, eval_env) if self.normalize and belongs_here else env
+
+    def _normalized(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        origin = self._start.origin
+        if origin is not None and origin.normalizer is not None:
+            normalizer = normalizing.restored(origin.normalizer, env, is_training=not eval_env)
+            normalizer.gamma = self.normalize_kwargs.get("gamma", normalizer.gamma)
+            return normalizer
+        keywords = dict(self.normalize_kwargs)
+        is_open = self._policy_scales_images and not keywords.keys() & {"norm_obs", "norm_obs_keys"}
+        if is_open and issubclass(ALGOS[self.algo], OffPolicyAlgorithm):
+            keywords |= normalizing.sparing_images(env.observation_space)
+        with temporarily(self, normalize_kwargs=keywords):
+            return super()._maybe_normalize(env, eval_env)
+
+    def _check_names(self, hyperparams: dict[str, Any]) -> None:
+        """SB3's ``load`` takes any keyword, so a misspelt one would change nothing."""
+        assert self._start.origin is not None
+        known = set(self._start.origin.data)
+        for cls in ALGOS[self.algo].__mro__:
+            known.update(inspect.signature(cls.__init__).parameters)  # type: ignore[misc]
+        for name in hyperparams:
+            if name not in known:
+                raise ValueError(f"{self.algo} has no setting {name}.{checks.suggestion(name, known)}")
 
     def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
+        if not self._start.is_own_checkpoint:
+            self._check_names(hyperparams)
         checkpoint = self._start.checkpoint
         if checkpoint is not None:
             self.trained_agent: str = str(checkpoint / MODEL)
@@ -250,7 +334,8 @@ class Manager(exp_manager.ExperimentManager):
     # Training
 
     def learn(self, model: Any) -> None:
-        origins.Stamp(model, vars(self.args), {**self._settings, "env_kwargs": self.env_kwargs})
+        flagged = {"env_kwargs": self.env_kwargs, "n_timesteps": self.n_timesteps}
+        origins.Stamp(model, vars(self.args), self._settings | flagged)
         options: dict[str, Any] = {}
         remaining, buffer = self.n_timesteps, getattr(model, "replay_buffer", None)
         if isinstance(buffer, SumTreeReplayBuffer):
@@ -275,6 +360,8 @@ class Manager(exp_manager.ExperimentManager):
             except KeyboardInterrupt:
                 self._is_interrupted = True
                 raise
+            finally:
+                self._start.termination.wait_for_the_end()
 
         try:
             super().learn(cast(Any, Overlay(model, learn=learn)))

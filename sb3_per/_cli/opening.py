@@ -58,12 +58,24 @@ def _wrapped_file(path: Path, file: Any) -> bytes:
         ) from None
 
 
+def _buffer_in(folder: Path) -> Path:
+    if checkpoints := checkpoints_in(folder):
+        return newest_whole(checkpoints).folder / BUFFER
+    for name in (BUFFER, "replay_buffer.pkl"):
+        if (folder / name).exists():
+            return folder / name
+    raise ValueError(
+        f"{folder} holds no saved replay buffer. To get one, train with --save-replay-buffer, --save-freq or "
+        "--run-dir, and pass that run's own folder"
+    )
+
+
 @contextlib.contextmanager
 def opened(name: str) -> Iterator[tuple[Store, SavedStore, Path]]:
-    """A buffer's file or pickle, a checkpoint, or a folder with checkpoints."""
+    """A buffer's file or pickle, a checkpoint, or a run's folder."""
     path = checks.path("file", name)
     if path.is_dir():
-        path = (newest_whole(found).folder if (found := checkpoints_in(path)) else path) / BUFFER
+        path = _buffer_in(path)
     # Looking at a file must not create the folders that it names.
     with path.open("rb") as file, tempfile.TemporaryDirectory() as scratch:
         is_pickle = file.peek(1)[:1] == _PICKLE_MARK

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_per._cli.text import printable
 from sb3_per._core import Transitions
 from sb3_per._store.store import Store
 from sb3_per._util.optional import require
@@ -55,7 +56,7 @@ def _draw_ages(ax: Any, store: Store, floor: float) -> None:
     if 1 < len(names) <= _MOST_COLOURS:
         legend = ax.legend(ax.collections, ["name"] * len(names), markerscale=3)
         for text, name in zip(legend.get_texts(), names, strict=True):  # as a label, "_a" would be hidden
-            text.set(text=name, parse_math=False)
+            text.set(text=printable(name), parse_math=False)
 
 
 def _picture(obs: np.ndarray, depth: int) -> np.ndarray | None:

@@ -20,13 +20,14 @@ import cloudpickle
 from sb3_per._store.disk import sweep_workspaces
 from sb3_per._training.checkpoints import folders
 from sb3_per._training.checkpoints.folders import MODEL, Checkpoint
-from sb3_per._util import atomic, scratch
+from sb3_per._util import atomic, credentials, scratch
 from sb3_per._util.warn import warn
 
 CHECKPOINTS = "checkpoints"
 _RECORD = "run.pkl"
 _CHANGEABLE_FLAGS = {"device", "num_threads", "progress", "verbose", "run_dir", "n_timesteps"}
 _FREE_FLAGS = {*_CHANGEABLE_FLAGS, "conf_file", "hyperparams"}  # those two are compared by the settings that they give
+_EARLIER_MODEL = re.compile(r"best_model|rl_model_\d+_steps")
 _NO_EPISODES = re.compile(rb"(#.*\n.*\n)?")  # in a monitor file
 _ACTOR_FLAGS = ("actors", "ray", "ray_options")  # kept, unless given anew
 
@@ -36,13 +37,26 @@ def checkpoints_in(folder: Path) -> list[Checkpoint]:
     return folders.list_checkpoints(folder / CHECKPOINTS) or folders.list_checkpoints(folder)
 
 
+def _is_final(model: Path) -> bool:
+    """The Zoo names a run's last model after the env, as it does the folder with the run's settings."""
+    return (model.parent / model.stem).is_dir()
+
+
+def last_model_in(folder: Path) -> Path:
+    """Of a run without checkpoints."""
+    models = [path for path in folder.glob("*.zip") if _is_final(path) or _EARLIER_MODEL.fullmatch(path.stem)]
+    if not (models := list(filter(_is_model, models))):
+        raise ValueError(f"there is no checkpoint or model of a run in {folder}: pass a run's own folder, or a .zip")
+    return max(models, key=lambda model: (_is_final(model), data_of(model)["num_timesteps"]))
+
+
 def checkpoint_of(model: Path, env_name: str) -> Path | None:
     """The checkpoint of the moment at which this model was saved, if that is still kept."""
     if model.name == MODEL and (own := folders.list_checkpoints(model.parent)):
         return folders.newest_whole(own).folder
     for _, steps, folder in reversed(folders.list_checkpoints(model.parent / CHECKPOINTS)):
         is_copy = (folder / MODEL).exists() and filecmp.cmp(model, folder / MODEL, shallow=False)
-        if is_copy or (model.stem == env_name and _ends_at(model, steps)):
+        if is_copy or ((model.stem == env_name or _is_final(model)) and _ends_at(model, steps)):
             if (damage := folders.damage_of(folder)) is None:
                 return folder
             warn(f"The checkpoint that goes with {model} is not used, since {damage}.")
@@ -96,6 +110,10 @@ def described(value: Any) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", pprint.pformat(value, width=10_000))
 
 
+def shown(value: Any) -> str:
+    return described(credentials.hidden(value))
+
+
 def _comparable(value: Any) -> Any:
     """Releases differ in which text they read as a number."""
     if isinstance(value, dict):
@@ -139,13 +157,18 @@ class RunFolder:
 
     def _check_same(self, name: str, given: Any, kept: Any, *also: Any) -> None:
         if all(described(_comparable(given)) != described(_comparable(one)) for one in (kept, *also)):
+            if shown(given) == shown(kept):
+                raise ValueError(
+                    f"the run in {self.path} has another secret in {name}: leave that out to go on with it, or pass "
+                    f"-i {self.path} and another --run-dir"
+                )
             raise ValueError(
-                f"the run in {self.path} has {name} {described(kept):.200}, not {described(given):.200}: "
+                f"the run in {self.path} has {name} {shown(kept):.200}, not {shown(given):.200}: "
                 "leave that out to go on with it, or pass another --run-dir"
             )
 
     def _saved_work(self, args: argparse.Namespace) -> list[Path]:
-        ours = re.compile(rf"best_model|rl_model_\d+_steps|{re.escape(args.env.replace('/', '-'))}")
+        ours = re.compile(rf"{_EARLIER_MODEL.pattern}|{re.escape(args.env.replace('/', '-'))}")
         models = [
             path
             for path in self.path.glob("*.zip")

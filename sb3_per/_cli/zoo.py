@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,13 @@ from typing import Any
 from rl_zoo3 import ALGOS
 from rl_zoo3.utils import StoreDict
 
-from sb3_per._cli import actors, plugins, runs
+from sb3_per._cli import actors, patterns, plugins, runs
 from sb3_per._cli.enjoying import Player
 from sb3_per._cli.manager import Manager, Start
 from sb3_per._cli.origins import origin_of
 from sb3_per._training.checkpoints.folders import MODEL, newest_whole
-from sb3_per._util.patching import Overlay, with_globals
+from sb3_per._util import credentials
+from sb3_per._util.patching import Overlay, temporarily, with_globals
 
 _DEFAULTS = {"train": {"algo": "per-dqn"}, "enjoy": {"algo": "per-dqn", "folder": "logs"}}
 _PATHS = (
@@ -34,22 +36,26 @@ _PATHS = (
     "storage",
 )
 _PRESET_FLAGS = {"algo": "rainbow", "eval_freq": 100_000, "eval_episodes": 100}
+_KEYWORD_FLAGS = ("hyperparams", "env_kwargs", "eval_env_kwargs")
 _NOT_GIVEN = object()
 
 Adjust = Callable[[argparse.Namespace, Mapping[str, Any]], None]
 
 
 class _Keywords(StoreDict):
-    """The Zoo's errors do not say which value they are about."""
+    """The Zoo's errors do not say which value they are about, and it forgets a flag that is given again."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        keywords: dict[str, Any] = {}
+        earlier = getattr(namespace, self.dest)
+        keywords: dict[str, Any] = dict(earlier) if isinstance(earlier, dict) else {}
         for pair in values:
             try:
                 super().__call__(parser, namespace, [pair])
             except (SyntaxError, NameError, AttributeError) as error:
+                is_secret = credentials.hidden_in_text(pair) != pair
+                culprit = f"the value of {pair.partition(':')[0]}" if is_secret else f"{pair} ({error})"
                 raise ValueError(
-                    f"{option_string} cannot read {pair} ({error}): write KEY:VALUE with a value as in Python, such as "
+                    f"{option_string} cannot read {culprit}: write KEY:VALUE with a value as in Python, such as "
                     "1000 or True, and text or a dotted path in quotes, as in \"learning_rate:'lin_0.001'\""
                 ) from error
             keywords |= getattr(namespace, self.dest)
@@ -89,7 +95,10 @@ def run(command: str, flags: list[str], parser_class: type[argparse.ArgumentPars
         script = getattr(importlib.import_module(f"rl_zoo3.{command}"), command)
         with_globals(script, argparse=Overlay(argparse, ArgumentParser=Parser), StoreDict=_Keywords, **replaced)()
 
-    (_train if command == "train" else Player().enjoy)(run_script)
+    # The Zoo copies the command line into a search's storage, and to Weights & Biases.
+    shown = {name: list(map(credentials.hidden_in_text, getattr(sys, name))) for name in ("argv", "orig_argv")}
+    with patterns.folders_as_they_are_named(), temporarily(sys, **shown):
+        (_train if command == "train" else Player().enjoy)(run_script)
 
 
 def _train(run_script: Callable[..., None]) -> None:
@@ -117,21 +126,28 @@ def _train(run_script: Callable[..., None]) -> None:
             closing.callback(actors.join_cluster(args.ray, args.actors))
         source = args.run_dir if start.is_own_checkpoint else args.trained_agent
         if os.path.isdir(source):
-            if not (checkpoints := runs.checkpoints_in(Path(source))):
-                raise ValueError(f"there is no checkpoint in {source}: train with --save-freq, or pass a model's .zip")
-            start.checkpoint = newest_whole(checkpoints).folder
-            source = str(start.checkpoint / MODEL)
+            checkpoints = runs.checkpoints_in(Path(source))
+            start.checkpoint = newest_whole(checkpoints).folder if checkpoints else None
+            source = str(start.checkpoint / MODEL if start.checkpoint else runs.last_model_in(Path(source)))
         elif source.endswith(".zip") and os.path.isfile(source):
             start.checkpoint = runs.checkpoint_of(Path(source), args.env.replace("/", "-"))
         if source.endswith(".zip") and os.path.isfile(source):
             start.origin = origin_of(Path(source), start.checkpoint, args.env.replace("/", "-"))
             if (start.run is None or start.run.record is None) and start.origin.flags:
-                left_out = {"env", "gym_packages", "algo"} - given.keys()
-                if args.preset is not None or start.origin.flags["algo"] == "dqn":  # per-dqn takes over a stock DQN
+                left_out = start.origin.flags.keys() - given.keys()
+                if args.preset is not None:
+                    left_out -= _PRESET_FLAGS.keys()
+                if start.origin.flags["algo"] == "dqn":  # per-dqn takes over a stock DQN
                     left_out.discard("algo")
                 vars(args).update({name: start.origin.flags[name] for name in left_out})
         start.flags = dict(vars(args))
-        args.algo, args.trained_agent = plugins.known(args.algo), source
+        args.algo = plugins.known(args.algo)
+        args.trained_agent = source
+        # With --track, the Zoo's script uploads its flags. The manager takes the real ones from start.
+        start.keywords = {name: vars(args)[name] for name in _KEYWORD_FLAGS}
+        vars(args).update(credentials.hidden(start.keywords))
+        if start.run is None:  # a --run-dir has its checkpoints, and no final model until it is finished
+            start.termination.listen()
 
-    with contextlib.ExitStack() as closing:
+    with start.termination, contextlib.ExitStack() as closing:
         run_script(adjust, ExperimentManager=functools.partial(Manager, start))

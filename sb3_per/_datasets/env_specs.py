@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_per._datasets.from_minari import transposed_keys
 from sb3_per._store.store import Store
+from sb3_per._util import credentials
 from sb3_per._util.warn import warn
 
 
@@ -50,9 +51,27 @@ def fits(env: gym.Env | VecEnv, store: Store) -> bool:
     return True
 
 
+def without_secrets(spec: EnvSpec) -> EnvSpec:
+    """A dataset is made to be shared, so it gets no keyword that is named like a key or a password."""
+    kwargs = credentials.hidden(spec.kwargs)
+    wrappers = [dataclasses.replace(one, kwargs=credentials.hidden(one.kwargs)) for one in spec.additional_wrappers]
+    if names := credentials.hidden_names([kwargs, *(one.kwargs for one in wrappers)]):
+        warn(
+            f"The dataset leaves out {', '.join(names)}, which may be secret. recover_environment() takes the env's "
+            "keywords, so give any that it needs there."
+        )
+    wrappers = [dataclasses.replace(one, kwargs=credentials.without_hidden(one.kwargs)) for one in wrappers]
+    return dataclasses.replace(spec, kwargs=credentials.without_hidden(kwargs), additional_wrappers=tuple(wrappers))
+
+
 def recoverable(spec: EnvSpec, store: Store) -> EnvSpec | None:
     """``spec`` with as many of its wrappers as Gymnasium can build again from JSON. Only a trial shows which."""
-    wrappers, kept, failure = _wrappers_of(spec), None, None
+    # The trial gets the secrets as the dataset's reader would give them.
+    secrets = {name: value for name, value in spec.kwargs.items() if credentials.has_secrets({name: value})}
+    spec = without_secrets(spec)
+    wrappers = _wrappers_of(spec)
+    kept = None
+    failure = ""
     known = next((place for place, wrapper in enumerate(wrappers) if wrapper.kwargs is None), len(wrappers))
     for count in dict.fromkeys([len(wrappers), *range(known, -1, -1)]):
         try:
@@ -60,10 +79,10 @@ def recoverable(spec: EnvSpec, store: Store) -> EnvSpec | None:
             kept = kept or trial
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                with contextlib.closing(gym.make(trial)) as made:
+                with contextlib.closing(gym.make(trial, **secrets)) as made:
                     missing = [wrapper.name for wrapper in wrappers[len(_wrappers_of(made.spec or trial)) :]]
         except Exception as error:
-            failure = error
+            failure = credentials.hidden_in_text(str(error))
             continue
         if missing or not fits(made, store):
             warn(

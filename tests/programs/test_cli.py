@@ -241,6 +241,7 @@ def test_inspect_plots_names_as_text(run):
         ("train --conf-file broken.yml", "not valid YAML"),
         ("train --hyperparams replay_buffer_kwargs:dict(alhpa=1)", "Did you mean 'alpha'"),
         ("train --hyperparams replay_buffer_class:'prioritised'", "Did you mean 'prioritized'"),
+        ("train --hyperparams policy:'MlpPolicy.'", "policy is MlpPolicy."),
         ("train --preset dre", "invalid choice"),
         ("train --preset der", "for Atari games"),
         ("train --preset der --algo dqn", "its own settings"),

@@ -1,12 +1,15 @@
 import json
+import runpy
 import sys
 from pathlib import Path
 
+import matplotlib
 import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import LINE, make
+from helpers import LINE, ROOT, add, make
+from matplotlib.figure import Figure
 from PIL import Image
 
 from sb3_per import HindsightReplayBuffer
@@ -77,3 +80,36 @@ def test_export_runs_no_code_that_a_runs_notes_name(run, export, tmp_path, monke
     output, dataset = export("run")
     assert "pass --env" in output
     assert (dataset.total_steps, "my_envs" in sys.modules, Path("made").exists()) == (32, False, False)
+
+
+def test_a_run_without_a_buffer_says_how_to_save_one(run):
+    run(*TRAIN)
+    for command in (["inspect"], ["inspect", "--episode", 0], ["export", "a-v0"]):
+        assert "--save-replay-buffer" in run(command[0], "logs/per-dqn/MountainCar-v0_1", *command[1:], status=1)
+    run(*TRAIN, "--save-replay-buffer")
+    assert "32 transitions" in run("inspect", "logs/per-dqn/MountainCar-v0_2")
+
+
+def test_names_are_shown_as_text(run):
+    name = "a\nb\x1b[2J\u202e"
+    buffer = make(streams=[name, "c"])
+    add(buffer, 0, stream=name)
+    buffer.save("saved")
+    for flags in ([], ["--episode", 0]):
+        with matplotlib.rc_context({"svg.fonttype": "none"}):
+            output = run("inspect", "saved", "--plot", "out.svg", *flags)
+        for shown in (output, Path("out.svg").read_text("utf-8")):
+            assert r"a\nb\x1b[2J\u202e" in shown
+            assert "\x1b" not in shown
+    assert json.loads(run("inspect", "saved", "--json"))["streams"][0]["name"] == name
+    assert "\x1b" not in run("export", "saved", "a-v0", "--stream", "d", status=1)
+
+
+def test_the_ideas_example_plots_folders_names_as_text(tmp_path, monkeypatch):
+    names, figures, save = ["_baseline", "cost_$5_vs_$6"], [], Figure.savefig
+    for name in names:
+        (tmp_path / name).mkdir()
+        np.savez(tmp_path / name / "evaluations.npz", timesteps=[1, 2], results=np.ones((2, 3)))
+    monkeypatch.setattr(Figure, "savefig", lambda self, path: figures.append(self) or save(self, path))
+    runpy.run_path(str(ROOT / "examples" / "replay_ideas.py"))["plot"](tmp_path)
+    assert [text.get_text() for text in figures[0].axes[0].get_legend().get_texts()] == names

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rl_zoo3
+import yaml
 from rl_zoo3.utils import create_test_env
 
 from sb3_per import DataEfficientCNN
 from sb3_per._cli import enjoying, evaluation
 from sb3_per._cli.manager import Manager
 from sb3_per._cli.settings import read_settings
+from sb3_per._cli.settings_yaml import read_yaml
 
 QUICK = ["--eval-freq", -1, "--seed", 0, "--verbose", 0, "--device", "cpu", "-n", 4]
 TINY = ["--hyperparams", "buffer_size:50", "policy_kwargs:dict(features_extractor_class=DataEfficientCNN)"]
@@ -25,7 +28,7 @@ def started(monkeypatch):
 
 
 def write(*lines):
-    Path("mine.yml").write_text("\n  ".join(["default:", "n_timesteps: 4", "policy: MlpPolicy", *lines]))
+    Path("mine.yml").write_text("\n  ".join(["default:", "n_timesteps: 4", "policy: MlpPolicy", *lines]), "utf-8")
     return "--conf-file", "mine.yml"
 
 
@@ -190,3 +193,58 @@ def test_only_a_long_evaluation_reports_its_progress(run, monkeypatch):
     assert "Evaluating" not in run(*command)
     monkeypatch.setattr(evaluation, "_SECONDS_BETWEEN_REPORTS", 0)
     assert re.search(r"Evaluating at step 4: 1 of 2 episodes done, \d+ steps played", run(*command))
+
+
+def test_yaml_as_people_type_it(run):
+    write(
+        "buffer_size: 010000",
+        "learning_starts: !!float 1e5",
+        "env_kwargs: {a: no, b: 'no', c: On, d: 1:30, e: 1_000, f: 0.5e1, g: n}",
+        "replay_buffer_kwargs: {streams: {directory: {size: '1500', share: '0.5'}, '7': {}}}",
+    )
+    settings = read_settings("mine.yml", "CartPole-v1", False)
+    assert (settings["buffer_size"], repr(settings["learning_starts"])) == (10_000, "100000.0")
+    assert settings["env_kwargs"] == {"a": False, "b": "no", "c": True, "d": "1:30", "e": 1000, "f": 5, "g": "n"}
+    assert settings["replay_buffer_kwargs"]["streams"] == {"directory": {"size": 1500, "share": 0.5}, "7": {}}
+
+
+def test_the_zoos_own_files_mean_what_they_mean_to_it():
+    files = list(Path(rl_zoo3.__file__).with_name("hyperparams").glob("*.yml"))
+    assert len(files) > 9
+    for path in files:
+        assert read_yaml(str(path)) == yaml.safe_load(path.read_bytes()), path
+
+
+def test_merged_settings_may_be_overridden_again_and_again(run):
+    Path("mine.yml").write_text(
+        "a: &a {x: 1, y: 1}\nb: &b {<<: *a, x: 2}\nc: &c {<<: *b}\ndefault: {<<: [*c, *b], y: 3}"
+    )
+    assert read_settings("mine.yml", "CartPole-v1", False) == {"x": 2, "y": 3}
+
+
+ALIASES = "".join(f"\n  k{n + 1}: &k{n + 1} [*k{n}, *k{n}, *k{n}]" for n in range(30))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("tau: 1\n  gamma: 1\n  tau: 2", "in line 6, tau is given twice, first in line 4"),
+        ("<<: {gamma: 1}\n  tau: 1\n  tau: 2", "tau is given twice"),
+        ("policy_kwargs: {dueling: true, dueling: false}", "dueling is given twice"),
+        ("\ndefault: {}", "default is given twice"),
+        ("env_kwargs: " + "[" * 5000 + "]" * 5000, "at most 50 levels"),
+        ("env_kwargs: " + "{a: " * 5000 + "}" * 5000, "at most 50 levels"),
+        ("env_kwargs: &a {a: *a}", "at most 50 levels"),
+        ("k0: &k0 []" + ALIASES, "at most 100,000 values"),
+        ("env_kwargs:\n\ta: 1", "not tabs"),
+        ("tau:\u00a01\n  gamma: 1", "Line 4 has a no-break space"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_file_that_cannot_mean_one_thing_is_refused(run, text, message):
+    assert message in run("train", *write(text), status=1)
+
+
+def test_a_flag_that_is_given_twice_keeps_both(run, started):
+    run("train", *QUICK, "--hyperparams", "tau:0.5", "--hyperparams", "train_freq:4")
+    assert (started[-1][1].tau, started[-1][1].train_freq.frequency) == (0.5, 4)

@@ -1,0 +1,8 @@
+"""Names from files, as a terminal or a plot can show them."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """A newline or an escape code is spelt out, as Python writes it."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
