@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from sb3_per._buffers.lazy import LazyArray
 from sb3_per._core import Ending, Field, Transitions
+from sb3_per._store.layout import flags
 from sb3_per._store.store import Fill, Store
 from sb3_per._util import checks
 
@@ -138,18 +140,50 @@ class Rewards(_Editable):
         super().__init__(store, (), np.float32, lambda steps: steps.rewards()[:, 0])
 
 
-class Timeouts(_Array):
-    remedy = (
-        "To truncate an episode, assign dones[row, env] = True, which is a timeout here too, or call end_episodes()"
-    )
+class _Flags(_Array):
+    """One flag for each step, which follows from its ending."""
+
+    name: str
+    raised_by: tuple[Ending, ...]
 
     def __init__(self, store: Store) -> None:
-        super().__init__(store, (), np.float32, lambda steps: np.isin(steps.episodes()[2], _TRUNCATIONS))
+        raised_by = self.raised_by  # a cycle through self would keep the store alive
+        super().__init__(store, (), np.float32, lambda steps: np.isin(steps.episodes()[2], raised_by))
+
+    def write_cells(self, cells: Callable[[], np.ndarray], value: Any) -> None:
+        chosen = cells()
+        given = np.empty(chosen.shape)
+        given[...] = checks.numeric_array(self.name, value)
+        wanted = flags(given.reshape(-1), given.size, self.name)
+        with self._store.lock:
+            used, indices = indices_at(self._store, chosen.reshape(-1))
+            with self._store.locating(indices) as steps:
+                endings = steps.episodes()[2]
+                changed = np.flatnonzero(wanted[used] != np.isin(endings, self.raised_by))
+                self.flip(steps.take(changed), endings[changed])
+
+    @abc.abstractmethod
+    def flip(self, steps: Transitions, endings: np.ndarray) -> None:
+        """Give these steps the other value, or raise before any is changed."""
 
 
-class Dones(_Array):
-    def __init__(self, store: Store) -> None:
-        super().__init__(store, (), np.float32, lambda steps: steps.episodes()[2] != Ending.GOES_ON)
+class Timeouts(_Flags):
+    name = "timeouts"
+    raised_by = _TRUNCATIONS
+
+    def flip(self, steps: Transitions, endings: np.ndarray) -> None:
+        if Ending.GOES_ON in endings:
+            raise ValueError(
+                "timeouts can be set only where dones is: assign dones[row, env] = True first, or call end_episodes()"
+            )
+        was_terminal = endings == Ending.TERMINATED
+        steps.take(np.flatnonzero(was_terminal)).end_episodes(Ending.TIMED_OUT)
+        steps.take(np.flatnonzero(~was_terminal)).end_episodes(Ending.TERMINATED)
+
+
+class Dones(_Flags):
+    name = "dones"
+    raised_by = (Ending.TERMINATED, *_TRUNCATIONS)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         # This is how SB3 ends the open episodes.
@@ -159,11 +193,13 @@ class Dones(_Array):
         else:
             super().__setitem__(key, value)
 
-    def write_cells(self, cells: Callable[[], np.ndarray], value: Any) -> None:
-        if not np.all(np.equal(value, 1)):
-            raise ValueError(f"dones is read-only but for True, which truncates an episode. {self.remedy}")
-        with self._store.lock, self._store.locating(indices_at(self._store, cells().reshape(-1))[1]) as transitions:
-            transitions.truncate()
+    def flip(self, steps: Transitions, endings: np.ndarray) -> None:
+        if endings.any():
+            raise ValueError(
+                "an episode that has ended cannot go on. To bootstrap from its last step, assign "
+                f"timeouts[row, env] = True. {self.remedy}"
+            )
+        steps.end_episodes(Ending.TERMINATED)
 
 
 class _ReadOnlyDict(dict[Any, _Array]):
@@ -186,6 +222,6 @@ def observations(store: Store, following: bool = False) -> Any:
 
 def assign(array: Any, value: Any) -> None:
     """``buffer.name = value``, which is also how ``buffer.name += 1`` ends."""
-    if not isinstance(array, (_Editable, Dones)):
+    if not isinstance(array, (_Editable, _Flags)):
         raise AttributeError(f"this array of the replay buffer is read-only. {getattr(array, 'remedy', _Array.remedy)}")
     array[...] = value

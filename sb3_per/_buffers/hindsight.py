@@ -51,7 +51,8 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
     :param copy_info_dict: whether to keep each step's info, for the two functions
     :param compute_reward: ``(achieved, desired, infos) -> (B,)``, on raw batches
     :param compute_terminated: a function of the same arguments that says where the goal is reached; ``"success"``
-        for where the reward equals that of standing on the goal; or ``None`` to keep the stored ``dones``
+        for where the reward equals that of standing on the goal; or ``None`` for ``"success"`` once the stored
+        episodes show that the env ends at its goal, and else the stored ``dones``
     """
 
     env: Any = None
@@ -140,13 +141,12 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
             name = next(name for name in FUNCTIONS if getattr(goals, name) is LOST)
             raise ValueError(
                 f"this buffer was saved with a function as {name}, for which set_env cannot stand in. Assign "
-                f"buffer.{name}, pass it to load(), or train with our algorithms or PrioritizedReplayCallback, "
-                "which take it from replay_buffer_kwargs"
+                f"buffer.{name}, pass it to load(), or train a model that has it in replay_buffer_kwargs"
             )
         if goals.compute_reward is None and self.env is None:
             raise ValueError(
                 "this buffer cannot compute rewards: call set_env(env), assign buffer.compute_reward, pass either to "
-                "load(), or train with our algorithms or PrioritizedReplayCallback, which give it their env"
+                "load(), or train a model with it, which gives it its env"
             )
         return read_relabelled(self._store, drawn, goals.compute_reward or self._ask_env, normalize)
 

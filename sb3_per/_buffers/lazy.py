@@ -71,14 +71,15 @@ class LazyArray(NDArrayOperatorsMixin, abc.ABC):
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         array = np.asarray(self.read_slots(self._narrowed(...)[0]), dtype)
-        array.flags.writeable = copy is not False  # whoever asks for no copy expects a write to be stored
+        # Where NumPy would share a real array's memory, a write must not seem to be stored.
+        array.flags.writeable = bool(copy) or array.dtype != self.dtype
         return array
 
     def __dlpack__(self, **options: Any) -> Any:
         """Without this, torch would fetch the rows one by one."""
         if options.get("copy") is False:
             raise BufferError("the replay buffer's arrays cannot share their memory: leave out copy=False")
-        return np.asarray(self).__dlpack__(**options)
+        return np.array(self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return np.empty(0).__dlpack_device__()

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from sb3_per._store.exponents import SCHEDULED
 from sb3_per._store.files.saved import Label, SavedStore
 from sb3_per._store.options import OPTION_NAMES
 from sb3_per._util import checks
@@ -30,14 +31,13 @@ def label_of(buffer: ReplayBuffer) -> Label:
 
 
 def warn_about_functions(names: Iterable[str]) -> None:
+    """Only about schedules. Without any other function, the loaded buffer refuses what needs it."""
     for name in names:
-        warn(
-            "A stream's keep is a function, which a file cannot hold, so once loaded that stream takes nothing. "
-            "Give it again with load(path, keep={name: function})."
-            if name == "keep"
-            else f"{name} is a function, which a file cannot hold, so its current value is saved. "
-            f"Give it again with load(path, {name}=...) or by assigning buffer.{name}."
-        )
+        if name in SCHEDULED:
+            warn(
+                f"{name} is a function, which a file cannot hold, so its current value is saved. "
+                f"Give it again with load(path, {name}=...) or by assigning buffer.{name}."
+            )
 
 
 def writing(path: Any) -> contextlib.AbstractContextManager[BinaryIO]:
@@ -53,10 +53,14 @@ def reading(path: Any) -> Iterator[SavedStore]:
             yield SavedStore(file, repr(os.fspath(path)))
 
 
-def blank_buffer(saved: SavedStore, base: type[_Buffer], options: Mapping[str, Any]) -> tuple[_Buffer, dict[str, Any]]:
+def blank_buffer(
+    saved: SavedStore, base: type[_Buffer], options: Mapping[str, Any], has_saved_attributes: bool = False
+) -> tuple[_Buffer, dict[str, Any]]:
     """An instance of the saved class, and those of ``load``'s options that its constructor has not taken.
 
     A file can choose among classes already imported, and no more.
+
+    :param has_saved_attributes: whether the caller restores what a subclass adds, so that its constructor may fail
     """
     known = [base]
     for cls in known:
@@ -77,8 +81,29 @@ def blank_buffer(saved: SavedStore, base: type[_Buffer], options: Mapping[str, A
             n_envs = options.get("n_envs", blueprint.n_envs)
             cls.__init__(buffer, blueprint.buffer_size, *spaces, device="cpu", n_envs=n_envs, **theirs)
     except (TypeError, ValueError) as error:
+        if has_saved_attributes:
+            return buffer, dict(options)
+        if theirs or _required_arguments(cls) - ours:
+            raise TypeError(
+                f"the file holds a {cls.__name__}, whose constructor could not run ({error}). Pass that class's own "
+                "arguments to load()"
+            ) from error
+        # No argument would help, and the data must still open.
         warn(
-            f"The constructor of {cls.__name__} could not run ({error}), so the loaded buffer lacks the attributes "
-            "that it sets. Pass its own arguments to load()."
+            f"The constructor of {cls.__name__} does not take SB3's arguments ({error}), so it has not run. The "
+            "loaded buffer has all of its data, and any attributes that the constructor adds are yours to assign."
         )
     return buffer, {name: value for name, value in options.items() if name in ours}
+
+
+def _required_arguments(cls: type) -> set[str]:
+    """Those that any constructor of the class needs, beyond the size and the two spaces."""
+    required = set()
+    for ancestor in cls.__mro__:
+        if "__init__" in vars(ancestor):
+            for place, parameter in enumerate(inspect.signature(vars(ancestor)["__init__"]).parameters.values()):
+                is_keyword = parameter.kind is parameter.KEYWORD_ONLY
+                is_later = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and place > 3
+                if (is_keyword or is_later) and parameter.default is parameter.empty:
+                    required.add(parameter.name)
+    return required

@@ -29,7 +29,7 @@ cdef class Core:
     cdef BitGenerator* generator
     cdef list writers_by_env  # one for each stream that the env has written to
     cdef readonly bint lacks_overlap  # some stacked key mostly fails to share frames
-    cdef public int64_t steps_until_review
+    cdef public int64_t steps_until_review  # counts down, for the store to look at what the steps take
     cdef readonly Outliers outliers
     cdef readonly list keepers
     cdef bint is_offering
@@ -68,7 +68,7 @@ cdef class Core:
     # Adding
 
     def add(self, Steps steps not None, targets, source=None):
-        """Store all steps or none. Returns whether it is time to look at what they take.
+        """Store all steps or none. Returns `lacks_overlap`.
 
         `targets` is one stream's number, or a list of one per step with -1 to skip it.
         The steps come from one `Source`, or else step i from env i.
@@ -90,7 +90,7 @@ cdef class Core:
             self.store(steps, stored, steps.count, placements, <int64_t*>references.data)
         self.steps_until_review -= steps.count
         self.offer_ended_episodes()
-        return self.steps_until_review <= 0 or self.lacks_overlap
+        return self.lacks_overlap
 
     cdef inline Py_ssize_t store(self, Steps steps, Py_ssize_t start, Py_ssize_t stop, Placement* placements,
                                  int64_t* references) except -1:
@@ -226,14 +226,16 @@ cdef class Core:
         for log in self.stream(stream).writer(source).logs:
             log.seal()
 
-    def end_episodes(self, source=None):
+    def end_episodes(self, source=None, bint offers=True):
+        """Without `offers`, the keepers get these episodes after the next add."""
         cdef Stream stream
         cdef Writer writer
         for stream in self.streams:
             for writer in stream.writers:
                 if source is None or writer.source == source:
                     writer.end_episode()
-        self.offer_ended_episodes()
+        if offers:
+            self.offer_ended_episodes()
 
     cdef inline int offer_ended_episodes(self) except -1:
         """If a score's function or a signal handler adds steps meanwhile, their episodes wait for their turn."""
@@ -251,6 +253,7 @@ cdef class Core:
                         try:
                             self.offer(keeper, source, first)
                         except Exception as error:
+                            self.steps_until_review = 0
                             (<Keeper>keeper).pass_over(error)
         finally:
             self.is_offering = False
@@ -268,9 +271,7 @@ cdef class Core:
             score = random_fraction(keeper.generator)
         elif keeper.score_of is not None and length:
             start = source.first_index + first - source.ring.oldest
-            if (answer := keeper.score_of(*self.next_episode(source.number, start, INT64_MAX, {}))) is None:
-                return 0
-            score = answer
+            score = keeper.score_of(*self.next_episode(source.number, start, INT64_MAX, {}))
         if isnan(score):
             raise ValueError("its score is NaN")
         if first >= source.ring.oldest:  # steps that a function has added may have evicted it
@@ -365,7 +366,8 @@ cdef class Core:
             (<int64_t*>out.data)[i] = -1 if slot < 0 else (<Stream>found.choices[i].stream).index_of(slot)
         return out.array
 
-    def probabilities(self, indices):
+    def probabilities(self, indices, Py_ssize_t only_stream=-1):
+        """Of being a row of a draw from one stream, or from all if that is -1."""
         cdef Transitions found = self.look_up(indices, True)
         cdef double[::1] out = np.zeros(found.count)
         cdef Draw draw = Draw.__new__(Draw)
@@ -382,7 +384,10 @@ cdef class Core:
             if found.choices[i].stream != NULL:
                 stream = <Stream>found.choices[i].stream
                 out[i] = draw.probability_within(stream, found.choices[i].slot)
-                out[i] *= stream.share / total if total > 0 else 1.0 / n_giving
+                if only_stream < 0:
+                    out[i] *= stream.share / total if total > 0 else 1.0 / n_giving
+                elif stream.number != only_stream:
+                    out[i] = 0
         return np.asarray(out)
 
     def next_episode(self, Py_ssize_t number, int64_t start, int64_t past, dict given not None):

@@ -27,6 +27,7 @@ cdef class Stream:
     cdef dict writer_by_source
     cdef list writers_by_env  # of all streams
     cdef readonly int64_t n_rewarded
+    cdef readonly int64_t past_terminals  # the index after that of the newest terminal step, or 0
     cdef float largest_reward  # in size, of all time
     # Working values of one call to add
     cdef int64_t incoming
@@ -139,6 +140,8 @@ cdef class Stream:
             nbytes = self.layout.offsets[i + 1] - self.layout.offsets[i]
             memcpy(<uint8_t*>row + self.layout.offsets[i], (<View>columns[i]).data + step * nbytes, nbytes)
         writer.open_step = self.ring.oldest + self.ring.count - 1 if ending == GOES_ON else -1
+        if ending == TERMINATED:
+            self.past_terminals = self.index_of(slot) + 1
         self.n_rewarded += rewarded
         self.largest_reward = max(self.largest_reward, fabsf(reward))
         self.selector.insert(slot, rewarded, priority)
@@ -162,14 +165,16 @@ cdef class Stream:
             self.selector.remove(slot)
             self.selector.insert(slot, change > 0, priority)
 
-    cdef void truncate(self, int64_t slot) noexcept:
+    cdef void end_at(self, int64_t slot, uint8_t ending) noexcept:
         cdef Row* row = self.ring.row(slot)
         if row.ahead:
             self.ring.cut_after(slot)
             self.episodes = None
         elif (<Writer>self.writers[row.writer]).open_step == self.ring.oldest + self.ring.older_than(slot):
             (<Writer>self.writers[row.writer]).open_step = -1
-        row.ending = row.ending or CUT
+        row.ending = ending
+        if ending == TERMINATED:
+            self.past_terminals = max(self.past_terminals, self.index_of(slot) + 1)
 
     cdef Stream successor(self):
         """An empty stream that can take this one's place: all of this one's indices then count as evicted."""

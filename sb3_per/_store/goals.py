@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_per._store.layout import described
 from sb3_per._util import checks
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
@@ -27,7 +28,7 @@ def check_goal_space(space: Any, extras: Mapping[str, Any]) -> None:
     if not {ACHIEVED, DESIRED} <= set(keys):
         raise ValueError(
             f"hindsight replay needs a Dict observation_space with the keys 'observation', {ACHIEVED!r} and "
-            f"{DESIRED!r}, where any others may take the place of 'observation': got {keys or space}"
+            f"{DESIRED!r}, where any others may take the place of 'observation': got {keys or described(space)}"
         )
     if space[ACHIEVED].shape != space[DESIRED].shape:
         raise ValueError(
@@ -62,16 +63,35 @@ class Goals:
         setattr(self, name, value)
 
     def to_json(self) -> dict[str, Any]:
-        described = {name: LOST if callable(value) else value for name, value in vars(self).items()}
-        return described | {"n_sampled_goal": np.asarray(self.n_sampled_goal).item()}
+        settings = {name: LOST if callable(value) else value for name, value in vars(self).items()}
+        return settings | {"n_sampled_goal": np.asarray(self.n_sampled_goal).item()}
 
     @classmethod
-    def from_json(cls, described: Mapping[str, Any]) -> Goals:
-        goals = cls(checks.flag("copy_info_dict", described["copy_info_dict"]))
+    def from_json(cls, settings: Mapping[str, Any]) -> Goals:
+        goals = cls(checks.flag("copy_info_dict", settings["copy_info_dict"]))
         for name in ASSIGNABLE:
-            if name in FUNCTIONS and described[name] == LOST:
+            if name in FUNCTIONS and settings[name] == LOST:
                 setattr(goals, name, LOST)
             else:
-                goals.assign(name, described[name])
-        goals.n_sampled_goal = described["n_sampled_goal"]  # her_ratio has rounded it
+                goals.assign(name, settings[name])
+        goals.n_sampled_goal = settings["n_sampled_goal"]  # her_ratio has rounded it
         return goals
+
+
+@dataclasses.dataclass
+class GoalEvidence:
+    """What the stored steps have shown of whether the env ends at its goal."""
+
+    examined: list[int]  # for each stream, the index from which on its steps have not been looked at
+    has_ended_there: bool = False
+    has_gone_on_there: bool = False
+
+    @property
+    def ends_at_goal(self) -> bool:
+        return self.has_ended_there and not self.has_gone_on_there
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        pairs = zip(self.examined, saved["examined"], strict=True)
+        self.examined = [checks.integer("an index", index, 0, 2**62) for _, index in pairs]
+        self.has_ended_there = checks.flag("a flag", saved["has_ended_there"])
+        self.has_gone_on_there = checks.flag("a flag", saved["has_gone_on_there"])

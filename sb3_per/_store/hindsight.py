@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_per._core import Strategy, Transitions
+from sb3_per._core import Ending, Strategy, Transitions
 from sb3_per._store import reading
 from sb3_per._store.goals import ACHIEVED, DESIRED, RELABELLED, GoalFunction, Goals
 from sb3_per._store.reading import Arrays, Normalize
@@ -15,6 +15,8 @@ from sb3_per._store.store import Store
 from sb3_per._util import checks
 
 _LARGEST_FLOAT32 = np.finfo(np.float32).max
+_EXAMINED_BYTES = 2**22  # of goals, in one call of compute_reward
+_EXAMINED_STEPS = 2**14
 
 
 class _Question(NamedTuple):
@@ -37,12 +39,13 @@ def read_relabelled(store: Store, drawn: Transitions, compute_reward: GoalFuncti
     steps, windows = drawn.unfold(options.n_steps)
     rewards, dones = steps.rewards(), steps.dones()
     if len(rows):
+        keeps_dones = goals.compute_terminated is None and not _ends_at_goal(store, compute_reward)
         changed = is_relabelled[windows].nonzero()[0]
         judged = steps.take(changed)
         # A copy either way, which the user's function may change.
         desired = new_goals.copy() if len(changed) == len(rows) else new_goals[rows.searchsorted(windows[changed])]
         question = _Question(judged, judged.observation(keys.index(ACHIEVED), True), desired)
-        if goals.compute_terminated is None:
+        if keeps_dones:
             rewards[changed, 0] = _ask(store, "compute_reward", compute_reward, [question])[0]
         else:
             rewards[changed, 0], dones[changed, 0] = _rewards_and_dones(store, goals, compute_reward, question)
@@ -64,6 +67,38 @@ def read_relabelled(store: Store, drawn: Transitions, compute_reward: GoalFuncti
         store.shifts.apply(following)
         marks[RELABELLED] = is_relabelled.copy()
     return batch
+
+
+def _ends_at_goal(store: Store, compute_reward: GoalFunction) -> bool:
+    """Whether the env has terminated at its goal, and has never gone on from there."""
+    evidence = store.goal_evidence
+    if evidence.has_gone_on_there:
+        return False
+    # Only a terminal step can show it, so an env that never terminates is never asked.
+    for number, unexamined in store.unexamined_with_terminals():
+        _examine(store, compute_reward, unexamined)
+        evidence.examined[number] = unexamined.stop
+    return evidence.ends_at_goal
+
+
+def _examine(store: Store, compute_reward: GoalFunction, indices: range) -> None:
+    """Note what the env did where these steps reached their own goal."""
+    evidence = store.goal_evidence
+    keys = store.layout.keys
+    assert keys is not None
+    goal_bytes = store.layout.observations[keys.index(DESIRED)].nbytes
+    size = min(_EXAMINED_BYTES // max(goal_bytes, 1) + 1, _EXAMINED_STEPS)
+    for start in range(indices.start, indices.stop, size):
+        with store.locating(np.arange(start, min(start + size, indices.stop), dtype=np.int64)) as steps:
+            achieved = steps.observation(keys.index(ACHIEVED), True)
+            desired = steps.observation(keys.index(DESIRED), False)
+            questions = [_Question(steps, achieved, desired), _Question(steps, desired, desired)]
+            rewards, best = _ask(store, "compute_reward", compute_reward, questions)
+            endings = steps.episodes()[2][rewards == best].tolist()
+        evidence.has_ended_there |= Ending.TERMINATED in endings
+        evidence.has_gone_on_there |= Ending.GOES_ON in endings
+        if evidence.has_gone_on_there:
+            return
 
 
 def _rewards_and_dones(store: Store, goals: Goals, compute_reward: GoalFunction, new: _Question) -> tuple[Any, Any]:

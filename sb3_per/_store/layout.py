@@ -59,12 +59,19 @@ def build_layout(observation_space: Any, action_space: Any, extras: Mapping[str,
     )
 
 
+def described(space: Any) -> str:
+    """For a message. The ``repr`` of a deeply nested space would exhaust the stack."""
+    if isinstance(space, spaces.Space) and not isinstance(space, _ARRAY_SPACES):
+        return f"a {type(space).__name__} space"
+    return repr(space)
+
+
 def subspaces(space: Any) -> dict[Any, Any]:
     """A Dict space's parts by key; any other space under the key ``None``."""
     if not isinstance(space, spaces.Dict):
         return {None: space}
     if not space.spaces or not all(isinstance(key, (str, int)) for key in space.spaces):
-        raise ValueError(f"a Dict observation_space needs at least one key, and strings as keys, got {space}")
+        raise ValueError(f"a Dict observation_space needs at least one key, and strings as keys, got {list(space)}")
     return dict(space.spaces)
 
 
@@ -79,10 +86,11 @@ def range_of(space: Any) -> tuple[Any, Any]:
 
 def _array_of(name: str, space: Any) -> tuple[tuple[int, ...], np.dtype]:
     if not isinstance(space, _ARRAY_SPACES):
-        advice = (
-            NESTING_ADVICE if name.startswith("observation") and isinstance(space, (spaces.Dict, spaces.Tuple)) else ""
+        is_nested = name.startswith("observation") and isinstance(space, (spaces.Dict, spaces.Tuple))
+        advice = f". Observations can be nested only as one Dict of those{NESTING_ADVICE}" if is_nested else ""
+        raise TypeError(
+            f"{name} must be a Box, Discrete, MultiDiscrete or MultiBinary space, got {described(space)}{advice}"
         )
-        raise TypeError(f"{name} must be a Box, Discrete, MultiDiscrete or MultiBinary space, got {space!r}{advice}")
     shape, dtype = tuple(map(int, space.shape or ())), np.dtype(space.dtype)
     if dtype.itemsize > 8 or not dtype.isnative:
         raise TypeError(f"{name} has the dtype {dtype}, which torch cannot hold")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,11 +18,12 @@ from sb3_per._store.disk import StreamFiles, new_workspace
 from sb3_per._store.exponents import SCHEDULED, Exponents
 from sb3_per._store.files.saved import Label, SavedStore, write_file
 from sb3_per._store.files.streams import pack_streams, unpack_streams
-from sb3_per._store.goals import ASSIGNABLE, check_goal_space
+from sb3_per._store.goals import ASSIGNABLE, FUNCTIONS, GoalEvidence, check_goal_space
 from sb3_per._store.infos import Infos
 from sb3_per._store.layout import LossyCastError, build_layout, flags, stack_depths
 from sb3_per._store.options import Blueprint, parse_option
 from sb3_per._store.reading import Arrays, Normalize, Shifters
+from sb3_per._store.resets import ResetWatch
 from sb3_per._store.shifts import Shifts
 from sb3_per._util import checks, forks
 from sb3_per._util.warn import warn
@@ -104,10 +106,13 @@ class Store:
         streams = zip(files or [None] * len(shares), self.capacities, shares, env_counts, counters, strict=True)
         goals = self.blueprint.goals
         infos = Infos(len(self.capacities)) if goals is not None and goals.copy_info_dict else None
-        keepers = keeping.new_keepers(self.blueprint, self._reservoir_generator, infos)
+        self._scorers = keeping.new_scorers(self.blueprint)
+        keepers = keeping.new_keepers(options.streams, self._scorers, self._reservoir_generator, infos)
         self._core = Core(self.layout, rules, self.depths, options.compress, list(streams), generator, keepers)
         self._files, self.infos = files, infos
         self._last_draw: Transitions | None = None
+        self._resets = ResetWatch(self.layout, self.n_envs)
+        self.goal_evidence = GoalEvidence([0] * len(shares))
 
     def reset(self) -> None:
         with self.lock:
@@ -169,7 +174,9 @@ class Store:
         extras: Any,
     ) -> None:
         layout, n_envs = self.layout, self.n_envs
+        is_gymnasiums = truncated is not None
         if type(infos) is not list and isinstance(infos, Mapping):
+            is_gymnasiums = True
             infos = inputs.infos_per_env(infos, n_envs, None if self.infos is not None else self.extras)
         kept = None if mask is None else flags(mask, n_envs, "mask")
         timeouts, names, finals, played = _NO_INFOS if infos is None else info_values(infos, n_envs, inputs.INFO_KEYS)
@@ -194,20 +201,34 @@ class Store:
             columns = inputs.read_extras(self.extras, n_envs, next_obs, extras, infos, kept)
             steps = Steps(layout, n_envs, obs, next_obs, action, reward, endings, errors, columns)
         with self.lock:
+            core = self._core
+            if core.steps_until_review < n_envs:
+                self._review(n_envs)
+            if is_gymnasiums and self._resets.is_watching:
+                resets = self._resets
+                if kept is not None or finals is not None:  # the loop takes care of resets
+                    resets.is_watching = False
+                elif resets.last_states or endings != resets.no_endings:
+                    resets.look(core, obs, next_obs, reward, done, endings)
             if self.infos is None:
-                needs_review = self._core.add(steps, targets)
+                lacks_overlap = core.add(steps, targets)
             else:
                 numbers: Any = targets if type(targets) is list else [targets] * n_envs
-                with self.infos.keeping(self._core, [{}] * n_envs if infos is None else infos, numbers):
-                    needs_review = self._core.add(steps, targets)
-            if needs_review:
-                self._review()
+                with self.infos.keeping(core, [{}] * n_envs if infos is None else infos, numbers):
+                    lacks_overlap = core.add(steps, targets)
+            if lacks_overlap:
+                self._advice.lacks_overlap()
 
-    def _review(self) -> None:
-        if self._core.lacks_overlap:
-            self._advice.lacks_overlap()
-        if self._core.steps_until_review <= 0:
-            self._footprint.review(self._core)
+    def _review(self, incoming: int) -> None:
+        """The checks that are too slow for every add. Whatever needs one sets the core's count to 0."""
+        for scorer in self._scorers.values():
+            scorer.check()
+        self._footprint.review(self._core, incoming)
+
+    def check_room_for_load(self, stream: int, count: int) -> None:
+        """Raise ``MemoryError`` if a load of ``count`` steps cannot fit."""
+        with self.lock:
+            self._footprint.check_room_for_load(self._core, stream, count)
 
     def expect_load(self, stream: int, count: int) -> None:
         """Warn if a load of ``count`` steps will not be kept whole, or evicts data that was meant to stay."""
@@ -223,16 +244,18 @@ class Store:
 
     def add_consecutive(self, steps: Steps, stream: int, source: int, infos: Sequence[Any] = ()) -> None:
         with self.lock:
+            if self._core.steps_until_review < steps.count:
+                self._review(steps.count)
             if self.infos is None:
-                needs_review = self._core.add(steps, stream, source)
+                lacks_overlap = self._core.add(steps, stream, source)
             else:
                 with self.infos.keeping(self._core, infos or [{}], [stream] * (len(infos) or 1)):
-                    needs_review = self._core.add(steps, stream, source)
+                    lacks_overlap = self._core.add(steps, stream, source)
             # The steps are stored. If packing them fails, this source's next add tries again and says so.
             with contextlib.suppress(OSError, MemoryError):
                 self._core.seal(stream, source)
-            if needs_review:
-                self._review()
+            if lacks_overlap:
+                self._advice.lacks_overlap()
 
     def open_step(self, stream: int, source: int) -> int | None:
         """The index of a source's last step, which may have been evicted, unless that ended its episode."""
@@ -255,7 +278,8 @@ class Store:
 
     def end_episodes(self, source: int | None = None) -> None:
         with self.lock:
-            self._core.end_episodes(source)
+            can_score = not any(scorer.is_lost for scorer in self._scorers.values())
+            self._core.end_episodes(source, offers=can_score)
 
     # Choosing and reading
 
@@ -329,6 +353,16 @@ class Store:
     def choose_goals(self, drawn: Transitions, strategy: Strategy, share: float) -> tuple[np.ndarray, Transitions]:
         return self._core.choose_goals(drawn, strategy, share)
 
+    def unexamined_with_terminals(self) -> list[tuple[int, range]]:
+        """Each stream that has a terminal step among those that ``goal_evidence`` lacks, with all of their indices."""
+        found = []
+        for number, stream in enumerate(self._core.streams):
+            if stream.past_terminals > self.goal_evidence.examined[number]:
+                start = max(self.goal_evidence.examined[number], stream.first_index)
+                if stream.past_terminals > start:
+                    found.append((number, range(start, stream.first_index + stream.ring.count)))
+        return found
+
     def get(self, indices: Any, normalize: Normalize) -> Arrays:
         indices = _as_indices(indices)
         with self.lock:
@@ -376,7 +410,8 @@ class Store:
     def probabilities(self, indices: Any) -> np.ndarray:
         indices = _as_indices(indices)
         with self.lock:
-            return self._core.probabilities(indices)
+            number = _ALL_STREAMS if self.only_stream is None else self.router.number(self.only_stream)
+            return self._core.probabilities(indices, number)
 
     # Priorities and schedules
 
@@ -469,22 +504,37 @@ class Store:
     def save(self, file: BinaryIO, label: Label) -> None:
         with self.lock:
             size = self.nbytes + self.disk_bytes
-            write_file(file, label, self.blueprint, self._exponents, self._core, self.infos, self._generators(), size)
+            if isinstance(file, io.BytesIO):
+                footprint.check_room_for_file(size)
+            parts = self._exponents, self._core, self.infos, self.goal_evidence, self._generators()
+            write_file(file, label, self.blueprint, *parts, size)
 
     @classmethod
     def load(cls, saved: SavedStore, replacements: Mapping[str, Any]) -> Store:
+        """A ``directory`` among the replacements is made. The file's own is used only if it exists."""
         blueprint = saved.adapted_blueprint(replacements)
         with saved.reporting_damage():
             store = cls(blueprint, saved.first_counters)
-            saved.fill(store._core, store._exponents, store.infos, store._generators())
+            store._footprint.check_room_to_open(*saved.size())
+            saved.fill(store._core, store._exponents, store.infos, store.goal_evidence, store._generators())
         store.assign("keep", replacements.get("keep", {}))
         if blueprint.n_envs != saved.blueprint.n_envs:
             store.end_episodes()
         for name in (*SCHEDULED, *ASSIGNABLE):
-            if name in replacements:
+            if name in SCHEDULED and callable(replacements.get(name)):
+                # If it is the function that was saved, the value in force stays, and so does the next draw.
+                setattr(store.options, name, parse_option(name, replacements[name]))
+                store._exponents.move(store._core, store._exponents.progress_remaining)
+            elif name in replacements:
                 store.assign(name, replacements[name])
         store.is_newly_loaded = True
         return store
+
+    def unpickle_infos(self) -> None:
+        """Get back the objects in a loaded store's infos. This runs code, so it is for pickles and checkpoints."""
+        with self.lock:
+            if self.infos is not None:
+                self.infos.unpickle()
 
     def packed(self) -> bytes:
         """The transitions alone, for ``unpack`` of a store with the same blueprint."""
@@ -499,6 +549,9 @@ class Store:
 
     def functions(self) -> dict[str, Any]:
         """What a file cannot hold, as the keywords of ``load`` that give it back."""
-        found = {name: setting for name in SCHEDULED if callable(setting := getattr(self.options, name).setting)}
+        settings = {name: getattr(self.options, name).setting for name in SCHEDULED}
+        if self.blueprint.goals is not None:
+            settings |= {name: getattr(self.blueprint.goals, name) for name in FUNCTIONS}
+        found = {name: setting for name, setting in settings.items() if callable(setting)}
         keep = {name: one for name, one in keeping.scored_by_function(self.options.streams).items() if callable(one)}
         return found | ({"keep": keep} if keep else {})

@@ -28,6 +28,13 @@ def available_memory() -> int:
     return max(min([psutil.virtual_memory().available, *room_in_cgroups(), *_room_under_rlimits()]), 0)
 
 
+def free_swap() -> int:
+    """What the machine's swap adds to ``available_memory()``, as far as this process's limits let it."""
+    available = psutil.virtual_memory().available
+    limits = [room - available for room in (*room_in_cgroups(), *_room_under_rlimits())]
+    return max(min([psutil.swap_memory().free, *limits]), 0)
+
+
 def room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
     with contextlib.suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

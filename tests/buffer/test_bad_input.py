@@ -1,8 +1,11 @@
+import copy
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import LINE, add, assert_same, everything, make
 
+from sb3_per import HindsightReplayBuffer
 from sb3_per._util.memory import room_in_cgroups
 
 ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -55,6 +58,31 @@ ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 def test_bad_options(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make(**options)
+
+
+@pytest.mark.parametrize("nest", [lambda part: spaces.Dict(a=part), lambda part: spaces.Tuple([part])])
+def test_a_space_nested_thousands_deep_is_refused_with_the_limit(nest):
+    space = LINE
+    for _ in range(5_000):
+        space = nest(space)
+    with pytest.raises(TypeError, match=r"nested only as one Dict.*FlattenNesting"):
+        make(space=space)
+    for options in ({"actions": space}, {"extras": {"x": space}}):
+        with pytest.raises(TypeError, match="must be a Box"):
+            make(**options)
+    with pytest.raises(ValueError, match="needs a Dict"):
+        HindsightReplayBuffer(9, space, LINE)
+
+
+@pytest.mark.parametrize(
+    ("space", "values"),
+    [(spaces.Discrete(4, start=2), [[5], [2]]), (spaces.MultiDiscrete([10**10, 2]), [[10**10 - 1, 1], [7, 0]])],
+)
+def test_whole_numbers_are_stored_as_they_are(space, values):
+    buffer = make(space=space, actions=space)
+    buffer.add_rollout(values, values[::-1], values, [0, 0], [True, True], [False, False])
+    batch = everything(copy.deepcopy(buffer))
+    assert [array.tolist() for array in batch[:3]] == [values, values, values[::-1]]
 
 
 JUNK = [None, "x", -1, 2**70, np.nan, [], [[1], [2, 3]], {}, object(), np.zeros((3, 5)), np.array([1j, 1j])]

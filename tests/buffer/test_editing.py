@@ -159,7 +159,13 @@ def test_writes_have_the_effect_that_they_have_in_sb3(statement, steps):
         ("b.observations['a'][0][0] = 1", "add_rollout"),
         ("b.next_observations['a'][0] += 1", "add_rollout"),
         ("b.observations = {}", "add_rollout"),
-        ("b.dones[0] = False", "add_rollout"),
+        ("b.dones[0, 0] = 0.5", "only booleans"),
+        ("np.ravel(b.rewards)[0] = 7", "read-only"),
+        ("np.asarray(b.rewards)[0] = 7", "read-only"),
+        ("np.atleast_2d(b.actions)[0] = 1", "read-only"),
+        ("np.moveaxis(b.rewards, 0, 1)[0] = 7", "read-only"),
+        ("np.split(b.rewards, 2)[0][0] = 7", "read-only"),
+        ("np.ascontiguousarray(b.observations['a'])[0] = 7", "read-only"),
         ("b.timeouts[0] = True", "end_episodes"),
         ("b.rewards.reshape(-1)[0] = 1", "edit"),
         ("b.rewards[0] = np.nan", "finite"),
@@ -178,7 +184,7 @@ def test_no_other_write_passes_in_silence(statement, remedy):
     assert_same(everything(buffer), before)
 
 
-def test_setting_dones_truncates_just_those_steps():
+def test_setting_dones_ends_episodes_at_just_those_steps():
     buffer = make(20, 2, n_steps=9, gamma=1)
     for t in range(4):
         add(buffer, t, 1, done=t == 0)
@@ -187,7 +193,39 @@ def test_setting_dones_truncates_just_those_steps():
     buffer.save(file := io.BytesIO())
     for one in (buffer, buffer.load(io.BytesIO(file.getvalue()), "cpu")):
         assert everything(one).rewards.reshape(5, 2).T.tolist() == [[1, 1, 3, 2, 1], [1, 3, 2, 1, 1]]
-        assert flat(everything(one).dones) == [1, 1] + [0] * 8
+        assert everything(one).dones.reshape(5, 2).T.tolist() == [[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "b.dones[2] = True",
+        "b.dones[1][0] = 1",
+        "b.dones[:] = True",
+        "np.flip(b.dones)[-1] = 1",
+        "b.dones[b.rewards > 3] = True",
+        "b.dones[:] = np.maximum(b.dones, b.rewards == 2)",
+        "b.dones[1:3] += 1",
+        "b.dones[2] = True; b.timeouts[2, 1] = True",
+        "b.dones[2] = b.timeouts[2] = True; b.dones[2] = True",
+        "b.dones[2] = b.timeouts[2] = True; b.timeouts[:] = 0",
+    ],
+)
+def test_flags_that_are_written_give_sb3s_dones(statement):
+    stock, buffer = pair(6)
+    for one in (stock, buffer):
+        exec(statement, {"b": one, "np": np})
+    assert_same((buffer.dones[:], buffer.timeouts[:]), (stock.dones, stock.timeouts))
+    assert flat(everything(buffer).dones) == flat(stock.dones * (1 - stock.timeouts))
+
+
+def test_the_newest_row_of_dones_truncates_as_sb3_needs_and_no_end_is_undone():
+    _, buffer = pair(4)
+    buffer.dones[3] = True
+    assert (flat(buffer.timeouts[3]), flat(everything(buffer).dones)) == ([1, 1], [0] * 8)
+    with pytest.raises(ValueError, match="add_rollout"):
+        buffer.dones[2:4] = [[1], [0]]
+    assert flat(buffer.dones[2:4]) == [0, 0, 1, 1]
 
 
 @pytest.mark.filterwarnings("ignore:Creating a tensor from a list")  # torch 2.3 says so of any sequence
@@ -195,7 +233,7 @@ def test_conversions_give_copies_and_fetch_once(monkeypatch):
     stock, buffer = pair(9)
     fetches, fetch = [], type(buffer.rewards).read_slots
     monkeypatch.setattr(type(buffer.rewards), "read_slots", lambda *args: fetches.append(1) or fetch(*args))
-    for convert in (np.array, np.asarray, th.as_tensor, th.tensor):
+    for convert in (np.array, np.copy, th.as_tensor, th.tensor):
         converted = convert(buffer.rewards)
         assert_same(converted, stock.rewards)
         converted[:] = 0

@@ -11,7 +11,7 @@ def test_adds_may_go_on_meanwhile():
     buffer = make(12, 2)
     for t in range(6):
         add(buffer, t, 0)
-    buffer.dones[[1, 3], 1] = True
+    buffer.dones[[1, 3], 1] = buffer.timeouts[[1, 3], 1] = True
     episodes = buffer.episodes()
     add(buffer, 6)  # after the call, and evicts the first steps
     assert next(episodes).observations[:, 0].tolist() == [1, 2, 3, 4, 5, 6]

@@ -130,28 +130,43 @@ def test_streams_by_env_cannot_change_n_envs():
         load(io.BytesIO(saved(make(n_envs=2, cls=MultiStreamReplayBuffer))), n_envs=3)
 
 
-@pytest.mark.parametrize("recreatable", [True, False])
-def test_loading_after_the_directory_is_gone(tmp_path, recreatable):
+@pytest.mark.parametrize("how", ["file", "pickle"])
+def test_a_saved_directory_is_used_only_if_it_exists(tmp_path, how):
     buffer = make(5000, directory=tmp_path / "scratch" / "work")
     buffer.add_rollout(*rollout(5000))
-    expected, data = everything(buffer), pickle.dumps(buffer)
+    expected = everything(buffer)
+    data = saved(buffer) if how == "file" else pickle.dumps(buffer)
+
+    def opened():
+        return load(io.BytesIO(data), "cpu") if how == "file" else pickle.loads(data)
+
+    assert "disk_bytes" in opened().stats()
     del buffer
     shutil.rmtree(tmp_path / "scratch")
-    if recreatable:
-        loaded = pickle.loads(data)
-    else:
-        (tmp_path / "scratch").touch()
-        with pytest.warns(UserWarning, match="into memory"):
-            loaded = pickle.loads(data)
-    assert ("disk_bytes" in loaded.stats()) == recreatable
+    with pytest.warns(UserWarning, match="does not exist here.*into memory"):
+        loaded = opened()
+    assert os.listdir(tmp_path) == []
     assert_same(everything(loaded), expected)
+    assert "disk_bytes" in load(io.BytesIO(saved(loaded)), directory=tmp_path / "chosen").stats()
+
+
+def test_a_function_that_is_given_back_goes_on_where_it_was():
+    buffer = with_priorities(np.arange(300), prioritization="rank", alpha=lambda left: left)
+    buffer.sample(1)
+    buffer.update_priorities([0, 1], [999, 998])
+    buffer.set_progress(0.995)  # too small a move to be made
+    with pytest.warns(UserWarning, match="alpha is a function"):
+        loaded = load(io.BytesIO(saved(buffer)), "cpu", **buffer._store.functions())
+    assert_same(loaded.sample(99), buffer.sample(99))
+    loaded.set_progress(0.5)
+    assert loaded.alpha == 0.5
 
 
 def test_a_function_is_saved_as_its_value_but_copied_as_it_is():
     buffer = make(beta=lambda left: 1 - left)
     buffer.set_progress(0.75)
     with pytest.warns(UserWarning, match="beta is a function"):
-        loaded = pickle.loads(pickle.dumps(buffer))
+        loaded = load(io.BytesIO(saved(buffer)))
     copied = copy.deepcopy(buffer)
     for one in (loaded, copied):
         one.set_progress(0)
@@ -192,10 +207,22 @@ def test_load_hands_unknown_options_to_the_constructor():
     data = saved(make(cls=WithBonus, bonus=5.0))
     loaded = load(io.BytesIO(data), bonus=7.0, beta=0.25)
     assert (loaded.bonuses.tolist(), loaded.beta) == ([7.0] * 100, 0.25)
-    with pytest.warns(UserWarning, match="constructor of WithBonus could not run.*bonus"):
-        assert type(load(io.BytesIO(data))) is WithBonus
+    with pytest.raises(TypeError, match=r"WithBonus, whose constructor could not run.*bonus.*load\(\)"):
+        load(io.BytesIO(data))
     with pytest.raises(TypeError, match="cannot replace 'bonus'"):
         load(io.BytesIO(saved(make())), bonus=1)
+
+
+class Fixed(PrioritizedReplayBuffer):
+    def __init__(self):
+        super().__init__(9, LINE, spaces.Discrete(4))
+
+
+def test_a_class_whose_constructor_no_argument_could_satisfy_still_opens():
+    add(buffer := Fixed(), 0)
+    with pytest.warns(UserWarning, match="Fixed does not take SB3's arguments"):
+        loaded = load(io.BytesIO(saved(buffer)))
+    assert (type(loaded), loaded.n_transitions) == (Fixed, 1)
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

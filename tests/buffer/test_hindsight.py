@@ -1,4 +1,5 @@
 import copy
+import enum
 import io
 import pickle
 from collections import Counter
@@ -19,6 +20,10 @@ SPACE = spaces.Dict(dict.fromkeys(KEYS, LINE))
 
 def sparse(achieved, desired, infos):
     return -(achieved != desired).any(axis=1).astype(np.float32)
+
+
+def never(achieved, desired, infos):
+    return np.zeros(len(achieved))
 
 
 class Goals(gym.Env):
@@ -79,7 +84,9 @@ def test_the_share_is_exact_on_average_and_falls_on_any_row():
 @pytest.mark.parametrize(
     ("rule", "old_goal", "expected"),
     [
-        (None, 2, {(0, 1): 0, (0, 2): 0, (1, 1): 1, (1, 2): 1}),
+        (None, 9, {(0, 1): 0, (0, 2): 0, (1, 1): 1, (1, 2): 1}),  # nothing shows what the env does at its goal
+        (None, 2, {(0, 1): 1, (0, 2): 0, (1, 1): 0, (1, 2): 1}),
+        (never, 2, {(0, 1): 0, (0, 2): 0, (1, 1): 1, (1, 2): 1}),
         ("success", 2, {(0, 1): 1, (0, 2): 0, (1, 1): 0, (1, 2): 1}),
         ("success", 9, {(0, 1): 1, (0, 2): 0, (1, 1): 1, (1, 2): 1}),  # a crash
     ],
@@ -88,10 +95,43 @@ def test_dones(rule, old_goal, expected):
     buffer = make(env=(env := Goals()), goal_selection_strategy="episode", compute_terminated=rule)
     for t in range(2):
         walk(buffer, t, old_goal, done=t == 1)
+    buffer.sample(1)
+    env.calls = 0
     batch = buffer.sample(99)
     pairs = zip(flat(batch.observations["observation"]), flat(batch.next_observations["desired_goal"]), strict=True)
     assert set(zip(pairs, flat(batch.dones), strict=True)) == set(expected.items())
     assert env.calls == 1
+
+
+def ends_at_new_goals(buffer):
+    batch = buffer.sample(200)
+    return bool(batch.dones[batch.rewards == 0].all())
+
+
+def test_what_the_episodes_have_shown_outlasts_them_and_a_file_until_the_env_goes_on_at_its_goal():
+    buffer = make(4, env=Goals())
+    walk(buffer, 0, goal=2)
+    assert not ends_at_new_goals(buffer)
+    walk(buffer, 1, goal=2, done=True)
+    assert ends_at_new_goals(reloaded(buffer, env=Goals()))
+    assert ends_at_new_goals(buffer)
+    for t in range(10, 20):
+        walk(buffer, t)
+    loaded = reloaded(buffer, env=Goals())
+    assert_same(loaded.sample(50), buffer.sample(50))
+    assert ends_at_new_goals(loaded)
+    walk(loaded, 20, goal=21), walk(loaded, 21, goal=21, done=True)
+    assert not ends_at_new_goals(loaded)
+
+
+@pytest.mark.parametrize("handles_timeouts", [True, False])
+def test_an_env_that_stays_at_its_goal_gets_no_terminal_rows(handles_timeouts):
+    buffer = make(env=(env := Goals()), handle_timeout_termination=handles_timeouts)
+    for t in range(3):
+        walk(buffer, t, goal=t + 1, done=t == 2, infos=[{"TimeLimit.truncated": t == 2}])
+    batch = buffer.sample(99)
+    assert flat(batch.dones) == flat(buffer.get(batch.indices).dones)
+    assert env.calls == (1 if handles_timeouts else 2)
 
 
 @pytest.mark.parametrize(
@@ -155,15 +195,14 @@ def test_a_function_may_change_its_arguments():
 def test_files_record_that_a_function_was_given():
     buffer = make(n_sampled_goal=2, goal_selection_strategy="final", compute_terminated=sparse)
     walk(buffer, 0)
-    for loaded in (reloaded(buffer, env=Goals()), pickle.loads(pickle.dumps(buffer))):
-        assert (loaded.n_sampled_goal, loaded.goal_selection_strategy) == (2, GoalSelectionStrategy.FINAL)
-        loaded.set_env(Goals())
-        for name in ("compute_reward", "compute_terminated"):
-            with pytest.raises(ValueError, match=f"function as {name}.*set_env"):
-                reloaded(loaded).sample(1) if name == "compute_reward" else loaded.sample(1)
-            setattr(loaded, name, sparse)
+    loaded = reloaded(buffer, env=Goals())
+    assert (loaded.n_sampled_goal, loaded.goal_selection_strategy) == (2, GoalSelectionStrategy.FINAL)
+    for name in ("compute_reward", "compute_terminated"):
+        with pytest.raises(ValueError, match=f"function as {name}.*set_env"):
+            reloaded(loaded).sample(1) if name == "compute_reward" else loaded.sample(1)
+        setattr(loaded, name, sparse)
     expected = copy.deepcopy(buffer).sample(9)
-    assert_same(reloaded(buffer, compute_reward=sparse, compute_terminated=sparse).sample(9), expected)
+    assert_same(reloaded(buffer, **buffer._store.functions()).sample(9), expected)
 
 
 def test_files_hold_no_env():
@@ -177,13 +216,46 @@ def test_files_hold_no_env():
 
 def test_files_keep_the_plain_values_of_infos():
     seen, kept = [], {"a": np.float32(2), "b": np.eye(2), "c": "text", "d": {"e": (1, [None, np.nan])}, 7: True}
+    kept |= {"f": {1, (2, 3)}, "g": frozenset("a"), "h": b"\0", "i": 1j}
     buffer = make(3, copy_info_dict=True, compute_reward=lambda *given: seen.append(given[2]) or sparse(*given))
     for t in range(5):
-        walk(buffer, t, infos=[{**kept, "t": t, "other": object(), "set": {1}}])
-    with pytest.warns(UserWarning, match="lacks 'other', 'set'") as caught:
-        batch = reloaded(buffer, compute_reward=buffer.compute_reward).sample(3)
-    assert len(caught) == 1
+        walk(buffer, t, infos=[{**kept, "t": t}])
+    batch = reloaded(buffer, compute_reward=buffer.compute_reward).sample(3)
     assert repr(list(seen[0])) == repr([{**kept, "t": index} for index in batch.indices.tolist()])
+
+
+class Mode(enum.IntEnum):
+    HARD = 1
+
+
+@pytest.mark.parametrize(
+    "is_hard",
+    [
+        lambda info: info["mode"] is Mode.HARD,
+        lambda info: info.get("mode") is Mode.HARD,
+        lambda info: dict(info).get("mode") is Mode.HARD,
+        lambda info: any(value is Mode.HARD for value in info.values()),
+        lambda info: Mode.HARD in info,
+    ],
+)
+def test_an_object_in_an_info_comes_back_only_by_unpickling_and_is_never_missed_in_silence(is_hard):
+    def reward(achieved, desired, infos):
+        return [-10 if is_hard(info) else -2 for info in infos]
+
+    buffer = make(copy_info_dict=True, compute_reward=reward)
+    walk(buffer, 0, infos=[{"mode": Mode.HARD, Mode.HARD: 0, "cost": 3}])
+    loaded = reloaded(buffer, compute_reward=reward)
+    saved_again = reloaded(loaded, compute_reward=reward)
+    saved_again._store.unpickle_infos()  # a stranger's pickle must not become one of ours
+    target = make(copy_info_dict=True, compute_reward=reward)
+    target.add_from(loaded)
+    for one in (loaded, saved_again, target):
+        with pytest.raises(ValueError, match=r"could not keep the infos' .*[mM]ode.*checkpoint"):
+            one.sample(1)
+    target.compute_reward = lambda achieved, desired, infos: [info["cost"] for info in infos]
+    assert flat(target.sample(1).rewards) == [3]
+    loaded._store.unpickle_infos()
+    assert flat(loaded.sample(1).rewards) == [-10]
 
 
 def test_gymnasiums_infos_are_kept_for_each_env():

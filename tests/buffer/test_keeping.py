@@ -4,13 +4,12 @@ import copy
 import errno
 import gc
 import io
-import pickle
 import weakref
 
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import LINE, add, assert_same, everything, flat, make, rollout
+from helpers import LINE, add, assert_same, everything, flat, make, rollout, with_priorities
 from scipy.stats import chisquare
 from stable_baselines3.common.buffers import ReplayBuffer
 
@@ -197,11 +196,11 @@ def test_a_dropped_buffer_is_freed_at_once():
 def test_a_function_is_not_saved_but_its_scores_are():
     buffer = keeping(total, size=8)
     play(buffer, 9), play(buffer, 5), play(buffer, 3)
-    with pytest.warns(UserWarning, match=r"load\(path, keep="):
-        copies = [reloaded(buffer), pickle.loads(pickle.dumps(buffer))]
-    for lost in copies:
-        play(lost, 99)
-        assert returns(lost) == [9, 5]
+    lost = reloaded(buffer)
+    for call in (lambda: play(lost, 99), lambda: add(lost, 0), lambda: lost.add_from(with_priorities([1]))):
+        with pytest.raises(ValueError, match=r"load\(path, keep=\{'kept'"):
+            call()
+    assert_same(everything(lost), everything(buffer))
     given = reloaded(lost, keep={"kept": lambda episode: -total(episode)})
     play(given, 4), play(given, -6, length=2)
     assert returns(given) == [9, -6]
@@ -209,6 +208,24 @@ def test_a_function_is_not_saved_but_its_scores_are():
         reloaded(lost, keep={"recent": total})
     with pytest.raises(TypeError, match="keep must be a dict"):
         reloaded(lost, keep=total)
+
+
+def test_an_episode_that_ends_while_the_function_is_missing_waits_for_it():
+    add(buffer := keeping(total), 0, reward=7)
+    lost = reloaded(buffer, n_envs=2)
+    lost._store.assign("keep", {"kept": total})
+    add(lost, 5)
+    assert returns(lost) == [7]
+
+
+def test_a_function_that_never_works_is_an_error():
+    buffer = keeping(lambda episode: episode.reward.sum())
+    for score in range(3):
+        with pytest.warns(UserWarning, match="passed over"):
+            play(buffer, score)
+    with pytest.raises(ValueError, match=r"failed for every episode.*AttributeError"):
+        play(buffer, 3)
+    assert buffer.n_transitions == 12
 
 
 @pytest.mark.parametrize(

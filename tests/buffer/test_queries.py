@@ -39,6 +39,14 @@ def test_a_refused_draw_leaves_the_priorities_whole():
     assert buffer.probabilities(range(4)).tolist() == [0.1, 0.2, 0.3, 0.4]
 
 
+def test_probabilities_follow_the_only_stream_that_is_drawn_from():
+    buffer = make(streams={"a": {"share": 0}, "b": {}}, **EXACT)
+    for name in "ab":
+        buffer.add_rollout(*rollout(2), errors=[1, 3], stream=name)
+    buffer._store.only_stream = "a"  # as in learn_offline(stream="a")
+    assert buffer.probabilities(buffer.stored_indices()).tolist() == [0.25, 0.75, 0, 0]
+
+
 def test_newest_is_refused_with_rank():
     with pytest.raises(ValueError, match=r"newest .* prioritization='rank'"):
         with_priorities([1, 2], prioritization="rank").sample(1, newest=5)

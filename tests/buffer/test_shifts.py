@@ -60,6 +60,7 @@ def filled(frame=(3, 7, 9), axis=0, depth=1, keys=(), **options):
         ((1, 7, 9, 3), 0, 2, (1, 2)),
         ((1, 4, 9), 1, 2, (1, 2)),
         ((1, 2, 1), 0, 1, (1, 2)),
+        ((20, 10, 12), 0, 1, (0, 1)),
     ],
 )
 def test_each_image_is_a_crop_of_its_padded_self_however_it_is_stored(frame, axis, depth, sides, tmp_path):
@@ -72,6 +73,13 @@ def test_each_image_is_a_crop_of_its_padded_self_however_it_is_stored(frame, axi
         assert len(set(moves_of(part(batch), part(plain), sides))) > 1
     for storage in ({"compress": True}, {"directory": tmp_path}):
         assert_same(build(**storage).sample(20), batch)
+
+
+def test_an_image_that_sb3_has_transposed_moves_along_its_sides():
+    buffer = filled((12, 20, 10))
+    buffer._store.shifts.note_transposed([None])
+    batch = buffer.sample(20)
+    assert len(set(moves_of(batch.observations, buffer.get(batch.indices).observations))) > 1
 
 
 def test_moves_are_uniform_and_independent():

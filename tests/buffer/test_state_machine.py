@@ -266,13 +266,14 @@ class BufferMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.twin.steps and len(self.twin.streams) == 1)
     @rule(seed=seeds)
-    def truncate(self, seed):
+    def end_at_a_step(self, seed):
         buffer, steps = self.buffer, self.twin.steps
         step = steps[seed % len(steps)]
         row, env = divmod((step.index - self.first_index) % self.twin.capacities["default"], buffer.n_envs)
         if row < buffer.buffer_size:  # another n_envs may leave a part of a row over
             buffer.dones[row, env] = True
-            self.twin.truncate(step)
+            buffer.timeouts[row, env] = seed % 2
+            self.twin.end_at(step, terminated=not seed % 2)
 
     @rule(alpha=st.sampled_from([0, 0.5, 1]), n_steps=st.integers(1, 5), gamma=st.sampled_from([0, 0.5, 1]))
     def assign(self, alpha, n_steps, gamma):
@@ -348,7 +349,9 @@ class BufferMachine(RuleBasedStateMachine):
             goal = batch.observations["desired_goal"][row].numpy()
             allowed = self.twin.goal_steps(steps[row], self.goals["goal_selection_strategy"])
             assert goal.tobytes() in {step.next_obs["achieved_goal"].tobytes() for step in allowed}
-            ends = self.goals["compute_terminated"] and is_reached
+            # test_hindsight.py checks when the stored episodes show that.
+            is_shown = self.buffer._store.goal_evidence.ends_at_goal
+            ends = is_reached if self.goals["compute_terminated"] or is_shown else None
             windows[row] = self.twin.relabelled(steps[row], goal, self.buffer.n_steps, reward_for, ends)
         self.assert_observations(batch.observations, [window[0].obs for window in windows])
         assert batch.actions.tolist() == [step.action.tolist() for step in steps]

@@ -130,7 +130,8 @@ class Twin:
             if index in by_index:
                 by_index[index].priority = self.priority_of(error)
 
-    def truncate(self, step):
+    def end_at(self, step, terminated):
+        step.terminated = terminated
         if step.after is not None:
             step.after.before = step.after = None
         self.open = {key: one for key, one in self.open.items() if one is not step}

@@ -55,7 +55,8 @@ def test_batches_are_sb3s_where_nothing_is_left_to_chance(kind):
     rows = []
     for cls in (HerReplayBuffer, HindsightReplayBuffer):
         replay = {"n_sampled_goal": np.inf, "goal_selection_strategy": "final"}
-        replay |= {"compress": True} if cls is HindsightReplayBuffer else {}
+        if cls is HindsightReplayBuffer:
+            replay |= {"compress": True, "compute_terminated": lambda achieved, *_: np.zeros(len(achieved))}
         model = model_of(DQN, env, replay, replay_buffer_class=cls, learning_starts=99).learn(20)
         rows.append(model.replay_buffer)
     with pytest.warns(UserWarning, match="truncated") if not rows[0].dones[19, 0] else contextlib.nullcontext():
@@ -67,6 +68,30 @@ def test_batches_are_sb3s_where_nothing_is_left_to_chance(kind):
         return {tuple((field[row] + 0).numpy().tobytes() for field in fields) for row in range(400)}
 
     assert distinct(rows[0]) == distinct(rows[1])
+
+
+@pytest.mark.parametrize("kind", [{}, {"discrete_obs_space": True}, {"image_obs_space": True}])
+def test_relabelled_rows_are_terminal_just_where_they_reach_their_goal(kind):
+    batch = model_of(DQN, bits(DQN, 2, n_bits=3, **kind), learning_starts=99).learn(80).replay_buffer.sample(500)
+    assert 100 < batch.dones.sum() < 400
+    assert_same(batch.dones == 1, batch.rewards == 0)
+
+
+class WithHazards(BitFlippingEnv):
+    def step(self, action):
+        *step, info = super().step(action)
+        return *step, {**info, "hazards": {"lava"}}
+
+    def compute_reward(self, achieved, desired, infos):
+        if infos is None:
+            return super().compute_reward(achieved, desired, infos)
+        return np.array([-10 if "lava" in info.get("hazards", ()) else -2 for info in infos])
+
+
+def test_a_set_in_the_infos_passes_through_a_checkpoint(tmp_path):
+    replay = {"copy_info_dict": True, "n_sampled_goal": np.inf}
+    model_of(PrioritizedDQN, WithHazards(4), replay).learn(20, AtomicCheckpointCallback(99, tmp_path))
+    assert load_checkpoint(tmp_path, WithHazards(4)).replay_buffer.sample(50).rewards.mean() == -10
 
 
 def test_vec_normalize_comes_after_relabelling():
@@ -133,6 +158,5 @@ def test_demonstrations_are_relabelled_too():
 @pytest.mark.slow
 def test_it_learns_to_flip_bits():
     settings = {"learning_rate": 3e-3, "gamma": 0.9, "target_update_interval": 200, "batch_size": 64, "train_freq": 2}
-    env, replay = bits(DQN, n_bits=8), {"compute_terminated": "success"}
-    model = model_of(PrioritizedDQN, env, replay, buffer_size=9999, policy_kwargs=None, **settings).learn(5000)
+    model = model_of(PrioritizedDQN, bits(DQN, n_bits=8), buffer_size=9999, policy_kwargs=None, **settings).learn(5000)
     assert np.mean(model.ep_success_buffer) > 0.6

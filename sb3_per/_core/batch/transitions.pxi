@@ -336,11 +336,13 @@ cdef class Transitions:
             for i in range(self.count):
                 memcpy(<uint8_t*>row_of(&self.choices[i]) + self.layout.offsets[number], view.data + i * nbytes, nbytes)
 
-    def truncate(self):
-        """End an episode at each of these steps, unless one ends there already."""
+    def end_episodes(self, Ending ending):
+        """End an episode at each of these steps, or change how it ends there."""
         cdef Py_ssize_t i
+        if not TERMINATED <= ending <= CUT:
+            raise ValueError(f"an episode cannot end with {ending}")
         for i in range(self.count):
-            (<Stream>self.choices[i].stream).truncate(self.choices[i].slot)
+            (<Stream>self.choices[i].stream).end_at(self.choices[i].slot, <uint8_t>ending)
 
     def saved_references(self):
         cdef int64_t[:, ::1] references = np.empty((self.count, self.layout.n_keys), INT64)

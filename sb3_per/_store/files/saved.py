@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -18,7 +19,7 @@ from sb3_per._store.files.container import BlockReader, BlockWriter, UnreadableF
 from sb3_per._store.files.infos import read_infos, write_infos
 from sb3_per._store.files.spaces import space_from_json, space_to_json
 from sb3_per._store.files.streams import describe_stream, read_stream, write_stream
-from sb3_per._store.goals import ASSIGNABLE, Goals
+from sb3_per._store.goals import ASSIGNABLE, GoalEvidence, Goals
 from sb3_per._store.infos import Infos
 from sb3_per._store.keeping import scored_by_function
 from sb3_per._store.options import Blueprint, parse_option, parse_options
@@ -47,6 +48,7 @@ def write_file(
     exponents: Exponents,
     core: Core,
     infos: Infos | None,
+    goal_evidence: GoalEvidence,
     generators: Mapping[str, np.random.BitGenerator],
     size: int,
 ) -> None:
@@ -79,14 +81,14 @@ def write_file(
         header["keepers"] = [{"scores": keeper.scores, "bar": keeper.bar} for keeper in core.keepers]
     if blueprint.goals is not None:
         header["hindsight"] = blueprint.goals.to_json()
+        header["goal_evidence"] = dataclasses.asdict(goal_evidence)
     with progress_bar("Saving replay buffer", size, "B") as bar:
         writer = BlockWriter(file, bar.update)
         writer.block(json.dumps(header).encode())
         for stream, described in zip(core.streams, header["streams"], strict=True):
             write_stream(writer, core, stream, described)
-        dropped = set() if infos is None else write_infos(writer, infos)
-    if dropped:
-        warn(f"A file keeps only the numbers, strings and arrays of infos, so it lacks {', '.join(sorted(dropped))}.")
+        if infos is not None:
+            write_infos(writer, infos)
 
 
 class SavedStore:
@@ -149,8 +151,19 @@ class SavedStore:
             options.directory = _if_still_usable(options.directory)
         return dataclasses.replace(saved, n_envs=n_envs, options=options)
 
+    def size(self) -> tuple[int, int]:
+        """Its transitions, and the bytes that follow the header."""
+        nbytes = self._reader.remaining
+        count = sum(described["count"] for described in self._header["streams"])
+        return min(count, nbytes), nbytes  # a count beyond that is damage, which filling reports
+
     def fill(
-        self, core: Core, exponents: Exponents, infos: Infos | None, generators: Mapping[str, np.random.BitGenerator]
+        self,
+        core: Core,
+        exponents: Exponents,
+        infos: Infos | None,
+        goal_evidence: GoalEvidence,
+        generators: Mapping[str, np.random.BitGenerator],
     ) -> None:
         """Read the rest of the file into an empty store's parts."""
         header, reader = self._header, self._reader
@@ -165,16 +178,25 @@ class SavedStore:
                 keeper.restore(core.streams[keeper.number], saved["scores"], saved["bar"])
             if infos is not None:
                 read_infos(reader, infos, core)
+            if "goal_evidence" in header:
+                goal_evidence.restore(header["goal_evidence"])
+            else:  # the file was saved without any, and draws what its buffer would have drawn
+                goal_evidence.examined = [stream.first_index + stream.ring.count for stream in core.streams]
             reader.finish()
 
 
 def _if_still_usable(directory: str) -> str | None:
-    try:
-        new_workspace(directory)
-    except (OSError, ValueError) as error:
-        warn(
-            f"The saved buffer kept its observations on disk, but {error}. They are loaded into memory; "
-            "pass directory= to load() to choose another place."
-        )
-        return None
-    return directory
+    """A file may be anybody's, so it does not decide which folders are made."""
+    reason = f"its directory {directory!r} does not exist here"
+    if os.path.isdir(directory):
+        try:
+            new_workspace(directory)
+        except OSError as error:
+            reason = str(error)
+        else:
+            return directory
+    warn(
+        f"The saved buffer kept its observations on disk, but {reason}. They are loaded into memory; "
+        "pass directory= to load() to choose another place."
+    )
+    return None
