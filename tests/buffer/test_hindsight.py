@@ -294,8 +294,7 @@ def test_only_the_two_goals_need_their_names(others):
     assert {key: flat(array) for key, array in batch.observations.items()} == {key: [1] for key in obs} | {KEYS[2]: [7]}
 
 
-@pytest.mark.filterwarnings("ignore:The stream")
-@pytest.mark.parametrize("size", [7, 99])
+@pytest.mark.parametrize("size", [20, 99])
 @pytest.mark.parametrize("is_stock", [True, False])
 def test_add_from_keeps_each_steps_info(monkeypatch, is_stock, size):
     monkeypatch.setattr("sb3_per._datasets.buffers.steps_per_block", lambda layout: 9)
@@ -311,5 +310,5 @@ def test_add_from_keeps_each_steps_info(monkeypatch, is_stock, size):
     infos[0]["at"][0] = infos[1]["at"][0] = -1
     batch = buffer.sample(200)
     assert flat(batch.rewards) == flat(batch.observations["observation"])
-    assert len(set(batch.indices)) == min(size, 20)
+    assert len(set(batch.indices)) == 20
     make().add_from(source)

@@ -9,9 +9,8 @@ import weakref
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import LINE, add, assert_same, everything, flat, make, rollout, with_priorities
+from helpers import add, assert_same, everything, flat, make, rollout, with_priorities
 from scipy.stats import chisquare
-from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_per import SumTreeReplayBuffer
 from sb3_per._store.disk import StreamFiles
@@ -65,12 +64,12 @@ def test_a_reservoir_is_uniform_over_all_episodes_and_changes_no_draw():
     assert_same(buffer.sample(9, stream="recent"), plain.sample(9))
 
 
-def test_a_dataset_larger_than_its_stream_is_offered_whole():
-    stock, buffer = ReplayBuffer(100, LINE, spaces.Discrete(4), "cpu"), keeping(size=8, recent=5)
-    for t in range(98):
-        add(stock, t, reward=-abs(t - 9), done=t % 4 == 3)
+def test_a_rollout_larger_than_its_stream_is_offered_whole():
+    steps = list(rollout(98, rewards=-abs(np.arange(98) - 9)))
+    steps[4] = np.arange(98) % 4 == 3
+    buffer = keeping(size=8, recent=5)
     with pytest.warns(UserWarning, match="only the newest"):
-        buffer.add_from(stock)
+        buffer.add_rollout(*steps)
     assert [episode.observations[:, 0].tolist() for episode in buffer.episodes("kept")] == [[8, 9, 10, 11, 12]]
 
 
