@@ -100,7 +100,7 @@ def test_the_examples_ideas_follow_their_rules():
     sequence.update_priorities([1, 8, 7], [1, 100, 10])
     expected = [0.4, 1, 0.1024, 1.024, 2.56, 6.4, 16, 40, 100, 0]
     assert sequence.get_priorities(range(10)) == pytest.approx(expected, abs=1e-4)
-    laber.errors_of = lambda batch: 1 + 2.0 * (batch.observations >= 10_000)
+    laber.errors_of = lambda batch: 1 / 3 - 50.0 * (batch.observations >= 10_000)  # slopes of 1/3 and 1
     batch = laber.sample(4_000)
     assert (batch.indices >= 10_000).mean() == pytest.approx(0.75, abs=0.03)
-    np.testing.assert_allclose(batch.weights, 2 / laber.errors_of(batch), rtol=1e-3)
+    np.testing.assert_allclose(batch.weights, 2 / 3 / laber.errors_of(batch).abs().clamp(max=1), rtol=1e-3)
