@@ -45,6 +45,7 @@ bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.ideas
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.stock
 	$(BIN)/python -m benchmarks.rainbow
 	$(BIN)/python -m benchmarks.learner
 	$(BIN)/python -m benchmarks.actors

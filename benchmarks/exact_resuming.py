@@ -95,7 +95,7 @@ def trained(make_env: Callable[[], gym.Env], folder: Path, stop: int | None) -> 
         settings = {"replay_buffer_class": sb3_per.PrioritizedReplayBuffer, "policy_kwargs": {"net_arch": [16]}}
         model = cls(policy, env, buffer_size=STEPS, batch_size=8, train_freq=16, seed=0, device="cpu", **settings)
     stopping = model._init_callback(lambda *_: model.num_timesteps != stop)
-    callbacks = [sb3_per.PrioritizedReplayCallback(), sb3_per.AtomicCheckpointCallback(STEPS, folder), stopping]
+    callbacks = [sb3_per.AtomicCheckpointCallback(STEPS, folder), stopping]
     model.learn(STEPS - model.num_timesteps, callbacks, reset_num_timesteps=False)
     return digest(model.policy.parameters_to_vector()) + digest_of_buffer(model.replay_buffer)
 

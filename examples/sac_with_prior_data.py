@@ -8,7 +8,7 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from sb3_per import MultiStreamReplayBuffer, PrioritizedReplayCallback
+from sb3_per import MultiStreamReplayBuffer
 
 TASK = "Pendulum-v1"
 
@@ -52,7 +52,7 @@ def main() -> None:
     )
     # The torques are in the env's units, -2 to 2; SAC's are in -1 to 1.
     model.replay_buffer.add_rollout(*zip(*prior, strict=True), stream="prior", scale_actions=True)
-    model.learn(args.steps, callback=PrioritizedReplayCallback())
+    model.learn(args.steps)
 
     print(f"Share of the last batch from prior data: {model.replay_buffer.stats()['sampled_share/prior']:.0%}")
     print(f"Return of the prior data: {sum(step[3] for step in prior) / args.episodes:.0f}")

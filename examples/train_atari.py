@@ -1,4 +1,4 @@
-"""Train PrioritizedDQN on an Atari game.
+"""Train PrioritizedDQN on an Atari game, or with --stock SB3's own DQN with a prioritized buffer.
 
 Ctrl-C or SIGTERM saves a checkpoint; the same command with --resume goes on from the newest one.
 """
@@ -13,6 +13,7 @@ import ale_py
 import gymnasium as gym
 import numpy as np
 import torch as th
+from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.logger import configure
@@ -20,7 +21,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecTransposeImage
 from tqdm import tqdm
 
-from sb3_per import AtomicCheckpointCallback, PrioritizedDQN, load_checkpoint
+from sb3_per import AtomicCheckpointCallback, PrioritizedDQN, PrioritizedReplayBuffer, load_checkpoint
 
 # Rainbow's (Hessel et al. 2018), with epsilon-greedy exploration and Adam's default epsilon. A step is four frames.
 PUBLISHED = {
@@ -98,11 +99,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--minutes", type=float, help="stop after this long")
     add("--stop-at-score", type=float, help="stop once the mean of the last ten games is above this")
     add("--data-efficient", action="store_true", help="settings and a small network for few steps on a CPU")
+    add("--stock", action="store_true", help="SB3's own DQN, which has neither Double Q-learning nor dueling heads")
     for name, value in PUBLISHED.items():
         other = "" if DATA_EFFICIENT[name] == value else f"; data-efficient {DATA_EFFICIENT[name]:,}"
         add(f"--{name.replace('_', '-')}", type=type(value), metavar="X", help=f"default {value:,}{other}")
     add("--prioritization", choices=("proportional", "rank", "lap", "uniform"), default="proportional")
-    add("--dueling", action=argparse.BooleanOptionalAction, default=True)
+    add("--dueling", action=argparse.BooleanOptionalAction, help="on by default, except with --stock")
     add("--compress", action=argparse.BooleanOptionalAction, default=True)
     add("--buffer-directory", help="keep frames on disk there")
     add("--n-envs", type=int, default=1)
@@ -112,6 +114,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0)
     add("--device", default="auto")
     args = parser.parse_args()
+    if args.stock and args.dueling:
+        parser.error("SB3's own DQN has no dueling heads: leave out --dueling or --stock")
     for name, value in (DATA_EFFICIENT if args.data_efficient else PUBLISHED).items():
         if getattr(args, name) is None:
             setattr(args, name, value)
@@ -119,18 +123,20 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def new_model(args: argparse.Namespace, env: VecEnv) -> PrioritizedDQN:
+def new_model(args: argparse.Namespace, env: VecEnv) -> DQN:
     replay = {"prioritization": args.prioritization, "alpha": args.alpha, "beta": (args.beta, 1.0)}
     if args.prioritization == "lap":
         replay |= {"beta": 0, "epsilon": 0.01}
-    network: dict[str, Any] = {"dueling": args.dueling}
+    network: dict[str, Any] = {} if args.stock else {"dueling": args.dueling is not False}
     if args.data_efficient:
         network |= {"features_extractor_class": SmallCNN, "net_arch": [256], "normalize_images": False}
         network["features_extractor_kwargs"] = {"background": find_background(args.game, args.seed)}
     names = ("buffer_size", "learning_starts", "learning_rate", "batch_size", "train_freq", "target_update_interval")
-    return PrioritizedDQN(
+    algorithm = DQN if args.stock else PrioritizedDQN
+    return algorithm(
         "CnnPolicy",
         env,
+        replay_buffer_class=PrioritizedReplayBuffer,
         **{name: getattr(args, name) for name in (*names, "n_steps", "exploration_final_eps", "seed", "device")},
         exploration_fraction=max(args.exploration_steps, 1) / args.steps,
         replay_buffer_kwargs={**replay, "compress": args.compress, "directory": args.buffer_directory},
@@ -158,7 +164,7 @@ class Progress(BaseCallback):
         return not has_won and (self.deadline is None or time.monotonic() < self.deadline)
 
 
-def describe_memory(model: PrioritizedDQN) -> str:
+def describe_memory(model: DQN) -> str:
     buffer = model.replay_buffer
     count = max(buffer.n_transitions, 1)
     stock = 2 * model.observation_space.sample().nbytes  # SB3 keeps obs and next_obs whole

@@ -6,7 +6,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 
 from benchmarks.learning.runs import Curve, Evaluations, Job, complete
 from benchmarks.learning.summary import report_curves
-from sb3_per import PrioritizedReplayCallback, SumTreeReplayBuffer
+from sb3_per import SumTreeReplayBuffer
 
 TASK = "Pendulum-v1"
 ARMS = ("uniform", "proportional", "lap")
@@ -27,7 +27,7 @@ def run(job: Job) -> Curve:
         device="cpu",
     )
     evaluations = Evaluations(job, 1_000)
-    model.learn(20_000, [PrioritizedReplayCallback(), evaluations])
+    model.learn(20_000, [evaluations])
     return [(step, score) for step, score in evaluations.curve if step >= model.learning_starts]
 
 

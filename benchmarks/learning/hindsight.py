@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_nor
 
 from benchmarks.learning.runs import Curve, Job, complete
 from benchmarks.learning.summary import report_curves
-from sb3_per import HindsightReplayBuffer, PrioritizedReplayCallback
+from sb3_per import HindsightReplayBuffer
 
 STEPS, SEEDS = 10_000, range(5)
 SHARED = {"learning_rate": 1e-3, "gamma": 0.95, "buffer_size": STEPS, "device": "cpu"}
@@ -74,7 +74,7 @@ def run(job: Job) -> Curve:
     model = algorithm("MultiInputPolicy", env, seed=job.seed, **replay, **SHARED, **settings)
     episodes = 100 if algorithm is DQN else 20
     successes = Successes(make_env(job.task, 10, 10_000 + 100 * job.seed, training=False), episodes)
-    model.learn(STEPS, [successes, *([PrioritizedReplayCallback()] if options else [])])
+    model.learn(STEPS, successes)
     return successes.curve
 
 

@@ -15,6 +15,7 @@ from sb3_per._actors.team import Delivery, Team
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._core import Steps
 from sb3_per._datasets.blocks import for_each_key, steps_per_block
+from sb3_per._store.inputs import with_played_actions
 from sb3_per._store.routing import source_of
 from sb3_per._store.store import Store
 from sb3_per._training.feeds import is_unfinished
@@ -102,6 +103,11 @@ class ActorFeed(Feed):
             obs, next_obs, action, reward, ending, error, extras = step.data
             if self._rewards[env] != step.reward and self._takes_edits:  # the actor's error is for its own reward
                 reward, error = self._rewards[env : env + 1], None
+            if (played := step.info.get("replay_action")) is not None:  # a callback may have set it since
+                space = store.blueprint.action_space
+                stored = with_played_actions(space, store.layout.columns[0], action, [played], None)
+                if not np.array_equal(stored, action):
+                    action, error = stored, None
             data = Steps(store.layout, 1, obs, next_obs, action, reward, ending, error, extras)
             stream = store.router.for_actor(step.actor, step.info.get("replay_stream"))
             store.add_consecutive(data, stream, step.source, (step.info,))

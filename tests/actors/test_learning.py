@@ -24,7 +24,6 @@ from sb3_per import (
     DQfD,
     PrioritizedDQN,
     PrioritizedReplayBuffer,
-    PrioritizedReplayCallback,
     Rainbow,
     learn_with_actors,
     load_checkpoint,
@@ -143,9 +142,7 @@ def test_stock_algorithms_with_vec_normalize(cls):
     more |= {"replay_buffer_class": PrioritizedReplayBuffer, "replay_buffer_kwargs": {"n_steps": 2}}
     model = model_of(cls, VecNormalize(make_env(), gamma=0.5), **more)
     evaluation = EvalCallback(VecNormalize(make_env()), eval_freq=50, verbose=0)
-    learn_with_actors(
-        model, make_env, 140, n_actors=1, chunk_steps=7, callback=[PrioritizedReplayCallback(), evaluation]
-    )
+    learn_with_actors(model, make_env, 140, n_actors=1, chunk_steps=7, callback=[evaluation])
     assert_exact(model)
     assert (model.env.obs_rms.mean[3], evaluation.last_mean_reward > 0) == (pytest.approx(3, abs=0.1), True)
     assert model.env.ret_rms.mean == pytest.approx(np.mean([0, 1, 2.5, 4.25, 6.125, 8.0625, 10.03125]), abs=0.01)

@@ -6,10 +6,12 @@ import sys
 
 import pytest
 import torch as th
-from helpers import EXPORTS, ROOT
+from helpers import EXPORTS, ROOT, atari
+from models import priorities
 from PIL import Image
+from stable_baselines3 import DQN
 
-from sb3_per import PrioritizedDQN
+from sb3_per import PrioritizedDQN, load_checkpoint
 from sb3_per._cli.main import main
 
 
@@ -115,3 +117,13 @@ def test_atari_is_interrupted_resumed_and_played(run, monkeypatch):
         assert start.convert("RGB").tobytes() != end.convert("RGB").tobytes()
     with pytest.raises(SystemExit, match="no Atari game"):
         run("train_atari.py --game Pang")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Loading a stock DQN")
+def test_train_atari_with_sb3s_own_dqn(run):
+    run("train_atari.py --stock --game Breakout --data-efficient --steps 240 --learning-starts 200")
+    model = load_checkpoint("runs/Breakout/checkpoints", atari("Breakout"))
+    assert (type(model), model.replay_buffer.n_steps) == (DQN, 5)
+    assert len(set(priorities(model))) > 100
+    assert "Mean score" in run("play_atari.py runs/Breakout/model.zip --game Breakout --games 1 --exploration-rate 1")

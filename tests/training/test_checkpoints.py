@@ -22,7 +22,6 @@ from sb3_per import (
     AtomicCheckpointCallback,
     PrioritizedDQN,
     PrioritizedReplayBuffer,
-    PrioritizedReplayCallback,
     load_checkpoint,
 )
 
@@ -48,13 +47,13 @@ def test_a_run_goes_on_with_its_steps_exploration_and_schedules(tmp_path):
 def test_stock_sac_with_vec_normalize_and_other_n_envs(tmp_path, wrapped):
     env = VecNormalize(make_vec_env("Pendulum-v1", 2))
     model = SAC("MlpPolicy", env, replay_buffer_class=PrioritizedReplayBuffer, batch_size=8, device="cpu")
-    model.learn(110, [PrioritizedReplayCallback(), AtomicCheckpointCallback(20, tmp_path, keep=1)])
+    model.learn(110, [AtomicCheckpointCallback(20, tmp_path, keep=1)])
     fresh = make_vec_env("Pendulum-v1", 3)
     resumed = load_checkpoint(tmp_path, VecNormalize(fresh) if wrapped else fresh, "cpu")
     assert (type(resumed), len(os.listdir(tmp_path))) == (SAC, 1)
     assert_same(resumed.get_vec_normalize_env().obs_rms.var, env.obs_rms.var)
     assert_same(everything(resumed.replay_buffer), everything(model.replay_buffer))
-    assert resumed.learn(9, PrioritizedReplayCallback(), reset_num_timesteps=False).replay_buffer.n_transitions == 119
+    assert resumed.learn(9, reset_num_timesteps=False).replay_buffer.n_transitions == 119
 
 
 FILES = ["model.zip", "replay_buffer.sb3per", "algorithm.pkl", "vecnormalize.pkl", "state.pkl", "manifest.json"]

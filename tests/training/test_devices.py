@@ -26,7 +26,6 @@ from sb3_per import (
     HindsightReplayBuffer,
     PrioritizedDQN,
     PrioritizedReplayBuffer,
-    PrioritizedReplayCallback,
     Rainbow,
     load_checkpoint,
 )
@@ -99,7 +98,7 @@ def checkpointed(name, device, folder):
         )
         model.pretrain(2)
     cloning = [CloningCallback(stream=model.replay_buffer.stream_names[0])] * (cls in (TD3, TQC))
-    return model.learn(48, [*cloning, PrioritizedReplayCallback(), AtomicCheckpointCallback(999, folder)])
+    return model.learn(48, [*cloning, AtomicCheckpointCallback(999, folder)])
 
 
 def loaded(name, device, folder):
@@ -107,7 +106,7 @@ def loaded(name, device, folder):
 
 
 def go_on(model, steps):
-    return model.learn(steps, PrioritizedReplayCallback(), reset_num_timesteps=False)
+    return model.learn(steps, reset_num_timesteps=False)
 
 
 @pytest.mark.parametrize("cls", [PrioritizedDQN, Rainbow, DQfD])

@@ -405,7 +405,7 @@ class Forbidding(DQNPolicy):
 )
 def test_forbidden_actions_at_minus_infinity_train_and_get_the_least_priority(cls, settings, floor):
     model = model_of(Noise(POLICIES["MlpPolicy"]), Forbidding, cls, **settings)
-    buffer = model.learn(200, sb3_per.PrioritizedReplayCallback()).replay_buffer
+    buffer = model.learn(200).replay_buffer
     is_forbidden = everything(buffer).actions[:50, 0].numpy() == 2
     assert set(buffer.get_priorities(np.arange(50))[is_forbidden]) == {floor}
     assert np.isfinite(model.policy.parameters_to_vector()).all()
@@ -419,7 +419,7 @@ class Plain(PrioritizedReplayBuffer):
 @pytest.mark.parametrize("cls", [PrioritizedDQN, DQN])
 def test_a_subclass_that_returns_sb3s_tuple_is_told_what_to_return(cls):
     with pytest.raises(TypeError, match=r"Plain.sample.*batch\._replace"):
-        model_of(cls=cls, replay_buffer_class=Plain).learn(60, sb3_per.PrioritizedReplayCallback())
+        model_of(cls=cls, replay_buffer_class=Plain).learn(60)
 
 
 def test_vec_normalize_over_channel_last_images_is_told_where_the_transposing_goes():

@@ -32,7 +32,6 @@ from sb3_per import (
     MaskedEvalCallback,
     PrioritizedDQN,
     PrioritizedReplayBuffer,
-    PrioritizedReplayCallback,
     Rainbow,
     Resumable,
     load_checkpoint,
@@ -139,7 +138,7 @@ class Run:
             self.eval_env, eval_freq=11, n_eval_episodes=1, verbose=0, log_path=self.folder
         )
         self.tally, saving = Tally(), AtomicCheckpointCallback(save_freq, self.folder)
-        listed = [self.tally, PrioritizedReplayCallback(), saving, self.evaluation, *more]
+        listed = [self.tally, saving, self.evaluation, *more]
         model.learn(TOTAL - model.num_timesteps, listed, reset_num_timesteps=False)
         return {**all_bits(model), "heard": repr(self.tally.heard), "scores": repr(self.evaluation.evaluations_results)}
 
@@ -374,7 +373,7 @@ def test_a_loaded_model_may_go_another_way(how, tmp_path):
     assert not any("pending" in name for name in vars(DQN.load(tmp_path / "model")))
     if how == "set_env":
         model.set_env(envs())
-    model.learn(8, PrioritizedReplayCallback(), reset_num_timesteps=how == "from step 0")
+    model.learn(8, reset_num_timesteps=how == "from step 0")
     assert (model.replay_buffer.n_transitions, model.num_timesteps) == (32, 32 if how == "set_env" else 8)
 
 

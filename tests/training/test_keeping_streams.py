@@ -14,7 +14,6 @@ from sb3_per import (
     DQfD,
     PrioritizedDQN,
     PrioritizedReplayBuffer,
-    PrioritizedReplayCallback,
     learn_with_actors,
     load_checkpoint,
 )
@@ -34,8 +33,7 @@ def test_a_resumed_run_keeps_the_same_episodes_without_a_warning(cls, tmp_path):
             if step == stop:
                 raise KeyboardInterrupt
 
-        own = [PrioritizedReplayCallback()] if cls is DQN else []
-        callbacks = [*own, Every(each_step), AtomicCheckpointCallback(20, tmp_path / folder)]
+        callbacks = [Every(each_step), AtomicCheckpointCallback(20, tmp_path / folder)]
         return model.learn(300 - model.num_timesteps, callbacks, reset_num_timesteps=not model.num_timesteps)
 
     def start():

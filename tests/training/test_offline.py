@@ -25,7 +25,6 @@ from sb3_per import (
     PlaceholderEnv,
     PrioritizedDQN,
     PrioritizedReplayBuffer,
-    PrioritizedReplayCallback,
     Rainbow,
     Resumable,
     learn_offline,
@@ -67,7 +66,7 @@ def with_log(cls=PrioritizedDQN, n_envs=1, normalize=True, **settings):
 def test_each_gradient_step_is_one_step_whatever_the_models_settings(cls):
     model, heard = with_log(cls, n_envs=3, learning_starts=10**6, train_freq=7, gradient_steps=0), []
     before, listener = model.policy.parameters_to_vector(), Every(lambda step: heard.append((step, model._n_updates)))
-    assert learn_offline(model, 6, [PrioritizedReplayCallback(), listener]) is model
+    assert learn_offline(model, 6, [listener]) is model
     assert heard == [(step, step) for step in range(1, 7)]
     assert (model.replay_buffer.n_transitions, model.replay_buffer.beta > 0.55, model.n_envs) == (60, True, 3)
     assert (priorities(model) != 1).sum() > 10
@@ -82,7 +81,7 @@ def test_the_target_network_and_the_schedules_count_gradient_steps(cls):
         is_copied = (model.q_net.parameters_to_vector() == model.q_net_target.parameters_to_vector()).all()
         seen.append((is_copied, round(model.policy.optimizer.param_groups[0]["lr"], 6)))
 
-    learn_offline(model, 10, [PrioritizedReplayCallback(), Every(note)])
+    learn_offline(model, 10, [Every(note)])
     assert seen == [(step % 4 == 3, round(0.01 * (1 - step / 10), 6)) for step in range(10)]
 
 
@@ -92,7 +91,7 @@ def test_a_stream_is_the_only_one_learned_from(cls, policy):
     buffer, sampled_by_callback = model.replay_buffer, set()
     buffer.add_from(log_for(model.action_space, seed=1), stream="other")
     sampling = Every(lambda _: sampled_by_callback.update(buffer.sample(8).streams))
-    learn_offline(model, 5, [PrioritizedReplayCallback(), sampling], stream="log")
+    learn_offline(model, 5, [sampling], stream="log")
     assert [(buffer.get_priorities(buffer.stored_indices(name)) != 1).any() for name in ("other", "log")] == [0, 1]
     assert sampled_by_callback == {0, 1}
 
@@ -233,7 +232,7 @@ def test_a_resume_is_exact(cls, stop, tmp_path):
     def learn(model, folder, *more):
         saving = AtomicCheckpointCallback(1 if stop == "killed under an event" else 5, tmp_path / folder)
         saving = callbacks.EveryNTimesteps(5, saving) if stop == "killed under an event" else saving
-        listed = [PrioritizedReplayCallback(), saving, Every(lambda step: heard.append((step, th.rand(1).item())))]
+        listed = [saving, Every(lambda step: heard.append((step, th.rand(1).item())))]
         listed += [CloningCallback((1, 0, 9))] * (cls is SAC)
         return learn_offline(model, 12 - model.num_timesteps, [*listed, *more], reset_num_timesteps=False)
 
@@ -268,7 +267,7 @@ def test_cloning_adds_its_term_to_the_actors_gradient_and_changes_nothing_else(c
         model.actor.optimizer.register_step_pre_hook(
             lambda *_, model=model, seen=seen: seen.extend(copy.deepcopy(one.state_dict()) for one in (model.policy,))
         )
-        learn_offline(model, 1, [CloningCallback(weight, "log"), *[PrioritizedReplayCallback()] * is_weighted])
+        learn_offline(model, 1, [CloningCallback(weight, "log")])
         found.append(([one.grad.clone() for one in model.actor.parameters()], copy.deepcopy([*model.policy.buffers()])))
 
     (batch,), policy = batches, model.policy
@@ -359,7 +358,6 @@ def test_a_resumable_env_waits_through_a_resumed_offline_phase(online_first, tmp
     assert_same(run("stopped", online_first + 4), run("unbroken", None))
 
 
-@pytest.mark.filterwarnings("ignore:.*n_steps")
 @pytest.mark.parametrize("how", ["offline", "cloning"])
 def test_a_stock_models_buffer_gets_its_gamma_and_n_steps(how):
     model = build("Pendulum-v1", TD3, replay_buffer_class=PrioritizedReplayBuffer, gamma=0.5, n_steps=2, batch_size=4)

@@ -3,15 +3,14 @@
 import copy
 import functools
 import inspect
-import itertools
 import json
 import os
-import random
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from covering import as_parameters
 from gymnasium import spaces
 from helpers import Every, assert_same, everything
 from models import all_bits, build, priorities
@@ -71,39 +70,6 @@ ACTIONS = {
     "one from 5": (spaces.Discrete(3, start=5), [3]),
     "several": (spaces.MultiDiscrete([3, 2], start=[0, -1]), [3, 2]),
 }
-
-
-def is_allowed(case):
-    needs = [need for setting in case.items() for need in NEEDS.get(setting, {}).items()]
-    return all(case.get(name, values[0]) in values for name, values in needs)
-
-
-def pairs_in(case):
-    return set(itertools.combinations([(name, case[name]) for name in CHOICES if name in case], 2))
-
-
-def all_pairs():
-    settings = [(name, value) for name, values in CHOICES.items() for value in values]
-    return [pair for pair in itertools.combinations(settings, 2) if len(dict(pair)) == 2 and is_allowed(dict(pair))]
-
-
-def covering_array():
-    """Greedy: each case starts from a pair that is left, and then takes the values that cover the most others."""
-    rng, left, cases = random.Random(0), all_pairs(), []
-    while left:
-        wanted, candidates = set(left), []
-        for _ in range(8):
-            case = dict(rng.choice(left))
-            for name in rng.sample([name for name in CHOICES if name not in case], len(CHOICES) - 2):
-                longer = [one for value in CHOICES[name] if is_allowed(one := case | {name: value})]
-                case = max(longer, key=lambda one: len(pairs_in(one) & wanted), default=case)
-            candidates += [case] * (len(case) == len(CHOICES))
-        cases.append(max(candidates, key=lambda one: len(pairs_in(one) & wanted)))
-        left = [pair for pair in left if pair not in pairs_in(cases[-1])]
-    return cases
-
-
-CASES = covering_array()
 
 
 class Logged(gym.Env):
@@ -243,13 +209,7 @@ def assert_stored_as_logged(case, model, folder):
         assert states_in(batch.observations, 1) == [(*episode, t - 1) if t else (0,) * 4 for *episode, t in states]
 
 
-def parameter(number, case):
-    marks = [pytest.mark.device] * case["device"]
-    changed = [f"{name}={case[name]}" for name, values in CHOICES.items() if case[name] != values[0]]
-    return pytest.param(case, marks=marks, id=f"{number}:{','.join(changed)}"[:60])
-
-
-@pytest.mark.parametrize("case", [parameter(*one) for one in enumerate(CASES)])
+@pytest.mark.parametrize("case", as_parameters(CHOICES, NEEDS))
 def test_what_must_always_hold(case, tmp_path, monkeypatch, request, quick_actors):
     monkeypatch.setenv("SB3_PER_SHORTCUTS", case["shortcuts"])
     for name, value in {"LARGE_LAYER": 16, "_LEAST_WORK": 0, "has_fast_bfloat16": lambda device: True}.items():
@@ -265,9 +225,7 @@ def test_what_must_always_hold(case, tmp_path, monkeypatch, request, quick_actor
         assert_same(all_bits(model), all_bits(trained(case, tmp_path / "unbroken", device, stops=False)))
 
 
-def test_the_cases_cover_every_pair_and_every_option():
-    assert set(all_pairs()) == set().union(*map(pairs_in, CASES))
-    assert len(CASES) < 40
+def test_the_cases_cover_every_option():
     for cls in (PrioritizedDQN, Rainbow, DQfD):
         options = {one.name for one in inspect.signature(cls).parameters.values() if one.kind is one.KEYWORD_ONLY}
         assert options - ONLY_NUMBERS <= CHOICES.keys()

@@ -253,7 +253,6 @@ def test_it_learns_a_sparse_task():
     assert reward == 1
 
 
-@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
 @pytest.mark.parametrize("cls", [PrioritizedDQN, DQfD, DQN])
 def test_another_class_reads_the_same_values_from_its_file(cls, tmp_path):
     model = model_of(n_atoms=9, v_min=0, v_max=100, noisy=False)

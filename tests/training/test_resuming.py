@@ -17,7 +17,6 @@ from sb3_per import (
     AtomicCheckpointCallback,
     PrioritizedDQN,
     PrioritizedReplayBuffer,
-    PrioritizedReplayCallback,
     Rainbow,
     load_checkpoint,
 )
@@ -58,10 +57,7 @@ def test_no_step_is_played_twice_and_two_resumes_agree(tmp_path, how, cls, n_env
     )
     model.learn(200, AtomicCheckpointCallback(999, tmp_path)).save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")
-    first, second = (
-        resume(how, tmp_path, make_env()).learn(200, PrioritizedReplayCallback(), reset_num_timesteps=False)
-        for _ in range(2)
-    )
+    first, second = (resume(how, tmp_path, make_env()).learn(200, reset_num_timesteps=False) for _ in range(2))
     batch = everything(first.replay_buffer)
     assert len(batch.observations.unique(dim=0)) == 400
     assert not batch.actions[:100].equal(batch.actions[200:300])
@@ -91,7 +87,7 @@ def test_a_checkpoint_keeps_what_a_subclass_adds(tmp_path, cls):
     with pytest.warns(UserWarning, match="attribute 'guard'"):
         model.learn(40, AtomicCheckpointCallback(999, tmp_path))
     resumed = load_checkpoint(tmp_path, gym.make("CartPole-v1"))
-    buffer = resumed.learn(8, PrioritizedReplayCallback(), reset_num_timesteps=False).replay_buffer
+    buffer = resumed.learn(8, reset_num_timesteps=False).replay_buffer
     assert (buffer.bonus, buffer.count, buffer.owner, buffer.guard.locked()) == (5.0, 48, resumed, False)
 
 

@@ -14,7 +14,7 @@ import pytest
 import stable_baselines3
 import torch as th
 from gymnasium import spaces
-from helpers import Noise, Shielded, assert_same, everything, flat, record_batches, stuck
+from helpers import Noise, Shielded, assert_same, atari, everything, flat, record_batches, stuck
 from models import all_bits, build, priorities
 from rl_zoo3.callbacks import ParallelTrainCallback
 from sb3_contrib import QRDQN, TQC, CrossQ
@@ -308,6 +308,24 @@ def test_a_shields_action_is_stored_in_place_of_the_models(with_actors, quick_ac
     batch = everything(model.replay_buffer)
     assert flat(batch.actions) == pytest.approx(flat(batch.rewards / 2), abs=1e-6)
     assert batch.actions.max() == 0.25
+
+
+def test_a_callback_may_set_it_for_an_actors_step(quick_actors):
+    def take_over(variables, _):
+        for info in variables["infos"]:
+            info["replay_action"] = -2
+        return True
+
+    model = build(Shielded(), SAC, replay_buffer_class=PrioritizedReplayBuffer, policy_kwargs={"net_arch": [4]})
+    learn_with_actors(model, lambda _: Shielded(), 12, n_actors=1, chunk_steps=6, callback=take_over)
+    assert flat(everything(model.replay_buffer).actions) == [-1] * 12
+
+
+def test_stock_dqn_on_pong_has_moving_priorities_and_stores_each_frame_once():
+    settings = {"buffer_size": 600, "learning_starts": 560, "batch_size": 8, "n_steps": 3}
+    model = build(atari(), DQN, replay_buffer_class=PrioritizedReplayBuffer, **settings).learn(600)
+    assert len(set(priorities(model))) > 50
+    assert model.replay_buffer.nbytes < 600 * 84 * 84 * 1.6
 
 
 def test_other_models_and_saved_files_are_untouched(tmp_path):

@@ -112,5 +112,5 @@ def _restore_buffer(model: OffPolicyAlgorithm, path: Path) -> None:
         refill(buffer, saved, cast(Any, model.replay_buffer).device, changes)
     model.replay_buffer = buffer
     meet(model)
-    if buffer.gamma is None:  # a release gave it to a stock model's buffer only through the callback
+    if buffer.gamma is None:  # in version 0.2.0, a stock model's buffer could lack it
         buffer.gamma = model.gamma
