@@ -10,13 +10,13 @@ import inspect
 import os
 import pprint
 import sys
-import warnings
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any, cast
 
 from rl_zoo3 import ALGOS, exp_manager
 from rl_zoo3.utils import get_latest_run_id, get_wrapper_class
+from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -31,7 +31,6 @@ from sb3_per._cli.plugins import ZOO_ALGORITHMS, nearest_base, with_classes
 from sb3_per._cli.settings import added_to, checked, merged, read_settings, with_numbers
 from sb3_per._cli.termination import Termination
 from sb3_per._training import generators
-from sb3_per._training.callback import PrioritizedReplayCallback
 from sb3_per._training.checkpoints import contents
 from sb3_per._training.checkpoints.folders import MODEL
 from sb3_per._training.feeds import OwnAlgorithm
@@ -65,6 +64,21 @@ class _EnvKeywords(dict[str, Any]):
 
     def __repr__(self) -> str:
         return repr(credentials.hidden(self))
+
+
+def _fit_loaded_buffer(model: Any, settings: dict[str, Any]) -> None:
+    buffer = model.replay_buffer
+    if model.replay_buffer_class is SumTreeReplayBuffer and not isinstance(buffer, SumTreeReplayBuffer):
+        # A stock run has saved SB3's buffer, and this one needs ours.
+        shape = (model.buffer_size, model.observation_space, model.action_space, model.device, model.n_envs)
+        model.replay_buffer = SumTreeReplayBuffer(*shape, **model.replay_buffer_kwargs)
+        model.replay_buffer.add_from(buffer)
+        buffer = model.replay_buffer
+    # SB3's buffer would keep the returns that it was saved with. To ours, a model's n_steps of 1 changes nothing.
+    is_ours = isinstance(buffer, SumTreeReplayBuffer)
+    for name in settings.keys() & {"n_steps", "gamma"}:
+        if isinstance(buffer, NStepReplayBuffer) or (is_ours and name not in model.replay_buffer_kwargs):
+            setattr(buffer, name, settings[name])
 
 
 class Manager(exp_manager.ExperimentManager):
@@ -209,20 +223,12 @@ class Manager(exp_manager.ExperimentManager):
         # The Zoo forgets those of a file.
         self.eval_env_kwargs: dict[str, Any] = _EnvKeywords(eval_env_kwargs or self.env_kwargs)
         self._policy_scales_images = (hyperparams.get("policy_kwargs") or {}).get("normalize_images", True)
-        if any(isinstance(callback, PrioritizedReplayCallback) for callback in callbacks):
-            warnings.filterwarnings("ignore", "`n_steps=.*` is ignored")  # the callback hands it to the buffer
         algorithm = ALGOS[self.algo]
         is_stock = issubclass(algorithm, OffPolicyAlgorithm) and not issubclass(algorithm, OwnAlgorithm)
         if is_stock and self._start.origin is not None:
-            held = origins.buffer_settings(self._start.origin)
-            hyperparams = held | hyperparams
-        is_ours = hyperparams.get("replay_buffer_class") is SumTreeReplayBuffer and self._start.origin is not None
-        if is_stock and (
-            is_ours or ((self._run is not None or self.args.actors) and hyperparams.get("replay_buffer_class") is None)
-        ):
+            hyperparams = origins.buffer_settings(self._start.origin) | hyperparams
+        if (self._run is not None or self.args.actors) and is_stock and hyperparams.get("replay_buffer_class") is None:
             # Checkpoints and actors need one of our buffers. This one samples as SB3's would.
-            returns = {"n_steps": hyperparams.pop("n_steps", 1), "gamma": hyperparams.get("gamma", 0.99)}
-            hyperparams |= merged(hyperparams, {"replay_buffer_kwargs": returns})
             hyperparams["replay_buffer_class"] = SumTreeReplayBuffer
         return hyperparams, env_wrapper, callbacks, vec_env_wrapper
 
@@ -329,11 +335,16 @@ class Manager(exp_manager.ExperimentManager):
             contents.restore_run(model, checkpoint)
         elif model.num_timesteps:
             generators.move_on(model)
+        if isinstance(model, OffPolicyAlgorithm):
+            _fit_loaded_buffer(model, hyperparams)
         return model
 
     # Training
 
     def learn(self, model: Any) -> None:
+        is_new_run_dir = self._run is not None and self._run.record is None
+        if is_new_run_dir and self.args.n_timesteps <= 0 and model.num_timesteps >= self.n_timesteps:
+            self.n_timesteps += model.num_timesteps  # -i with a finished run asks for as many steps again
         flagged = {"env_kwargs": self.env_kwargs, "n_timesteps": self.n_timesteps}
         origins.Stamp(model, vars(self.args), self._settings | flagged)
         options: dict[str, Any] = {}

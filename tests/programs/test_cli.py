@@ -91,12 +91,17 @@ def manuals_yaml(tmp_path):
     return path
 
 
-def test_prioritized_sac_from_yaml_alone(run, tmp_path, manuals_yaml):
+@pytest.mark.parametrize("where", [[], ["--run-dir", "logs/sac/Pendulum-v1_1"]])
+def test_prioritized_sac_from_yaml_alone(run, tmp_path, manuals_yaml, where):
     flags = ("--algo", "sac", "--env", "Pendulum-v1")
-    run("train", *flags, "--conf-file", manuals_yaml, "-n", 120, "--save-freq", 999, *QUICK)
+    run("train", *flags, *where, "--conf-file", manuals_yaml, "-n", 120, "--save-freq", 999, *QUICK)
     folder = tmp_path / "logs" / "sac" / "Pendulum-v1_1"
+    assert "callback" not in manuals_yaml.read_text()
     assert SAC.load(folder / "Pendulum-v1.zip").replay_buffer_class is PrioritizedReplayBuffer
-    assert newest_buffer(folder).stats()["priority_max"] > 1
+    priorities = newest_buffer(folder).get_priorities(range(100))
+    assert len(set(priorities)) > 50
+    run("train", *(where or ["-i", folder]), "-n", 130)
+    assert (newest_buffer(max(folder.parent.iterdir())).get_priorities(range(100)) != priorities).sum() > 50
     assert "Episode Reward" in run("enjoy", *flags, "--no-render", "-n", 200)
 
 
@@ -215,7 +220,7 @@ def test_enjoy_builds_no_training_buffer(run, tmp_path):
     assert not (tmp_path / "work").exists()
 
 
-def test_n_steps_reaches_the_buffer_through_the_callback_without_a_word(run, tmp_path, manuals_yaml):
+def test_n_steps_reaches_the_buffer_without_a_word(run, tmp_path, manuals_yaml):
     flags = ("--algo", "sac", "--env", "Pendulum-v1", "--conf-file", manuals_yaml)
     run("train", *flags, "-n", 4, "--save-freq", 99, *QUICK, "--hyperparams", "n_steps:20")
     assert newest_buffer(tmp_path / "logs" / "sac" / "Pendulum-v1_1").n_steps == 20

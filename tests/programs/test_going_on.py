@@ -10,7 +10,7 @@ from helpers import ROOT, WINDOWS
 from stable_baselines3 import SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_per import PrioritizedDQN, PrioritizedReplayBuffer
+from sb3_per import AtomicCheckpointCallback, PrioritizedDQN, PrioritizedReplayBuffer, SumTreeReplayBuffer
 from sb3_per._cli import history, runs
 from sb3_per._cli.manager import Manager
 
@@ -63,8 +63,8 @@ def test_a_file_changes_only_what_it_names_and_keywords_are_added(run, started):
     assert "Did you mean 'tau'" in run("train", "-i", "run", "--hyperparams", "tua:1", status=1)
 
 
-@pytest.mark.parametrize("where", [[]])
-@pytest.mark.parametrize("first", [[]])
+@pytest.mark.parametrize("where", [[], ["--run-dir", "second"]])
+@pytest.mark.parametrize("first", [[], ["--run-dir", "first"], ["--save-replay-buffer"]])
 def test_a_stock_algorithms_returns_follow_the_command(run, started, first, where):
     flags = ("--algo", "td3", "--env", "Pendulum-v1", "--hyperparams", "buffer_size:99", "n_steps:3", "gamma:0.9")
     run("train", "-n", 2, *QUICK, *first, *flags)
@@ -72,6 +72,15 @@ def test_a_stock_algorithms_returns_follow_the_command(run, started, first, wher
     run("train", "-i", started[1][0].save_path, "--hyperparams", "n_steps:5")
     returns = [(model.replay_buffer.n_steps, model.replay_buffer.gamma) for _, model in started]
     assert returns == [(3, 0.9), (3, 0.5), (5, 0.5)]
+
+
+@pytest.mark.parametrize(("change", "returns"), [("gamma:0.5", (3, 0.5)), ("n_steps:1", (1, 0.9))])
+def test_returns_that_a_release_gave_to_the_buffer_follow_the_command(run, started, change, returns):
+    keywords = {"replay_buffer_class": SumTreeReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.9}}
+    SAC("MlpPolicy", "Pendulum-v1", gamma=0.9, buffer_size=99, **keywords).learn(4, AtomicCheckpointCallback(9, "old"))
+    run("train", "--algo", "sac", "--env", "Pendulum-v1", "-i", "old", "-n", 8, *QUICK, "--hyperparams", change)
+    buffer = started[-1][1].replay_buffer
+    assert (buffer.n_transitions, buffer.n_steps, buffer.gamma) == (8, *returns)
 
 
 def test_a_released_run_keeps_its_settings(run, started):
@@ -88,6 +97,13 @@ def test_a_scripts_model_keeps_its_own_settings(run, started, where):
     run("train", "--algo", "sac", "--env", "Pendulum-v1", "-i", "mine.zip", "-n", 2, *QUICK, *where)
     model = started[-1][1]
     assert (model.lr_schedule(1), model.gamma, type(model.replay_buffer)) == (1e-5, 0.5, PrioritizedReplayBuffer)
+
+
+def test_a_finished_run_gets_as_many_steps_again_in_a_run_dir_with_its_stock_buffer(run):
+    run("train", "--algo", "td3", "--env", "Pendulum-v1", "-n", 6, *QUICK, "--save-replay-buffer")
+    command = ("train", "-i", "logs/td3/Pendulum-v1_1", "--run-dir", "run")
+    assert "step 6 with 6 transitions, for 6 more" in run(*command)
+    assert "is finished" in run(*command)
 
 
 def test_a_final_model_finds_its_checkpoint_without_the_envs_name(run):
