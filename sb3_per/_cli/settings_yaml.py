@@ -84,10 +84,14 @@ def _explained(error: MarkedYAMLError) -> str:
 
 
 def _remedy(error: MarkedYAMLError, content: bytes) -> str:
-    """For characters that look like spaces."""
+    """For the slips that YAML's own words do not explain."""
     if "'\\t'" in str(error.problem):
         return ". Indent with spaces, not tabs"
     for place, line in enumerate(content.splitlines(), 1):
         if "\N{NO-BREAK SPACE}".encode() in line.partition(b"#")[0]:
             return f". Line {place} has a no-break space, as text from a web page may: type a plain one"
+    if "escape" in str(error.problem):
+        return ". Put a path with backslashes in single quotes"
+    if "expected ':'" in str(error.problem):
+        return ". A key needs a colon and a space after it"
     return ""

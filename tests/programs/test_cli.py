@@ -420,5 +420,5 @@ def test_inspect_one_episode(run):
     assert (report["episode"], report["end"], report["priorities"]) == (1, "still open", pytest.approx(range(10, 30)))
     with Image.open("out.gif") as gif:
         assert (gif.size, gif.n_frames > 10, Path("out.png").exists()) == ((252, 252), True, True)
-    assert "10 steps, return 0, truncated" in run("inspect", "saved", "--episode", 0)
+    assert "10 steps, return 0, terminated" in run("inspect", "saved", "--episode", 0)
     assert "there are 2" in run("inspect", "saved", "--episode", 2, status=1)

@@ -237,6 +237,8 @@ ALIASES = "".join(f"\n  k{n + 1}: &k{n + 1} [*k{n}, *k{n}, *k{n}]" for n in rang
         ("env_kwargs: &a {a: *a}", "at most 50 levels"),
         ("k0: &k0 []" + ALIASES, "at most 100,000 values"),
         ("env_kwargs:\n\ta: 1", "not tabs"),
+        ("tau:1\n  gamma: 1", "a colon and a space"),
+        (r'env_kwargs: {a: "C:\Users"}', "single quotes"),
         ("tau:\u00a01\n  gamma: 1", "Line 4 has a no-break space"),
     ],
     ids=lambda text: text[:20],
