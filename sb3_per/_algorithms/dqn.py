@@ -25,7 +25,7 @@ from sb3_per._algorithms import migration, replay
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold, log_stats, meet, start_learning
 from sb3_per._buffers.serving import handover, logs
-from sb3_per._buffers.stacking import stack_depth
+from sb3_per._buffers.stacking import stack_depth, transposed_keys
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._learning.augmentation import image_layouts
 from sb3_per._learning.behaviour import EpsilonGreedy, Recurrent
@@ -435,7 +435,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         self._image_layouts = {}
         if checks.flag("augment_images", self.augment_images):
             self._image_layouts = image_layouts(
-                self.observation_space, not self.policy_kwargs.get("normalize_images", True)
+                self.observation_space, not self.policy_kwargs.get("normalize_images", True), transposed_keys(self.env)
             )
 
     def _policy_settings(self) -> dict[str, Any]:

@@ -1,9 +1,12 @@
-"""What an env's wrappers show of how its observations are stacked."""
+"""What an env's wrappers show of how its observations are stacked and laid out."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from gymnasium.wrappers import FrameStackObservation
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecTransposeImage
 
 from sb3_per._store.layout import can_be_stack, subspaces
 
@@ -11,6 +14,14 @@ from sb3_per._store.layout import can_be_stack, subspaces
 def layers_of(env: VecEnv) -> list[VecEnv]:
     """From the outermost inwards. A third party's wrapper may hold something that is no VecEnv."""
     return [env, *layers_of(env.venv)] if isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv) else [env]
+
+
+def transposed_keys(env: VecEnv | None) -> list[Any]:
+    """The images whose channels SB3 has moved to the front. The key is ``None`` if the whole observation is one."""
+    for layer in [] if env is None else layers_of(env):
+        if isinstance(layer, VecTransposeImage) and not layer.skip:
+            return [key for key, space in subspaces(layer.observation_space).items() if is_image_space(space)]
+    return []
 
 
 def stack_depth(env: VecEnv) -> int:

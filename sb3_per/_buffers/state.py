@@ -48,5 +48,6 @@ def state_of(buffer: StockAttributes) -> dict[str, Any]:
 
 def restore(buffer: StockAttributes, state: dict[str, Any], **changes: Any) -> None:
     refill(buffer, SavedStore(io.BytesIO(state["file"]), "the pickled buffer"), state["device"], changes)
+    buffer._store.unpickle_infos()
     vars(buffer).update(state["attributes"])
     buffer._store.pickled_device = th.device(state["device"]).type

@@ -40,6 +40,8 @@ def load_from(source: Any, target: Store, stream: str | None) -> None:
     for load in loads:
         counts[load.stream] += load.n_steps
     check_room(target, counts)
+    for number, count in counts.items():
+        target.check_room_for_load(number, count)
     n_before = _ever_stored(target, counts)
     try:
         _store(loads, target, counts.total())

@@ -65,6 +65,10 @@ def write_dataset(store: Store, dataset_id: str, stream: str | None, env: Any, m
         raise ValueError(_ONLY_JPEG.format("the images' pixels"))
     carrier: gym.Env = gym.Env()  # given the spec alone, Minari would build the env, and never close it
     carrier.spec = None if spec is None else env_specs.recoverable(spec, store)
+    eval_env = metadata.get("eval_env")  # Minari records its spec too
+    eval_spec = eval_env.spec if isinstance(eval_env, gym.Env) else eval_env
+    if isinstance(eval_spec, EnvSpec):
+        metadata = {**metadata, "eval_env": env_specs.without_secrets(eval_spec)}
     if not store.blueprint.handle_timeout_termination:
         warn(
             "This buffer has handle_timeout_termination=False, so it has stored any timeout as a termination, and the "
@@ -128,8 +132,8 @@ def _stacked(infos: list[Any]) -> dict[str, Any]:
     """An array for each key under which every step has numbers of one shape."""
     stacked: dict[str, Any] = {}
     for key in filter(_is_name, infos[0] if infos else ()):
-        values = [info.get(key) for info in infos]
         with contextlib.suppress(ValueError, TypeError):
+            values = [info.get(key) for info in infos]  # which raises for an object that a file could not keep
             if all(isinstance(value, Mapping) for value in values):
                 stacked[key] = _stacked(values)
             elif (rows := checks.numeric_array(key, values)).size:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch as th
@@ -21,7 +21,7 @@ _MOST_COLOURS = 4
 Groups = tuple[int, th.Tensor]  # how many groups of images there are, and each image's: one group changes alike
 
 
-def image_layouts(space: spaces.Space, are_normalized: bool) -> dict[Any, bool]:
+def image_layouts(space: spaces.Space, are_normalized: bool, transposed: Collection[Any] = ()) -> dict[Any, bool]:
     """Whether each image has its channels last. The key is ``None`` if the whole observation is an image."""
     parts = subspaces(space).items()
     layouts = {key: _is_channel_last(one) for key, one in parts if is_image_space(one, normalized_image=are_normalized)}
@@ -30,14 +30,14 @@ def image_layouts(space: spaces.Space, are_normalized: bool) -> dict[Any, bool]:
             f"augment_images=True needs images: uint8 from 0 to 255, of three axes, or any Box of three axes with "
             f"policy_kwargs={{'normalize_images': False}}. The observations are {space}"
         )
-    return layouts
+    return {key: is_channel_last and key not in transposed for key, is_channel_last in layouts.items()}
 
 
 def _is_channel_last(space: Any) -> bool:
     """The channels are the smaller outer axis, as in SB3, unless two equal axes show a board with many planes."""
     first, middle, last = space.shape
     if is_image_space(space):
-        return last < min(first, middle)
+        return last < first
     if first == middle == last:
         warn(f"augment_images cannot tell which axis of {space} holds the channels, and takes the first.")
     return middle != last and (first == middle > _MOST_COLOURS or last < first)

@@ -52,14 +52,15 @@ def test_add_stops_in_time_and_the_buffer_can_be_saved(limit, tmp_path):
     assert buffer.n_transitions == held + 1
 
 
-def test_a_rollout_that_cannot_fit_stores_nothing(limit):
+def test_a_load_that_cannot_fit_stores_nothing(limit):
+    fill(source := make(500, space=FRAME), 500)
     limit(60e6, buffer := make(2_000, space=FRAME))
     fill(buffer, 1)
     frames = np.zeros((500, 100_000), np.uint8)
     with pytest.raises(MemoryError):
         buffer.add_rollout(frames, frames, *np.zeros((4, 500)))
-    with pytest.raises(MemoryError):
-        buffer._store.check_room_for_load(0, 500)
+    with pytest.raises(MemoryError, match="adds nothing"):
+        buffer.add_from(source)
     assert buffer.n_transitions == 1
 
 

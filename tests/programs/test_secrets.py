@@ -124,7 +124,7 @@ def test_to_minari_leaves_them_out():
     env = Billed(gym.make("Locked-v0", api_key=SECRET, server={"port": 1, "password": SECRET}), SECRET)
     buffer = PrioritizedDQN("MlpPolicy", env, buffer_size=9).learn(8).replay_buffer
     with pytest.warns(UserWarning, match="leaves out api_key, password, accessToken|without Billed"):
-        dataset = buffer.to_minari("mine-v0", env=env)
+        dataset = buffer.to_minari("mine-v0", env=env, eval_env=env)
     assert not exposed(dataset.storage.data_path)
     assert dataset.env_spec.kwargs == {"server": {"port": 1}}
 

@@ -24,6 +24,7 @@ from sb3_per import (
     PrioritizedReplayBuffer,
     load_checkpoint,
 )
+from sb3_per._util import atomic
 
 
 def test_a_run_goes_on_with_its_steps_exploration_and_schedules(tmp_path):
@@ -154,11 +155,13 @@ def test_a_directory_that_takes_no_files_is_found_at_the_start():
     assert model.num_timesteps == 0
 
 
-def test_what_killed_saves_left_goes_whatever_their_process_id(tmp_path):
-    for name in (f"{os.getpid()}-0badcafe", "1-0badcafe", "0123456789ab"):
-        (tmp_path / f".checkpoint.{name}.partial" / "new").mkdir(parents=True)
+def test_what_killed_saves_left_goes_and_the_users_folders_stay(tmp_path):
+    with atomic.workbench(tmp_path, "checkpoint") as bench:
+        pass
+    (bench / "new").mkdir(parents=True)  # with no process behind it
+    (tmp_path / ".checkpoint.mine.partial").mkdir()
     exploring().learn(4, AtomicCheckpointCallback(99, tmp_path))
-    assert os.listdir(tmp_path) == ["checkpoint-000001-4-steps"]
+    assert sorted(os.listdir(tmp_path)) == [".checkpoint.mine.partial", "checkpoint-000001-4-steps"]
 
 
 def test_a_failed_pruning_only_warns(tmp_path, monkeypatch):

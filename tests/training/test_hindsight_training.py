@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import enum
 import functools
 
 import numpy as np
@@ -77,21 +78,30 @@ def test_relabelled_rows_are_terminal_just_where_they_reach_their_goal(kind):
     assert_same(batch.dones == 1, batch.rewards == 0)
 
 
+class Ground(enum.Enum):
+    HOT = 1
+
+
 class WithHazards(BitFlippingEnv):
     def step(self, action):
         *step, info = super().step(action)
-        return *step, {**info, "hazards": {"lava"}}
+        return *step, {**info, "hazards": {"lava"}, "ground": Ground.HOT}
 
     def compute_reward(self, achieved, desired, infos):
         if infos is None:
             return super().compute_reward(achieved, desired, infos)
-        return np.array([-10 if "lava" in info.get("hazards", ()) else -2 for info in infos])
+        burns = ["lava" in info.get("hazards", ()) and info.get("ground") is Ground.HOT for info in infos]
+        return np.where(burns, -10, -2)
 
 
-def test_a_set_in_the_infos_passes_through_a_checkpoint(tmp_path):
+def test_sets_and_objects_in_the_infos_pass_through_a_checkpoint_and_a_pickle(tmp_path):
     replay = {"copy_info_dict": True, "n_sampled_goal": np.inf}
     model_of(PrioritizedDQN, WithHazards(4), replay).learn(20, AtomicCheckpointCallback(99, tmp_path))
-    assert load_checkpoint(tmp_path, WithHazards(4)).replay_buffer.sample(50).rewards.mean() == -10
+    model = load_checkpoint(tmp_path, WithHazards(4))
+    assert model.replay_buffer.sample(50).rewards.mean() == -10
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert copy.deepcopy(model.replay_buffer).sample(50).rewards.mean() == -10
 
 
 def test_vec_normalize_comes_after_relabelling():

@@ -50,8 +50,7 @@ def test_a_resumed_run_keeps_the_same_episodes_without_a_warning(cls, tmp_path):
 
 
 def test_a_pickled_buffer_gets_its_function_from_the_model(tmp_path):
-    with pytest.warns(UserWarning, match="keep is a function"):
-        build(envs(), replay={"streams": STREAMS}).save_replay_buffer(tmp_path / "buffer")
+    build(envs(), replay={"streams": STREAMS}).save_replay_buffer(tmp_path / "buffer")
     model = build(cart_pole(), replay={"streams": STREAMS})
     model.load_replay_buffer(tmp_path / "buffer")
     assert len(model.learn(20).replay_buffer.stored_indices("tilted"))

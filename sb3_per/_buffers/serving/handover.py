@@ -9,7 +9,7 @@ import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers.pickles import BufferAttributes, Pickles
-from sb3_per._buffers.stacking import stack_depth
+from sb3_per._buffers.stacking import stack_depth, transposed_keys
 from sb3_per._store.exponents import SCHEDULED
 from sb3_per._store.goals import FUNCTIONS
 from sb3_per._store.keeping import scored_by_function
@@ -103,6 +103,8 @@ def equip(model: OffPolicyAlgorithm, buffer: Served) -> None:
         hindsight: Any = buffer
         if hindsight.env is not model.env:
             hindsight.set_env(model.env)
+    if store.shifts.shifters:
+        store.shifts.note_transposed(transposed_keys(model.env))
     if isinstance(model, OwnsReplay):
         model._equip_buffer(store)
 

@@ -108,8 +108,9 @@ def _restore_buffer(model: OffPolicyAlgorithm, path: Path) -> None:
     with saving.reading(path) as saved:
         changes = {"n_envs": model.n_envs, **handover.functions_in(model.replay_buffer_kwargs, saved.blueprint)}
         if saved.label.classes[:1] != saving.label_of(buffer).classes[:1]:  # the user had put another in its place
-            buffer = saving.blank_buffer(saved, SumTreeReplayBuffer, {})[0]
+            buffer = saving.blank_buffer(saved, SumTreeReplayBuffer, {}, has_saved_attributes=True)[0]
         refill(buffer, saved, cast(Any, model.replay_buffer).device, changes)
+    store_of(buffer).unpickle_infos()
     model.replay_buffer = buffer
     meet(model)
     if buffer.gamma is None:  # in version 0.2.0, a stock model's buffer could lack it
