@@ -94,6 +94,8 @@ _SAVED = {
     "_policies.network": ("DuelingHead", "DuelingQNetwork", "FractionEmbedding", "RainbowQNetwork"),
     "_policies.noisy": ("NoisyLinear",),
     "_policies.policies": ("_blank_policy",),
+    "_training.last_masks": ("_StepWithLastMask",),
+    "_training.masks": ("_predict_without_masks",),
 }
 
 if not _typing.TYPE_CHECKING:  # a type checker would take any misspelt name for one of these

@@ -135,7 +135,8 @@ class Actor:
         vars(model).update(orders.attributes)
         self._follow_noises(orders.action_noises)
         recorder.reset()
-        length = TrainFreq(self._briefing.chunk_steps, TrainFrequencyUnit.STEP)
+        n_rows = min(math.ceil(orders.n_steps / model.n_envs), self._briefing.chunk_steps)
+        length = TrainFreq(n_rows, TrainFrequencyUnit.STEP)
         learning_starts = math.inf if orders.is_warming_up else 0
         rollout = model.collect_rollouts(
             model.env, self._callback, length, recorder, model.action_noise, learning_starts
@@ -147,7 +148,7 @@ class Actor:
             blocks = np.array_split(indices, -(-len(indices) // steps_per_block(store_of(recorder).layout)))
             errors = np.concatenate([model._first_errors(recorder.get(one, normalizer)) for one in blocks], dtype=float)
         if normalizer is not None:
-            returns = np.array(recorder.rewards, np.float64)
+            returns = np.array(recorder.rewards[:n_rows], np.float64)
             for row, ended in zip(returns, dones.reshape(returns.shape), strict=True):
                 row += self._returns * normalizer.gamma
                 self._returns = row * ~ended

@@ -19,7 +19,7 @@ from sb3_per._store.inputs import with_played_actions
 from sb3_per._store.routing import source_of
 from sb3_per._store.store import Store
 from sb3_per._training.feeds import is_unfinished
-from sb3_per._training.loop import Feed, Loop, Position, Step
+from sb3_per._training.loop import Feed, Loop, Position, Step, is_refilling
 from sb3_per._util import checks
 
 
@@ -62,7 +62,8 @@ class ActorFeed(Feed):
         return loop.collect_rollouts(position)
 
     def _is_idle(self) -> bool:
-        return self.model.num_timesteps <= self.model.learning_starts or self.model.gradient_steps == 0
+        model = self.model
+        return model.num_timesteps <= model.learning_starts or model.gradient_steps == 0 or is_refilling(model)
 
     def start_rollout(self) -> None:
         """Without the ratio, a rollout takes at most one chunk of each actor, of those that are there."""

@@ -22,14 +22,16 @@ from sb3_per._actors.orders import OrderWriter
 from sb3_per._actors.processes import ProcessActor
 from sb3_per._actors.team import Team
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, our_buffer, store_of
+from sb3_per._buffers.serving.handover import WAS_NORMALIZED
 from sb3_per._buffers.stacking import stack_depth
 from sb3_per._training.feeds import OwnAlgorithm
 from sb3_per._training.loop import Loop, set_up_without_env
+from sb3_per._training.normalizers import STATISTICS
 from sb3_per._training.state import RunState
+from sb3_per._training.statistics import check_has_statistics
 from sb3_per._training.weights import save_portably
 from sb3_per._util import checks
 from sb3_per._util.public import public
-from sb3_per._util.warn import warn
 
 _Model = TypeVar("_Model", bound=OffPolicyAlgorithm)
 
@@ -79,9 +81,13 @@ def learn_with_actors(
     timeout = checks.number("actor_timeout", actor_timeout)
     if checks.flag("epsilon_ladder", epsilon_ladder) and not hasattr(model, "exploration_schedule"):
         raise ValueError(f"epsilon_ladder needs an epsilon-greedy model, which {type(model).__name__} is not")
+    if getattr(buffer.add, "__func__", None) is not SumTreeReplayBuffer.add:
+        raise TypeError(
+            f"{type(buffer).__name__} overrides add(), which actors' steps do not go through. Do its work in a wrapper "
+            "of the envs that make_env returns, or train with model.learn()"
+        )
+    check_has_statistics(model)
     launch = _launcher(backend, ray_options)
-    if type(buffer).add is not SumTreeReplayBuffer.add:
-        warn(f"Actors' steps do not go through {type(buffer).__name__}.add(): do its work in a wrapper of their envs.")
 
     name = tb_log_name or getattr(inspect.signature(model.learn).parameters.get("tb_log_name"), "default", "run")
     options = {"log_interval": log_interval, "reset_num_timesteps": reset_num_timesteps, "progress_bar": progress_bar}
@@ -95,7 +101,7 @@ def learn_with_actors(
     @functools.cache
     def briefing() -> Briefing:
         """Made as late as can be, since callbacks adjust the model and its buffer when they are set up."""
-        save_portably(model, file := io.BytesIO())
+        save_portably(model, file := io.BytesIO(), left_out=(STATISTICS, WAS_NORMALIZED))  # they come with the orders
         return Briefing(
             make_env, type(model), file.getvalue(), _chunk_keywords(model, buffer), chunk_steps, sends_errors
         )
@@ -104,7 +110,8 @@ def learn_with_actors(
     first_locals = set_up_without_env(model, total_timesteps, callback, tb_log_name=name, **options)
     with contextlib.ExitStack() as ending:
         ending.callback(buffer.end_episodes)
-        team = Team(launch, briefing, OrderWriter(model, n_actors, epsilon_ladder, sends_errors), timeout)
+        order_writer = OrderWriter(model, n_actors, chunk_steps, epsilon_ladder, sends_errors)
+        team = Team(launch, briefing, order_writer, timeout)
         ending.callback(team.close)
         team.start(n_actors if model.num_timesteps < first_locals["total_timesteps"] else 0)
         ending.enter_context(forwarding(model.env, team.send))

@@ -22,6 +22,7 @@ class Briefing(NamedTuple):
 class Orders(NamedTuple):
     """For one chunk."""
 
+    n_steps: int  # of all its envs together. It rounds that up to a step of each, and plays no more than a chunk
     is_warming_up: bool
     attributes: dict[str, Any]  # of the model
     action_noises: list[Any]  # one for each of the learner's envs, or one for all, or none

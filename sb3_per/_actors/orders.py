@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 from typing import Any
 
@@ -17,8 +18,11 @@ _ORDERS_BETWEEN_SAMPLES = 3
 
 
 class OrderWriter:
-    def __init__(self, model: Any, n_actors: int, epsilon_ladder: bool, sends_errors: bool) -> None:
+    def __init__(self, model: Any, n_actors: int, chunk_steps: int, epsilon_ladder: bool, sends_errors: bool) -> None:
         self._model = model
+        self._n_actors = n_actors
+        self._chunk_steps = chunk_steps
+        self._first_step = model.num_timesteps
         # Ape-X's (Horgan et al. 2018)
         self._ladder = (0.4 ** np.linspace(1, 8, n_actors)).tolist() if epsilon_ladder else None
         self._state, self._sends_errors = RunState(model), sends_errors
@@ -41,14 +45,22 @@ class OrderWriter:
     def weights(self) -> bytes:
         return pickle.dumps(self._state.acting_weights(with_target=self._sends_errors), pickle.HIGHEST_PROTOCOL)
 
-    def orders(self, actor: int) -> bytes:
+    def steps_to_order(self, n_ordered: int, n_envs: int | None) -> int:
+        """For an actor with so many envs, if that is known. An env may be a robot, so none plays ahead of the end."""
+        model = self._model
+        wanted = math.ceil((model._total_timesteps - self._first_step) / model.n_envs) * model.n_envs
+        share = math.ceil(wanted / self._n_actors)
+        return min(wanted - n_ordered, share, self._chunk_steps * (n_envs or model.n_envs))
+
+    def orders(self, actor: int, n_steps: int) -> bytes:
         model = self._model
         rate = _exploration_rate(model) if self._ladder is None else self._ladder[actor]
         attributes: dict[str, Any] = {} if rate is None else {"exploration_rate": rate}
         if model.use_sde:
             attributes |= {"sde_sample_freq": _steps_per_sde_noise(model), "use_sde_at_warmup": model.use_sde_at_warmup}
         noises = [] if (noise := model.action_noise) is None else getattr(noise, "noises", [noise])
-        orders = Orders(model.num_timesteps < model.learning_starts, attributes, noises, model.get_vec_normalize_env())
+        is_warming_up = model.num_timesteps < model.learning_starts
+        orders = Orders(n_steps, is_warming_up, attributes, noises, model.get_vec_normalize_env())
         return cloudpickle.dumps(orders) if noises else pickle.dumps(orders)
 
 

@@ -45,6 +45,8 @@ class _Member:
     is_new: bool = True
     n_waiting: int = 0  # chunks that the learner has not begun
     deaths: int = 0
+    n_envs: int | None = None  # known from its first chunk
+    n_ordered: int = 0  # steps of the chunk that it is playing
 
 
 class Team:
@@ -85,6 +87,8 @@ class Team:
         """Until there is something to take."""
         self.poll()
         while not self.deliveries:
+            if not any(member.call for member in self._members):  # a callback has set the count of steps back
+                self._order_chunk(self._members[0], least=1)
             self._wait_for_any()
             self.poll()
 
@@ -157,15 +161,21 @@ class Team:
     def _give_actor(self, member: _Member) -> None:
         member.actor, member.weights_version, member.env_calls, member.is_new = self._launch(), None, None, True
         member.call, member.called_at, member.answer = member.actor.placement, time.monotonic(), None
+        member.n_ordered = 0
         self._asked.discard(member)
 
-    def _order_chunk(self, member: _Member) -> None:
+    def _order_chunk(self, member: _Member, least: int = 0) -> None:
         order_writer, weights = self._order_writer, None
+        n_ordered = self.steps_received + sum(one.n_ordered for one in self._members)
+        n_steps = max(order_writer.steps_to_order(n_ordered, member.n_envs), least)
+        if n_steps <= 0:
+            return
+        member.n_ordered = n_steps
         if member.weights_version != (version := order_writer.weights_version()):
             if self._shared[0] != version:
                 self._shared = version, member.actor.share(order_writer.weights())
             member.weights_version, weights = self._shared
-        self._call(member, order_writer.orders(member.number), weights)
+        self._call(member, order_writer.orders(member.number, n_steps), weights)
 
     def _call(self, member: _Member, request: bytes, weights: Any = None) -> None:
         briefing, identity, env_calls = None, None, member.env_calls
@@ -186,6 +196,8 @@ class Team:
             _raise(answer, member.number)
         self.deliveries.append(Delivery(member.number, answer, member.is_new, member.weights_version[0], len(data)))
         self.steps_received += len(answer.dones)
+        member.n_envs = answer.n_envs
+        member.n_ordered = 0
         member.is_new, member.deaths, member.n_waiting = False, 0, member.n_waiting + 1
 
     def _replace(self, member: _Member, what: str, error: BaseException | None = None) -> None:

@@ -14,7 +14,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._algorithms.dqn import PrioritizedDQN, with_defaults
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, log_stats, meet, store_of
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, log_stats, store_of
 from sb3_per._buffers.serving import handover
 from sb3_per._learning.terms import LargeMargin, OnTarget, Term
 from sb3_per._store.routing import parse_streams
@@ -26,6 +26,7 @@ from sb3_per._training.weights import copy_buffers
 from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
+from sb3_per._util.settings import setting
 from sb3_per._util.warn import warn
 
 _Model = TypeVar("_Model", bound="DQfD")
@@ -69,6 +70,12 @@ class DQfD(PrioritizedDQN):
     """
 
     replay_buffer: SumTreeReplayBuffer
+    demo_size: int = setting(checks.size, is_fixed=True)
+    margin: float = setting(checks.number)
+    n_step_weight: float = setting(checks.number)
+    margin_weight: float = setting(checks.number)
+    l2_weight: float = setting(checks.number)
+    _lacks_demonstrations = False  # whether it has learned without any from the start
     _proportional_defaults: ClassVar[dict[str, float]] = {"alpha": 0.4, "beta": 0.6}
 
     def __init__(
@@ -91,13 +98,13 @@ class DQfD(PrioritizedDQN):
     @property
     def demo_share(self) -> float:
         """The demonstrations' share of each batch. Assign it, or the buffer's ``shares``, at any time."""
-        shares = getattr(getattr(self, "replay_buffer", None), "shares", {})
+        shares = getattr(vars(self).get("replay_buffer"), "shares", {})
         return shares.get(DEMONSTRATIONS, vars(self)["demo_share"])
 
     @demo_share.setter
     def demo_share(self, share: float) -> None:
         share = checks.number("demo_share", share, 0, 1)
-        if getattr(self, "replay_buffer", None) is not None:
+        if vars(self).get("replay_buffer") is not None:
             self._prepare_buffer(self.replay_buffer)
             store_of(self.replay_buffer).set_share(DEMONSTRATIONS, share)
             self._remember_share()
@@ -117,10 +124,7 @@ class DQfD(PrioritizedDQN):
         super().save(path, *args, **kwargs)
 
     def _check_options(self) -> None:
-        self.demo_size = checks.size("demo_size", self.demo_size)
         checks.number("demo_share", self.demo_share, 0, 1)  # load() does not go through the property
-        for name in ("margin", "n_step_weight", "margin_weight", "l2_weight"):
-            setattr(self, name, checks.number(name, getattr(self, name)))
         if not issubclass(cast(type, self.replay_buffer_class), SumTreeReplayBuffer):
             raise TypeError(f"DQfD needs one of sb3-per's buffers for its streams, got {self.replay_buffer_class}")
         super()._check_options()
@@ -146,13 +150,27 @@ class DQfD(PrioritizedDQN):
             )
         super()._prepare_buffer(buffer)
 
-    def _warn_before_learning(self, total_timesteps: int) -> None:
-        super()._warn_before_learning(total_timesteps)
-        if not len(self.replay_buffer.stored_indices(DEMONSTRATIONS)):
-            warn(
-                f"DQfD is learning without demonstrations: add some to the stream {DEMONSTRATIONS!r}, or after "
-                "loading a model call load_replay_buffer()."
+    def _check_loaded_buffer(self, buffer: Any) -> None:
+        if isinstance(buffer, SumTreeReplayBuffer) and DEMONSTRATIONS not in buffer.stream_names:
+            raise ValueError(
+                f"DQfD needs a buffer with a stream {DEMONSTRATIONS!r}, and cannot tell whether this one's steps are "
+                "demonstrations. Open it yourself, and call model.replay_buffer.add_from(it, stream=...)"
             )
+
+    def _check_before_learning(self) -> None:
+        if len(self.replay_buffer.stored_indices(DEMONSTRATIONS, newest=1)):
+            self._lacks_demonstrations = False
+        elif self.demo_share == 0:
+            return
+        elif self._n_updates and not self._lacks_demonstrations:
+            raise ValueError(
+                "this DQfD would go on without its demonstrations, since a model's file does not hold them. Call "
+                f"load_replay_buffer(), add them to the stream {DEMONSTRATIONS!r} again, or resume with "
+                "load_checkpoint(). To do without them, assign model.demo_share = 0"
+            )
+        else:
+            self._lacks_demonstrations = True
+            warn(f"DQfD is learning without demonstrations: add some to the stream {DEMONSTRATIONS!r}.")
 
     def pretrain(self: _Model, gradient_steps: int) -> _Model:
         """Learn from the demonstrations alone, without the env.
@@ -167,7 +185,7 @@ class DQfD(PrioritizedDQN):
                 "pretrain() needs demonstrations: load them with "
                 f"model.replay_buffer.add_rollout(..., stream={DEMONSTRATIONS!r}) or add_from()"
             )
-        meet(self)
+        self._lacks_demonstrations = False
         handover.hand_over(self, self.replay_buffer)
         prepare_normalizer(self, store_of(self.replay_buffer))
         if not self._custom_logger and place_of(self) is None:  # a callback may call this in the middle of learn()

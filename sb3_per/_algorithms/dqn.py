@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import io
+import os
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import load_from_zip_file
@@ -23,10 +25,17 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._algorithms import migration, replay
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, lap_threshold, log_stats, meet, start_learning
-from sb3_per._buffers.serving import handover, logs
+from sb3_per._buffers.buffer import (
+    SumTreeReplayBuffer,
+    lap_threshold,
+    log_stats,
+    meet,
+    our_buffer,
+    start_learning,
+    store_of,
+)
+from sb3_per._buffers.serving import adoption, handover, logs
 from sb3_per._buffers.stacking import stack_depth, transposed_keys
-from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._learning.augmentation import image_layouts
 from sb3_per._learning.behaviour import EpsilonGreedy, Recurrent
 from sb3_per._learning.memory import TransitionMemory
@@ -38,6 +47,7 @@ from sb3_per._learning.targets import GreedyTarget, MunchausenTarget, TargetRule
 from sb3_per._learning.terms import Conservative, Term
 from sb3_per._policies.branches import branches_of
 from sb3_per._policies.heads import SCALAR, Head
+from sb3_per._policies.network import starts_of
 from sb3_per._policies.noisy import NoisyLinear, fresh_noise
 from sb3_per._policies.policies import (
     BranchingPolicy,
@@ -53,25 +63,47 @@ from sb3_per._policies.recurrent import (
     RecurrentPolicy,
     hidden_size_of,
 )
+from sb3_per._store.options import OPTION_NAMES
 from sb3_per._store.store import Store
-from sb3_per._training import generators, hidden_states, masks, statistics, weights
+from sb3_per._training import evaluation, exploration, generators, hidden_states, masks, normalizers, weights
 from sb3_per._training.feeds import OwnAlgorithm
+from sb3_per._training.loop import REFILLS_UNTIL, needs_refilling
 from sb3_per._util import checks, switches
 from sb3_per._util.atomic import replacing
 from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
+from sb3_per._util.settings import check_settings, setting
 from sb3_per._util.warn import warn
 
 _Model = TypeVar("_Model", bound="PrioritizedDQN")
+_SEQUENCE_LENGTH = 20
+_BURN_IN = 10
 _FULL_PRECISION = contextlib.nullcontext()
 _REBUILT = ("_stepper", "_branches", "_precision")  # parts that are never saved
 
 
+def given_to_dqn(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """By name. ``args`` are those that follow the env."""
+    return dict(zip(list(inspect.signature(DQN.__init__).parameters)[3:], args, strict=False)) | dict(kwargs)
+
+
 def with_defaults(defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords for ``DQN``, with other defaults than its own. Those yield to ``replay_buffer_kwargs``."""
-    given = dict(zip(list(inspect.signature(DQN.__init__).parameters)[3:], args, strict=False)) | dict(kwargs)
+    given = given_to_dqn(args, kwargs)
     taken = given.keys() | ({"n_steps"} & (given.get("replay_buffer_kwargs") or {}).keys())
     return {name: value for name, value in defaults.items() if name not in taken} | dict(kwargs)
+
+
+def _check_arguments(policy: Any, kwargs: Mapping[str, Any]) -> None:
+    misplaced = sorted(kwargs.keys() & set(OPTION_NAMES) - inspect.signature(DQN.__init__).parameters.keys())
+    if misplaced:
+        name = misplaced[0]
+        raise TypeError(
+            f"{name} is an option of the buffer: pass replay_buffer_kwargs={{{name!r}: {kwargs[name]!r:.80}}}"
+        )
+    if "dueling" in kwargs:
+        raise TypeError(f"dueling is an option of the policy: pass policy_kwargs={{'dueling': {kwargs['dueling']!r}}}")
+    migration.check_is_a_dqns(policy)
 
 
 def _is_kind(policy_class: object, kind: type) -> bool:
@@ -80,6 +112,13 @@ def _is_kind(policy_class: object, kind: type) -> bool:
 
 def _expanded(path: Any) -> Any:
     return checks.path("path", path) if isinstance(path, (str, Path)) else path
+
+
+def _writing(path: Any, suffix: str) -> contextlib.AbstractContextManager[Any]:
+    """As in SB3, a path without a suffix gets one."""
+    if not isinstance(path, (str, os.PathLike)):
+        return contextlib.nullcontext(path)
+    return replacing(path if Path(path).suffix else f"{os.fspath(path)}{suffix}")
 
 
 @public
@@ -115,16 +154,25 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         "CnnLstmPolicy": CnnLstmPolicy,
         "MultiInputLstmPolicy": MultiInputLstmPolicy,
     }
-    # A whole model that a release pickled lacks these.
-    action_masking = value_rescaling = mixed_precision = False
-    conservative_weight, munchausen_weight, munchausen_temperature = 0.0, 0.0, 0.03
-    sequence_length, burn_in = 20, 10
+    # The defaults are for a whole model that a release pickled.
+    double_q: bool = setting(checks.flag)
+    priority_signal: str = setting(checks.choice, choices=("td", "reducible"))
+    action_masking: bool = setting(checks.flag, default=False, is_fixed=True)
+    augment_images: bool = setting(checks.flag, default=False, is_fixed=True)
+    conservative_weight: float = setting(checks.number, default=0.0)
+    munchausen_weight: float = setting(checks.number, default=0.0)
+    munchausen_temperature: float = setting(checks.number, default=0.03, low=1e-12)
+    value_rescaling: bool = setting(checks.flag, default=False)
+    sequence_length: int = setting(checks.integer, default=_SEQUENCE_LENGTH, low=1, high=checks.MAX_SEQUENCE_LENGTH)
+    burn_in: int = setting(checks.integer, default=_BURN_IN, low=0, high=checks.MAX_SEQUENCE_LENGTH)
+    mixed_precision: bool = setting(checks.flag, default=False)
+    replay_buffer: Any = replay.ModelsBuffer()
     _proportional_defaults: ClassVar[dict[str, float]] = {}  # for the buffer
     _stack_depth = 1
     _only_plays = False
     _masks: masks.MaskReader | None = None
     _precision: MixedPrecision | None = None
-    _has_warned_of_masks = False
+    _follower: evaluation.Follower | None = None  # of the env that is being evaluated on
     _state: Any = None  # the LSTM's, before the step under way
     _next_state: Any = None
 
@@ -151,7 +199,9 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         self.conservative_weight, self.value_rescaling = conservative_weight, value_rescaling
         self.munchausen_weight, self.munchausen_temperature = munchausen_weight, munchausen_temperature
         self.sequence_length, self.burn_in, self.mixed_precision = sequence_length, burn_in, mixed_precision
+        _check_arguments(policy, kwargs)
         super().__init__(policy, env, *args, **kwargs)
+        exploration.note_left_out(self, given_to_dqn(args, kwargs))
 
     # One gradient step, and the three hooks in it
 
@@ -169,10 +219,10 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             stepper.backward(loss, optimizer)
             with th.no_grad():
                 stepper.clip(optimizer, self.max_grad_norm)
-                if memory.takes_errors:  # first, so that an error of NaN stops training with the network intact
-                    value = memory.feed_back(batch, self.compute_priority(batch, q_values, targets), loss)
+                errors = self.compute_priority(batch, q_values, targets) if memory.takes_errors else None
+                value = memory.feed_back(batch, errors, loss)  # first, so that NaN leaves the weights intact
                 stepper.step(optimizer)
-        return value if memory.takes_errors else loss.item()
+        return value
 
     def compute_target(self, batch: ReplaySamples) -> th.Tensor:
         """The values, ``(B, 1)``, towards which the Q-values of the batch's actions move. Runs without gradients."""
@@ -290,14 +340,31 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             self._state = self._next_state = None
         if isinstance(buffer, SumTreeReplayBuffer):
             handover.checked_returns_of(self)  # before anything is reset
+        if not self._only_plays:
+            self._check_before_learning()
         total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         start_learning(self)
+        if reset_num_timesteps:
+            vars(self).pop(REFILLS_UNTIL, None)
+        elif needs_refilling(self):  # a few steps would be learned by heart
+            vars(self)[REFILLS_UNTIL] = self.num_timesteps + self.learning_starts
         if self.action_masking and resets and self._last_obs is not None:  # with actors there is none
             self._masks = masks.MaskReader(cast(VecEnv, self.env))
             self._masks.after_reset(self._last_obs, self.num_timesteps)
+        if self.action_masking and self._masks is not None and self._masks.env is self.env:
+            self._masks.ask_for_last_masks()
         if not self._only_plays:
             self._warn_before_learning(total)
         return total, callback
+
+    def _init_callback(self, *args: Any, **kwargs: Any) -> BaseCallback:
+        root = super()._init_callback(*args, **kwargs)
+        if self.action_masking:
+            evaluation.give_masks_to_evaluations(root)
+        return root
+
+    def _check_before_learning(self) -> None:
+        pass
 
     def _on_step(self) -> None:
         super()._on_step()
@@ -329,16 +396,15 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As in SB3, but never a forbidden action.
 
-        :param action_masks: true for each allowed action. With ``action_masking``, by default a Dict observation's own.
+        :param action_masks: true for each allowed action. With ``action_masking`` it is needed, unless a Dict
+            observation has its own.
         """
+        if action_masks is None and self._follower is not None:
+            action_masks = self._follower.masks_for(observation)
         has_masks = action_masks is not None or (self.action_masking and masks.is_in(observation))
-        if self.action_masking and not (has_masks or self._has_warned_of_masks):
-            self._has_warned_of_masks = True
-            warn(
-                "predict() got no action mask, so it may choose a forbidden action: pass action_masks=, "
-                "and evaluate with sb3_per.MaskedEvalCallback."
-            )
-        tensors: Any = self._stepper.as_input(self.policy, super().predict, observation)
+        if self.action_masking and not has_masks:
+            raise ValueError(masks.NO_MASKS)
+        tensors: Any = self._stepper.as_input(self.policy, None if has_masks else super().predict, observation)
         if tensors is None and not (has_masks or self._acts_unlike_sb3):
             return super().predict(observation, state, episode_start, deterministic)
         tensors, is_batch = self.policy.obs_to_tensor(observation) if tensors is None else (tensors, True)
@@ -369,7 +435,7 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         extras: dict[str, np.ndarray] = {}
         if self.action_masking:
             reader = cast(masks.MaskReader, self._masks)
-            extras |= {masks.CURRENT: reader.current} if self._needs_current_masks() else {}
+            extras |= {masks.CURRENT: reader.current} if masks.CURRENT in store_of(replay_buffer).extras else {}
             extras[masks.NEXT] = reader.after_step(new_obs, dones, infos, self.num_timesteps)
         if self._is_recurrent:
             extras[hidden_states.STATE] = hidden_states.stored(self._state)
@@ -396,8 +462,13 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             for_buffer = {"replay_buffer_kwargs": self._buffer_keywords()}
             if self.env is None and self.replay_buffer is None:  # SB3 would refuse to load a model with hindsight
                 self.set_random_seed(self.seed)
-                self.replay_buffer = replay.new_buffer(self)
+                self.replay_buffer = adoption.new_buffer(self)
         else:
+            if issubclass(self.replay_buffer_class, NStepReplayBuffer):  # to which SB3 gives neither, once it is named
+                for_buffer = {
+                    "replay_buffer_kwargs": self.replay_buffer_kwargs | handover.returns_of(self),
+                    "n_steps": 1,
+                }
             warn(
                 f"{self.replay_buffer_class.__name__} is not one of sb3-per's buffers, so "
                 f"{type(self).__name__} trains without priorities or importance weights."
@@ -406,20 +477,15 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             super()._setup_model()
         self._prepare_optimizer()
         self._prepare_buffer(self.replay_buffer)
+        if self.action_masking:
+            masks.refuse_predictions(self.policy)
         if self.action_masking and self.env is not None:
             masks.MaskReader(self.env).check_early()
         self._sb3_per_format = 1
 
     def _check_options(self) -> None:
         """And derive what follows from them."""
-        for name in ("double_q", "action_masking", "value_rescaling", "mixed_precision"):
-            setattr(self, name, checks.flag(name, getattr(self, name)))
-        for name in ("conservative_weight", "munchausen_weight"):
-            setattr(self, name, checks.number(name, getattr(self, name)))
-        self.munchausen_temperature = checks.number("munchausen_temperature", self.munchausen_temperature, 1e-12)
-        self.sequence_length = checks.integer("sequence_length", self.sequence_length, 1, checks.MAX_SEQUENCE_LENGTH)
-        self.burn_in = checks.integer("burn_in", self.burn_in, 0, checks.MAX_SEQUENCE_LENGTH)
-        checks.choice("priority_signal", self.priority_signal, ("td", "reducible"))
+        check_settings(self)
         checks.flag("policy_kwargs['dueling']", self.policy_kwargs.get("dueling", True))
         self._branches, self._is_recurrent = (
             branches_of(self.action_space),
@@ -428,12 +494,12 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         self._acts_unlike_sb3 = self._is_recurrent or not self._branches.is_plain
         if self._is_recurrent:
             self._lstm_hidden_size = hidden_size_of(self.policy_class, self.policy_kwargs)
-        elif (self.sequence_length, self.burn_in) != (PrioritizedDQN.sequence_length, PrioritizedDQN.burn_in):
+        elif (self.sequence_length, self.burn_in) != (_SEQUENCE_LENGTH, _BURN_IN):
             warn("sequence_length and burn_in have no effect without a recurrent policy, such as 'MlpLstmPolicy'.")
         self._takes_shortcuts = switches.takes_shortcuts()
         self._stepper = FastStepper() if self._takes_shortcuts else Stepper()
         self._image_layouts = {}
-        if checks.flag("augment_images", self.augment_images):
+        if self.augment_images:
             self._image_layouts = image_layouts(
                 self.observation_space, not self.policy_kwargs.get("normalize_images", True), transposed_keys(self.env)
             )
@@ -443,7 +509,8 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             return {"policy_kwargs": rainbow_options(self) | self.policy_kwargs}
         if "dueling" in self.policy_kwargs:
             return {"policy_class": with_dueling_option(self.policy_class)}
-        if self._branches.is_plain or _is_kind(self.policy_class, BranchingPolicy):
+        suits_sb3 = self._branches.is_plain and not starts_of(self.observation_space)
+        if suits_sb3 or _is_kind(self.policy_class, BranchingPolicy):
             return {}
         return {
             "policy_class": with_dueling_option(self.policy_class),
@@ -465,10 +532,9 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         replay.prepare(self, buffer)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """As in SB3. A hindsight buffer gets the new env too."""
-        normalizer = self.get_vec_normalize_env()
+        """As in SB3. An env without ``VecNormalize`` statistics gets the model's, and hindsight gets the env."""
+        env = normalizers.with_statistics(self._wrap_env(env, self.verbose), normalizers.statistics_of(self))
         super().set_env(env, force_reset)
-        statistics.warn_if_lost(self, normalizer)
         meet(self)
 
     # Files
@@ -483,19 +549,29 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         *args: Any,
         **kwargs: Any,
     ) -> _Model:
-        """As in SB3, but a seeded run's generators do not start again. A stock DQN's file loads too."""
+        """As in SB3, but the env gets the saved ``VecNormalize`` statistics if it has none.
+
+        A seeded run's generators do not start again. A stock DQN's file loads too.
+        """
         kwargs[migration.OVERRIDDEN] = {*kwargs, *(custom_objects or ())}
+        statistics = normalizers.statistics_in(_expanded(path))
+        if env is not None and statistics is not None:
+            env = normalizers.with_statistics(cls._wrap_env(env), statistics)
         model = super().load(_expanded(path), env, device, custom_objects, *args, **kwargs)
+        if statistics is None:
+            normalizers.note_unknown(model)
         if model.seed is not None and model.num_timesteps:
             generators.move_on(model)
         return model
 
     def save(self, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
-        """As in SB3."""
-        super().save(_expanded(path), *args, **kwargs)
+        """As in SB3, with ``VecNormalize``'s statistics. An interrupted save leaves the old file whole."""
+        statistics = {normalizers.STATISTICS: normalizers.statistics_of(self)}
+        with temporarily(self, **statistics), _writing(path, ".zip") as file:
+            super().save(file, *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        own = (*_REBUILT, "_takes_shortcuts", "_only_plays", "_masks", "_has_warned_of_masks")
+        own = (*_REBUILT, "_takes_shortcuts", "_only_plays", "_masks", "_follower", "train")
         return [*super()._excluded_save_params(), *own, *weights.BATCH_STATISTICS]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -504,6 +580,10 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._check_options()
+        if self.action_masking:
+            masks.refuse_predictions(self.policy)
+        if isinstance(self.replay_buffer, SumTreeReplayBuffer):
+            self._equip_buffer(store_of(self.replay_buffer))
 
     def get_parameters(self) -> dict[str, dict]:
         """As in SB3, with the same keys whether or not a network is compiled."""
@@ -520,24 +600,25 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         self._prepare_optimizer()
 
     def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
-        """As in SB3, but an interrupted save leaves the previous file whole."""
-        if not isinstance(path, (str, Path)):
-            return super().save_replay_buffer(path)
-        with replacing(path if Path(path).suffix else f"{path}.pkl") as file:
+        """As in SB3, but an interrupted save leaves the previous file whole. A ``.sb3per`` file is no pickle."""
+        if replay.names_our_format(path):
+            return our_buffer(self, f"a file named {replay.SUFFIX}").save(cast(Any, path))
+        with _writing(path, ".pkl") as file:
             pickle.dump(self.replay_buffer, file, pickle.HIGHEST_PROTOCOL)
 
     def load_replay_buffer(self, path: str | Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """Load one of our buffers, pickled or written by its ``save``, or convert a stock one.
 
-        The buffer is adapted to the model's ``n_envs``. If this raises, the model keeps the buffer it had.
+        The data goes into the buffer that the model asks for, with its priorities. If this raises, the model keeps the
+        buffer it had.
         """
         unpickle = super().load_replay_buffer
-        buffer = replay.adapted(
-            self, replay.read(self, _expanded(path), lambda file: unpickle(file, truncate_last_traj))
-        )
-        if isinstance(buffer, SumTreeReplayBuffer):
-            self._prepare_buffer(buffer)
-            check_same_spaces(buffer, self)
-            handover.hand_over(self, buffer)
+        loaded = replay.read(self, _expanded(path), lambda file: unpickle(file, truncate_last_traj))
+        self._check_loaded_buffer(loaded)
+        buffer = replay.adapted(self, loaded)
+        self._prepare_buffer(buffer)
         self.replay_buffer = buffer
         meet(self)
+
+    def _check_loaded_buffer(self, buffer: Any) -> None:
+        pass

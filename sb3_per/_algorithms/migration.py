@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
-from stable_baselines3.her import HerReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
-from sb3_per._buffers.hindsight import HindsightReplayBuffer
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
 from sb3_per._util.warn import warn
 
@@ -16,10 +16,19 @@ OVERRIDDEN = "_overridden_by_load"  # the attributes that the caller of load() g
 STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 
 
-def replaces(ours: type, stock: type) -> bool:
-    if stock is HerReplayBuffer:
-        return issubclass(ours, HindsightReplayBuffer)
-    return stock in STOCK_BUFFERS and issubclass(ours, SumTreeReplayBuffer)
+def check_is_a_dqns(policy: Any) -> None:
+    """As ``load`` does, a user may pass the policy class of another of SB3's algorithms."""
+    if not isinstance(policy, type) or issubclass(policy, DQNPolicy):
+        return
+    for cls in policy.__mro__:
+        package, _, rest = cls.__module__.partition(".")
+        if package in ("stable_baselines3", "sb3_contrib") and cls not in BasePolicy.__mro__:
+            algorithm = "QR-DQN" if rest.startswith("qrdqn") else "another algorithm"
+            remedy = ", and for quantiles train a Rainbow with distribution='quantile'" if algorithm == "QR-DQN" else ""
+            raise TypeError(
+                f"{policy.__name__} is a policy of {algorithm}, whose networks no DQN can use. Load its file with that "
+                f"algorithm's own load(), which also takes our replay_buffer_class{remedy}"
+            )
 
 
 def take_over_stock_settings(model: Any) -> None:
@@ -45,4 +54,5 @@ def copy_stock_buffer(stock: ReplayBuffer, buffer: SumTreeReplayBuffer) -> SumTr
     if fallback is None:
         raise ValueError("a stock buffer has no streams: unpickle it, and call replay_buffer.add_from(it, stream=...)")
     buffer.add_from(stock, stream=buffer.stream_names[fallback])
+    store_of(buffer).was_loaded = True
     return buffer

@@ -15,9 +15,10 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_per._algorithms.dqn import PrioritizedDQN, with_defaults
+from sb3_per._algorithms.dqn import PrioritizedDQN, given_to_dqn, with_defaults
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
+from sb3_per._policies.branches import MOST_OUTPUTS
 from sb3_per._policies.heads import CategoricalHead, Head
 from sb3_per._policies.network import RainbowQNetwork
 from sb3_per._policies.noisy import NoisyLinear
@@ -31,14 +32,19 @@ from sb3_per._policies.policies import (
     rainbow_options,
 )
 from sb3_per._policies.recurrent import RainbowCnnLstmPolicy, RainbowMlpLstmPolicy, RainbowMultiInputLstmPolicy
+from sb3_per._training import exploration
 from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
+from sb3_per._util.settings import setting
 from sb3_per._util.warn import warn
 
 _DEFAULTS = {"learning_rate": 6.25e-5, "learning_starts": 20_000, "n_steps": 3, "target_update_interval": 8_000}
 _WITH_NOISE = {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
+_DISTRIBUTIONS = ("categorical", "quantile", "implicit")
 _MOST_ATOMS = 10_000
+_MOST_QUANTILES = 4_096
+_MOST_PAIRS = 2**29  # of quantiles in a batch, of which the loss makes several copies
 _TARGETS_TO_JUDGE_BY = 500
 
 
@@ -74,7 +80,12 @@ class Rainbow(PrioritizedDQN):
         "CnnLstmPolicy": RainbowCnnLstmPolicy,
         "MultiInputLstmPolicy": RainbowMultiInputLstmPolicy,
     }
-    distribution = "categorical"  # for a whole model that a release pickled
+    n_atoms: int = setting(checks.integer, is_fixed=True, low=1, high=_MOST_ATOMS)
+    v_min: float = setting(checks.number, low=-math.inf)
+    v_max: float = setting(checks.number, low=-math.inf)
+    noisy: bool = setting(checks.flag, is_fixed=True)
+    noise_std: float = setting(checks.number, is_fixed=True)
+    distribution: str = setting(checks.choice, default="categorical", is_fixed=True, choices=_DISTRIBUTIONS)
     q_net: RainbowQNetwork
     q_net_target: RainbowQNetwork
     _proportional_defaults: ClassVar[dict[str, float]] = {"alpha": 0.5}
@@ -98,21 +109,33 @@ class Rainbow(PrioritizedDQN):
         self._may_start_too_late = "learning_starts" in keywords.keys() - kwargs.keys()
         self._target_means: list[th.Tensor] | None = []  # None once they have been warned about
         super().__init__(policy, env, *args, **keywords)
+        exploration.note_left_out(self, given_to_dqn(args, kwargs))
 
     def _check_options(self) -> None:
-        self.n_atoms = checks.integer("n_atoms", self.n_atoms, 1, _MOST_ATOMS)
-        self.noisy = checks.flag("noisy", self.noisy)
-        self.v_min, self.v_max = (checks.number(name, getattr(self, name), -math.inf) for name in ("v_min", "v_max"))
-        self.noise_std = checks.number("noise_std", self.noise_std)
+        super()._check_options()
         if self.v_min >= self.v_max:
             raise ValueError(f"v_min must be less than v_max, got {self.v_min} and {self.v_max}")
-        checks.choice("distribution", self.distribution, ("categorical", "quantile", "implicit"))
         if self.distribution != "categorical" and (self.v_min, self.v_max) != (-10, 10):
             raise ValueError(
                 f"v_min and v_max do not go with distribution={self.distribution!r}, which finds the range of the "
                 "returns by itself: leave them out"
             )
-        super()._check_options()
+        self._check_size()
+
+    def _check_size(self) -> None:
+        outputs = self._branches.n_outputs * self.n_atoms
+        if outputs > MOST_OUTPUTS:
+            raise ValueError(
+                f"n_atoms={self.n_atoms:,} for each of {self._branches.n_outputs:,} choices makes {outputs:,} outputs, "
+                f"and a network can have at most {MOST_OUTPUTS:,}: lower n_atoms"
+            )
+        rows = self.batch_size * (self.sequence_length if self._is_recurrent else 1) * self._branches.count
+        most = min(math.isqrt(_MOST_PAIRS // max(rows, 1)), _MOST_QUANTILES)
+        if self.distribution != "categorical" and self.n_atoms > most:
+            raise ValueError(
+                f"the loss compares every quantile with every other, so with batch_size={self.batch_size:,} n_atoms "
+                f"must be at most {most:,}, got {self.n_atoms:,}. The papers use 8 to 200"
+            )
 
     def _prepare_buffer(self, buffer: Any) -> None:
         if self.distribution == "implicit" and not isinstance(buffer, SumTreeReplayBuffer):

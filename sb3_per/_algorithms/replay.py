@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -15,17 +16,27 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import open_path
 
 from sb3_per._algorithms import migration
+from sb3_per._buffers import saving
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
-from sb3_per._buffers.serving import handover
-from sb3_per._buffers.state import with_n_envs
+from sb3_per._buffers.serving import adoption, handover
+from sb3_per._buffers.state import refill
 from sb3_per._registry import get_buffer_class
 from sb3_per._store.files.container import SIGNATURE
 from sb3_per._store.store import Store
 from sb3_per._training import hidden_states, masks
-from sb3_per._util.warn import warn
 
+SUFFIX = ".sb3per"
 _REDUCIBLE_EPSILON = 0.01
+
+
+class ModelsBuffer:
+    """The attribute ``replay_buffer``. Whichever buffer is assigned can take the model's data at once."""
+
+    def __set__(self, model: Any, buffer: Any) -> None:
+        vars(model)["replay_buffer"] = buffer
+        if isinstance(buffer, SumTreeReplayBuffer):
+            equip(model, store_of(buffer))
 
 
 class _Extra(NamedTuple):
@@ -33,7 +44,6 @@ class _Extra(NamedTuple):
 
     space: spaces.Space
     default: Callable[[Any, int], np.ndarray]  # for steps that come without it
-    what: str = ""
     reason: str = ""  # the option that cannot do without it, if any
 
 
@@ -42,11 +52,11 @@ def _extras(model: Any) -> dict[str, _Extra]:
     if model.action_masking:
         form = masks.MaskFormat.of(model)
         space = spaces.MultiBinary(form.n_actions)
-        found[masks.NEXT] = _Extra(space, form.of_stored_steps, "action masks", "action_masking=True")
+        found[masks.NEXT] = _Extra(space, form.of_stored_steps, "action_masking=True")
         found[masks.CURRENT] = _Extra(space, form.unknown)
     if model._is_recurrent:
         states = hidden_states.space_for(model._lstm_hidden_size)
-        found[hidden_states.STATE] = _Extra(states, _zeros_of(states), "LSTM states of this size", "an LSTM")
+        found[hidden_states.STATE] = _Extra(states, _zeros_of(states), "an LSTM")
     return found
 
 
@@ -83,14 +93,6 @@ def keywords(model: Any, proportional_defaults: dict[str, float]) -> dict[str, A
             for name, settings in found["streams"].items()
         }
     return found
-
-
-def new_buffer(model: Any) -> SumTreeReplayBuffer:
-    settings = {name: getattr(model, name) for name in ("device", "n_envs", "optimize_memory_usage")}
-    size_and_spaces = model.buffer_size, model.observation_space, model.action_space
-    buffer = model.replay_buffer_class(*size_and_spaces, **settings, **model._buffer_keywords())
-    model._prepare_buffer(buffer)
-    return buffer
 
 
 def equip(model: Any, store: Store) -> None:
@@ -131,6 +133,12 @@ def prepare(model: Any, buffer: Any) -> None:
         )
 
 
+def names_our_format(path: Any) -> bool:
+    """Whoever opens such a file expects that no code in it runs."""
+    name = path if isinstance(path, (str, os.PathLike)) else getattr(path, "name", "")
+    return str(name).lower().endswith(SUFFIX)
+
+
 def read(model: Any, path: str | Path | io.BufferedIOBase, unpickle: Callable[[Any], None]) -> ReplayBuffer:
     """``unpickle`` is SB3's way, which puts the buffer into the model. The model is left with its own."""
     file, own = open_path(path, "r", suffix="pkl"), model.replay_buffer
@@ -138,7 +146,12 @@ def read(model: Any, path: str | Path | io.BufferedIOBase, unpickle: Callable[[A
         start, signature = file.tell(), file.read(len(SIGNATURE))
         file.seek(start)
         if signature == SIGNATURE:
-            return SumTreeReplayBuffer.load(cast(BinaryIO, file), model.device, n_envs=model.n_envs)
+            return _read_our_format(model, cast(BinaryIO, file))
+        if names_our_format(path):
+            raise ValueError(
+                f"{path} is named like a file of save(), in which no code runs, but is not one. If it is a pickle "
+                "that you trust, rename it to .pkl"
+            )
         try:
             unpickle(file)
         except (pickle.UnpicklingError, EOFError, AssertionError) as error:
@@ -151,18 +164,22 @@ def read(model: Any, path: str | Path | io.BufferedIOBase, unpickle: Callable[[A
     return loaded
 
 
+def _read_our_format(model: Any, file: BinaryIO) -> SumTreeReplayBuffer:
+    if not adoption.asks_for_ours(model):
+        return SumTreeReplayBuffer.load(file, model.device)
+    buffer = object.__new__(SumTreeReplayBuffer)  # it gets its class and its attributes from the model
+    with saving.reading(file) as saved:
+        refill(buffer, saved, model.device, {})
+    return buffer
+
+
 def adapted(model: Any, loaded: ReplayBuffer) -> ReplayBuffer:
-    """A buffer with the same transitions, of the kind and the width that the model needs."""
-    if migration.replaces(model.replay_buffer_class, type(loaded)):
-        return migration.copy_stock_buffer(loaded, new_buffer(model))
-    if not isinstance(loaded, SumTreeReplayBuffer):
-        if issubclass(model.replay_buffer_class, SumTreeReplayBuffer):
-            warn(f"The loaded {type(loaded).__name__} has no priorities, so training uses none.")
+    """A buffer with the same transitions, of the kind that the model asks for."""
+    if isinstance(loaded, SumTreeReplayBuffer):
+        adoption.adopt(model, loaded)
         return loaded
-    if missing := [
-        one.what for name, one in _extras(model).items() if one.reason and not _has(store_of(loaded), name, one)
-    ]:
-        (buffer := new_buffer(model)).add_from(loaded)
-        warn(f"The loaded buffer has no {missing[0]}, so its transitions go to a new one, without their priorities.")
-        return buffer
-    return loaded if loaded.n_envs == model.n_envs else with_n_envs(loaded, model.n_envs)
+    if not adoption.asks_for_ours(model):
+        return loaded
+    buffer = adoption.new_buffer(model, loaded.buffer_size * loaded.n_envs)
+    model._prepare_buffer(buffer)
+    return migration.copy_stock_buffer(loaded, buffer)

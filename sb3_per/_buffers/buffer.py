@@ -7,7 +7,7 @@ import functools
 import os
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, ClassVar, Literal
+from typing import Any, BinaryIO, ClassVar, Literal, cast
 
 import gymnasium as gym
 import numpy as np
@@ -30,7 +30,7 @@ from sb3_per._buffers.batches import (
     as_transitions,
     reward_normalizer,
 )
-from sb3_per._buffers.serving import handover, logs
+from sb3_per._buffers.serving import adoption, handover, logs
 from sb3_per._buffers.serving.callers import calling, is_called_by
 from sb3_per._buffers.serving.link import Link
 from sb3_per._buffers.transfer import in_one_copy
@@ -102,7 +102,7 @@ class SumTreeReplayBuffer(StockAttributes):
     action_space: spaces.Space
     obs_shape: Any
     action_dim: int
-    device: th.device
+    device: th.device = cast(th.device, adoption.Device())
     n_envs: int
     optimize_memory_usage: bool
     _store: Store
@@ -131,11 +131,6 @@ class SumTreeReplayBuffer(StockAttributes):
         device = _checked_device(device)
         blueprint = Blueprint(capacity, observation_space, action_space, n_envs, keeps_timeouts, parsed, self._goals())
         self._attach(Store(blueprint), device, optimize_memory_usage)
-        if self._has_own_reader and len(parsed.streams) > 1:
-            raise TypeError(
-                f"{type(self).__name__} overrides _get_samples, whose rows exist only with one stream: "
-                "override sample() instead, and return super().sample(...)._replace(...)"
-            )
         if model is not None:
             self._link.recognise(model, self)
 
@@ -149,6 +144,11 @@ class SumTreeReplayBuffer(StockAttributes):
     def _attach(self, store: Store, device: th.device | str, optimize_memory_usage: bool) -> None:
         super()._attach(store, device, optimize_memory_usage)
         self._has_own_reader, self._drawn = type(self)._get_samples is not SumTreeReplayBuffer._get_samples, None
+        if self._has_own_reader and len(store.options.streams) > 1:
+            raise TypeError(
+                f"{type(self).__name__} overrides _get_samples, whose rows exist only with one stream: "
+                "override sample() instead, and return super().sample(...)._replace(...)"
+            )
         self._takes_shortcuts = switches.takes_shortcuts()
         self._link = Link()
 
@@ -542,11 +542,11 @@ class SumTreeReplayBuffer(StockAttributes):
         return buffer
 
     def __getstate__(self) -> dict[str, Any]:
-        saving.warn_about_functions(self._store.functions())
-        return state.state_of(self)
+        return {**state.state_of(self), "functions": state.pickled_functions(self)}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        state.restore(self, pickled)
+        state.restore(self, pickled, **state.unpickled_functions(pickled.get("functions", {})))
+        adoption.note_unpickling()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SumTreeReplayBuffer:
         twin = memo[id(self)] = object.__new__(type(self))

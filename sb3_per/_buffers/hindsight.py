@@ -118,18 +118,12 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
         """SB3's name for ``end_episodes``."""
         self.end_episodes()
 
-    def sample(  # type: ignore[override]
-        self,
-        batch_size: int,
-        env: VecNormalize | None = None,
-        *,
-        stream: str | None = None,
-        uniform: bool = False,
-        newest: int | None = None,
+    def _sample(
+        self, batch_size: int, env: VecNormalize | None, stream: str | None, uniform: bool, newest: int | None
     ) -> ReplaySamples:
-        """Draw a batch as any of our buffers does, and give some of its rows a new goal and its reward."""
+        """Some of the rows get a new goal and its reward."""
         if self._has_own_reader:
-            return super().sample(batch_size, env, stream=stream, uniform=uniform, newest=newest)
+            return super()._sample(batch_size, env, stream, uniform, newest)
         normalize = reward_normalizer(env)
         with self._store.drawing(batch_size, stream, uniform, newest) as drawn:
             arrays = self._read(drawn, normalize)

@@ -25,36 +25,53 @@ class Pickles(NamedTuple):
         return {"model": self.model, "env": self.model.env, "buffer": self.buffer, "policy": self.model.policy}
 
     def dumps(self, value: Any, description: str) -> bytes | None:
-        names = {id(thing): name for name, thing in self._surroundings().items()}
-
-        class Pickler(cloudpickle.Pickler):
-            def persistent_id(self, thing: object) -> str | None:
-                return names.get(id(thing))
-
         try:
-            Pickler(file := io.BytesIO()).dump(value)
+            return _dumps(value, self._surroundings())
         except Exception as error:
             warn(f"Checkpoints leave out {description}, which cannot be pickled: {error}")
             return None
-        return file.getvalue()
 
     def loads(self, pickled: bytes) -> Any:
         surroundings = self._surroundings()
+        device = self.buffer.device
+        if self.saved_device == "cpu" != device.type:
+            # A generator's state is a tensor that must stay on the CPU, so generators are set aside before the move.
+            value = _loads(pickled, surroundings, self.saved_device, th.device("cpu"))
+            pickled = _dumps(value, surroundings, sets_generators_aside=True)
+        return _loads(pickled, surroundings, self.saved_device, device)
 
-        def placed(storage: Any, location: str) -> Any:
-            moves = location.partition(":")[0] == self.saved_device
-            return th.serialization.default_restore_location(storage, str(self.buffer.device) if moves else location)
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, name: str) -> Any:
-                return surroundings[name]
+def _dumps(value: Any, surroundings: dict[str, Any], sets_generators_aside: bool = False) -> bytes:
+    """What is set aside joins the surroundings."""
+    names = {id(thing): name for name, thing in surroundings.items()}
 
-            def find_class(self, module: str, name: str) -> Any:
-                if (module, name) == ("torch.storage", "_load_from_bytes"):  # how a pickle holds a tensor's numbers
-                    return lambda data: th.load(io.BytesIO(data), placed, weights_only=False)
-                return super().find_class(module, name)
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, thing: object) -> str | None:
+            if sets_generators_aside and isinstance(thing, th.Generator):
+                names[id(thing)] = f"generator {id(thing)}"
+                surroundings[names[id(thing)]] = thing
+            return names.get(id(thing))
 
-        return Unpickler(io.BytesIO(pickled)).load()
+    file = io.BytesIO()
+    Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def _loads(pickled: bytes, surroundings: dict[str, Any], saved_device: str, device: th.device) -> Any:
+    def placed(storage: Any, location: str) -> Any:
+        moves = location.partition(":")[0] == saved_device
+        return th.serialization.default_restore_location(storage, str(device) if moves else location)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Any:
+            return surroundings[name]
+
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == ("torch.storage", "_load_from_bytes"):  # how a pickle holds a tensor's numbers
+                return lambda data: th.load(io.BytesIO(data), placed, weights_only=False)
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(pickled)).load()
 
 
 class BufferAttributes(NamedTuple):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 import io
+import pickle
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
+import cloudpickle
 import torch as th
 from stable_baselines3.her import HerReplayBuffer
 
@@ -37,13 +39,35 @@ def added_attributes(buffer: StockAttributes) -> dict[str, Any]:
 
 def with_n_envs(buffer: _Buffer, n_envs: int) -> _Buffer:
     twin = object.__new__(type(buffer))
-    restore(twin, state_of(buffer), n_envs=n_envs, keep=buffer._store.functions().get("keep", {}))
+    restore(twin, state_of(buffer), n_envs=n_envs, **buffer._store.functions())
     return twin
 
 
 def state_of(buffer: StockAttributes) -> dict[str, Any]:
     buffer._store.save(file := io.BytesIO(), saving.label_of(buffer))
     return {"file": file.getvalue(), "device": str(buffer.device), "attributes": added_attributes(buffer)}
+
+
+def pickled_functions(buffer: StockAttributes) -> dict[str, bytes]:
+    """Python's own pickle cannot hold a lambda. One that even cloudpickle cannot hold is missed when it is needed."""
+    pickled = {}
+    for name, function in buffer._store.functions().items():
+        try:
+            pickled[name] = cloudpickle.dumps(function)
+        except Exception:
+            saving.warn_about_functions([name])
+    return pickled
+
+
+def unpickled_functions(pickled: Mapping[str, bytes]) -> dict[str, Any]:
+    """The data must open even where a function's module is missing."""
+    functions = {}
+    for name, data in pickled.items():
+        try:
+            functions[name] = pickle.loads(data)
+        except (ImportError, AttributeError):
+            saving.warn_about_functions([name])
+    return functions
 
 
 def restore(buffer: StockAttributes, state: dict[str, Any], **changes: Any) -> None:

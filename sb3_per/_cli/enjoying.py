@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,10 +12,11 @@ from typing import Any
 import yaml
 from rl_zoo3 import ALGOS
 from rl_zoo3.utils import create_test_env, get_latest_run_id, get_model_path, get_saved_hyperparams
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._cli import normalizing, origins, plugins, runs
 from sb3_per._training.checkpoints.folders import MODEL, newest_whole
-from sb3_per._training.evaluation import MaskingEnv
+from sb3_per._training.evaluation import giving_masks
 from sb3_per._training.playing import load_to_play
 from sb3_per._util.patching import Overlay, with_globals
 
@@ -24,17 +26,19 @@ class Player:
 
     def __init__(self) -> None:
         self._algorithms: dict[str, Any] = dict(ALGOS)
+        self._playing = contextlib.ExitStack()
 
     def enjoy(self, run_script: Callable[..., None]) -> None:
         notes = Overlay(yaml, load=lambda file, **_: origins.read_notes(file))
-        run_script(
-            self._adjust,
-            ALGOS=self._algorithms,
-            get_model_path=self._find_model,
-            get_saved_hyperparams=with_globals(get_saved_hyperparams, yaml=notes),
-            yaml=notes,
-            create_test_env=self._env,
-        )
+        with self._playing:
+            run_script(
+                self._adjust,
+                ALGOS=self._algorithms,
+                get_model_path=self._find_model,
+                get_saved_hyperparams=with_globals(get_saved_hyperparams, yaml=notes),
+                yaml=notes,
+                create_test_env=self._env,
+            )
 
     def _adjust(self, args: argparse.Namespace, given: Mapping[str, Any]) -> None:
         self._args = args
@@ -66,7 +70,7 @@ class Player:
         self._origin = origins.origin_of(Path(found[1]), runs.checkpoint_of(Path(found[1]), env), env)
         return found
 
-    def _env(self, env_id: str, **options: Any) -> MaskingEnv:
+    def _env(self, env_id: str, **options: Any) -> VecEnv:
         origin = self._origin
         if origin.settings is not None:  # Zoo 2.7 forgets the env_kwargs of a file
             options["env_kwargs"] = {**(origin.settings.get("env_kwargs") or {}), **(self._args.env_kwargs or {})}
@@ -78,8 +82,10 @@ class Player:
             env = create_test_env(env_id, **options)
             frame_stack = (origin.settings or options["hyperparams"]).get("frame_stack")
             env = normalizing.wrapped_to_play(env, origin.normalizer, frame_stack)
-        self._masking = MaskingEnv(env)
-        return self._masking
+        self._played_env = env
+        return env
 
     def _load(self, algorithm: Any, path: str, **kwargs: Any) -> Any:
-        return self._masking.serve(load_to_play(algorithm, path, **kwargs))
+        model = load_to_play(algorithm, path, **kwargs)
+        self._playing.enter_context(giving_masks(model, self._played_env))
+        return model

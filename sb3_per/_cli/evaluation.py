@@ -1,4 +1,4 @@
-"""The command's evaluations: with the env's masks, an epsilon of their own, and reports of their progress."""
+"""The command's evaluations: with an epsilon of their own, and reports of their progress."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import time
 from typing import Any
 
 from rl_zoo3.callbacks import TrialEvalCallback
+from stable_baselines3.common.callbacks import EvalCallback
 
-from sb3_per._training.evaluation import MaskedEvalCallback
 from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
 
 _SECONDS_BETWEEN_REPORTS = 10.0
 
 
-class Evaluation(MaskedEvalCallback):
+class Evaluation(EvalCallback):
     def __init__(self, *args: Any, epsilon: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._epsilon = None if epsilon is None else checks.number("eval_epsilon", epsilon, 0, 1)

@@ -21,6 +21,7 @@ from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._cli import runs
 from sb3_per._cli.settings import evaluated
 from sb3_per._training.checkpoints.folders import NORMALIZER
+from sb3_per._training.normalizers import STATISTICS
 from sb3_per._util import credentials
 from sb3_per._util.warn import warn
 
@@ -129,7 +130,10 @@ def origin_of(model: Path, checkpoint: Path | None, env_name: str) -> Origin:
     if flags:
         origin.flags = _kept_flags(flags)
         origin.settings = noted if is_the_runs else {key: noted[key] for key in _OF_THE_TASK if key in noted}
-    if (path := (checkpoint or folder) / NORMALIZER).exists():
+    statistics = origin.attribute(STATISTICS)
+    if statistics is not None:  # our algorithms' files say what they were trained under
+        origin.normalizer = statistics or None
+    elif (path := (checkpoint or folder) / NORMALIZER).exists():
         origin.normalizer = path.read_bytes()
         saved_last = folder.name if (run / f"{folder.name}.zip").exists() else "best_model"
         if checkpoint is None and origin.flags and model.stem != saved_last:

@@ -67,11 +67,12 @@ cdef class Core:
 
     # Adding
 
-    def add(self, Steps steps not None, targets, source=None):
+    def add(self, Steps steps not None, targets, source=None, bint is_offered=True):
         """Store all steps or none. Returns `lacks_overlap`.
 
         `targets` is one stream's number, or a list of one per step with -1 to skip it.
         The steps come from one `Source`, or else step i from env i.
+        Unless `is_offered`, the keepers do not get the episodes that these steps end.
         """
         cdef Scratch placed = scratch(steps.count * sizeof(Placement))
         cdef Scratch references = scratch(steps.count * self.layout.n_keys * sizeof(int64_t))
@@ -84,22 +85,22 @@ cdef class Core:
                 (<Writer>placements.writer).reach() + steps.count > (<Stream>placements.stream).ring.capacity
             ):
                 while stored < steps.count - 1:
-                    stored += self.store(steps, stored, stored + 1, placements, <int64_t*>references.data)
+                    stored += self.store(steps, stored, stored + 1, placements, <int64_t*>references.data, is_offered)
                     self.offer_ended_episodes()
         finally:  # even if an offer is interrupted
-            self.store(steps, stored, steps.count, placements, <int64_t*>references.data)
+            self.store(steps, stored, steps.count, placements, <int64_t*>references.data, is_offered)
         self.steps_until_review -= steps.count
         self.offer_ended_episodes()
         return self.lacks_overlap
 
     cdef inline Py_ssize_t store(self, Steps steps, Py_ssize_t start, Py_ssize_t stop, Placement* placements,
-                                 int64_t* references) except -1:
+                                 int64_t* references, bint is_offered) except -1:
         try:
             self.stage(steps, start, stop, placements, references)
         except BaseException:
             self.roll_back(steps.count, placements)
             raise
-        self.commit(steps, start, stop, placements, references)
+        self.commit(steps, start, stop, placements, references, is_offered)
         return stop - start
 
     cdef int place(self, Steps steps, targets, source, Placement* placements) except -1:
@@ -176,7 +177,7 @@ cdef class Core:
                     (<FrameLog>log_of(placements + i, key)).roll_back()
 
     cdef void commit(self, Steps steps, Py_ssize_t start, Py_ssize_t stop, Placement* placements,
-                     const int64_t* references) noexcept:
+                     const int64_t* references, bint is_offered) noexcept:
         """Allocates nothing and runs no Python code, so neither an error nor Ctrl-C can split it."""
         cdef Py_ssize_t i, key, n_keys = self.layout.n_keys
         cdef Placement* placement
@@ -201,7 +202,7 @@ cdef class Core:
                 (<Stream>placement.stream).priority_for_new if placement.priority < 0 else placement.priority,
                 references + i * n_keys, columns, i,
             )
-            if ending != GOES_ON:
+            if ending != GOES_ON and is_offered:
                 ring = (<Stream>placement.stream).ring
                 ring.mark_end(ring.oldest + ring.count - 1)
             for key in range(n_keys):
@@ -251,7 +252,7 @@ cdef class Core:
                     first = source.ring.oldest + source.ring.older_than(source.ring.first_step(slot))
                     for keeper in self.keepers:
                         try:
-                            self.offer(keeper, source, first)
+                            self.offer(keeper, self, source, first, (<Keeper>keeper).infos_of(source))
                         except Exception as error:
                             self.steps_until_review = 0
                             (<Keeper>keeper).pass_over(error)
@@ -259,7 +260,19 @@ cdef class Core:
             self.is_offering = False
         return 0
 
-    cdef int offer(self, Keeper keeper, Stream source, int64_t first) except -1:
+    def offer_from(self, Core holder not None, infos):
+        """Offer the episode that another core holds in its first stream. `infos` has its steps' by their indices."""
+        cdef Stream source = holder.stream(0)
+        if holder.layout is not self.layout:
+            raise ValueError("the episode does not match this core")
+        for keeper in self.keepers if source.ring.count else ():
+            try:
+                self.offer(keeper, holder, source, source.ring.oldest, infos)
+            except Exception as error:
+                (<Keeper>keeper).pass_over(error)
+
+    cdef int offer(self, Keeper keeper, Core holder, Stream source, int64_t first, infos) except -1:
+        """`source` is a stream of `holder`, and `infos` are its own."""
         cdef Stream stream = self.stream(keeper.number)
         cdef int64_t length = 0, slot = source.ring.slot_of(first) if first >= source.ring.oldest else -1
         cdef double score = 0
@@ -271,11 +284,11 @@ cdef class Core:
             score = random_fraction(keeper.generator)
         elif keeper.score_of is not None and length:
             start = source.first_index + first - source.ring.oldest
-            score = keeper.score_of(*self.next_episode(source.number, start, INT64_MAX, {}))
+            score = keeper.score_of(*holder.next_episode(source.number, start, INT64_MAX, {}))
         if isnan(score):
             raise ValueError("its score is NaN")
         if first >= source.ring.oldest:  # steps that a function has added may have evicted it
-            successor = keeper.offer(stream, source, first, length, score)
+            successor = keeper.offer(stream, source, first, length, score, infos)
             if successor is not stream:  # a new list, since batches that were drawn keep their streams alive by the old
                 self.streams = [successor if one is stream else one for one in self.streams]
         return 0

@@ -37,20 +37,22 @@ cdef class Keeper:
     cdef inline object infos_of(self, Stream stream):
         return None if self.infos is None else self.infos[stream.number]
 
-    cdef Stream offer(self, Stream stream, Stream source, int64_t first, Py_ssize_t length, double score):
+    cdef Stream offer(self, Stream stream, Stream source, int64_t first, Py_ssize_t length, double score,
+                      source_infos):
         """Consider the episode that begins at the counter `first`. Returns its stream, or a new one in its place."""
         cdef bint fits = stream.ring.count + length <= stream.ring.capacity
         if score < self.bar or (not fits and score < self.lowest):
             self.bar = max(self.bar, score)
             return stream
         if not fits:
-            return self.make_room(stream, source, first, length, score)
-        copy_episode(source, first, length, stream, False, self.infos_of(source), self.infos_of(stream))
+            return self.make_room(stream, source, first, length, score, source_infos)
+        copy_episode(source, first, length, stream, False, source_infos, self.infos_of(stream))
         self.scores.append(score)
         self.lowest = min(self.lowest, score)
         return stream
 
-    cdef Stream make_room(self, Stream stream, Stream source, int64_t first, Py_ssize_t length, double score):
+    cdef Stream make_room(self, Stream stream, Stream source, int64_t first, Py_ssize_t length, double score,
+                          source_infos):
         """It leaves a quarter free, so that on average a step that is taken costs at most three more copies."""
         cdef list slots = first_slots(stream.ring), scores = self.scores + [score], kept = []
         cdef list lengths = [stop - start for start, stop in zip(slots, slots[1:] + [stream.ring.count])] + [length]
@@ -69,7 +71,7 @@ cdef class Keeper:
                     survivor = stream.ring.oldest + slots[place]
                     copy_episode(stream, survivor, lengths[place], successor, True, self.infos_of(stream), infos)
                 elif first >= source.ring.oldest:
-                    copy_episode(source, first, length, successor, False, self.infos_of(source), infos)
+                    copy_episode(source, first, length, successor, False, source_infos, infos)
                 else:  # a signal handler has added steps
                     frames_are_gone()
         except BaseException:

@@ -24,6 +24,7 @@ class Block(NamedTuple):
     extras: list[np.ndarray]
     infos: Sequence[Any] = ()  # one for each step, or none
     follows_a_gap: bool = False
+    priorities: np.ndarray | None = None  # in the source, if that is one of our buffers
 
     def steps(self, target: Store, errors: Any = None) -> Steps:
         """Raises if the data does not fit."""
@@ -40,9 +41,10 @@ class Block(NamedTuple):
 class Load(NamedTuple):
     """Data for one stream that has passed its checks."""
 
-    stream: int
+    stream: int | None  # None for one episode that is only offered to the keeping streams
     n_steps: int
     blocks: Iterator[Block]
+    is_offered: bool = True  # whether the keeping streams may copy its episodes
 
 
 def steps_per_block(layout: Layout) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +16,10 @@ from sb3_per._datasets import masks
 from sb3_per._datasets.actions import are_stored_alike, check_bounds, in_env_units, overshoots
 from sb3_per._datasets.blocks import Block, Load, by_episode, for_each_key, steps_per_block
 from sb3_per._datasets.doubts import Doubts
+from sb3_per._datasets.kept_episodes import Overlap, Selection
 from sb3_per._store.inputs import can_be_scaled, stored_actions
 from sb3_per._store.layout import range_of, subspaces
-from sb3_per._store.store import Store
-from sb3_per._util.warn import warn
+from sb3_per._store.store import Fill, Store
 
 
 def _means_the_same(offered: Any, needed: Any) -> bool:
@@ -132,46 +133,73 @@ def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
         raise ValueError("source must be another buffer: one cannot load from itself")
     check_same_spaces(source.blueprint, target.blueprint)
     columns = _columns_of_extras(source.options.extras, target)
-    action_space = source.blueprint.action_space
-    is_alike = are_stored_alike(action_space, target.blueprint.action_space)
     by_name = stream is None and len(target.router.takers) > 1
     only = None if by_name else target.router.for_bulk(stream)
-    loads = []
-    for place, name in enumerate(source.router.names):
-        if stream is None and name in source.router.keeping & target.router.keeping:
-            warn(f"add_from leaves out the keeping stream {name!r}. To copy its episodes too, pass stream=.")
-            continue
-        with source.lock, source.locating(indices := source.stored_indices(name)) as transitions:
-            order, endings = by_episode(*transitions.episodes())
-            actions = None if is_alike else _converted_actions(transitions.column(0)[order], action_space, target)
-        if len(indices):
-            number = target.router.target(name, "without stream=, the source's stream") if only is None else only
-            blocks = _own_blocks(source, place, target, indices[order], endings, actions, columns)
-            loads.append(Load(number, len(indices), blocks))
+
+    def load_of(selection: Selection, is_offered: bool = True) -> Load:
+        name = source.router.names[selection.stream]
+        number = target.router.target(name, "without stream=, the source's stream") if only is None else only
+        return Load(number, len(selection.indices), _own_blocks(source, selection, target, columns), is_offered)
+
+    keeping = source.router.keeping - set(target.router.takers if by_name else ())
+    with source.lock:
+        fills = source.fills()
+        held = [_selection(source, number, fill, target) for number, fill in enumerate(fills) if fill.held]
+        ordinary = [one for one in held if source.router.names[one.stream] not in keeping]
+        if len(ordinary) == len(held):
+            return [load_of(selection) for selection in ordinary]
+        overlap = Overlap(source, [one for one in held if source.router.names[one.stream] in keeping])
+        matches = [overlap.match(selection, fills[selection.stream].evicted > 0) for selection in ordinary]
+
+    if stream is not None or not target.router.keeping:
+        # The copies have no place of their own, so they become ordinary episodes.
+        rest = [selection.part(~is_remnant) for selection, (_, is_remnant) in zip(ordinary, matches, strict=True)]
+        return [load_of(selection) for selection in (*overlap.only_kept(), *rest)]
+
+    loads = [Load(None, len(copy.indices), _own_blocks(source, copy, target, columns)) for copy in overlap.copies]
+    keeps_alike = _keeping_rules(source) == _keeping_rules(target)
+    for selection, (is_judged, _) in zip(ordinary, matches, strict=True):
+        if keeps_alike:
+            # The source has turned down its other ended episodes. Offered again, they could displace what it chose.
+            for rows in selection.episodes():
+                is_judged[rows] |= selection.endings[rows.stop - 1] != Ending.CUT
+        changes = np.flatnonzero(is_judged[1:] != is_judged[:-1]) + 1
+        for start, stop in itertools.pairwise([0, *changes, len(is_judged)]):
+            loads.append(load_of(selection.part(slice(start, stop)), is_offered=not is_judged[start]))
     return loads
 
 
-def _own_blocks(
-    source: Store,
-    stream: int,
-    target: Store,
-    indices: np.ndarray,
-    endings: np.ndarray,
-    converted_actions: np.ndarray | None,
-    columns: dict[str, int],
-) -> Iterator[Block]:
+def _keeping_rules(store: Store) -> dict[str, tuple[Any, int]]:
+    return {name: (one["keep"], one["size"]) for name, one in store.options.streams.items() if "keep" in one}
+
+
+def _selection(source: Store, stream: int, fill: Fill, target: Store) -> Selection:
+    """All that a stream holds."""
+    indices = fill.first_index + np.arange(fill.held, dtype=np.int64)
+    action_space = source.blueprint.action_space
+    actions = None
+    with source.locating(indices) as steps:
+        writers, follows, endings = steps.episodes()
+        order, endings = by_episode(writers, follows, endings)
+        if not are_stored_alike(action_space, target.blueprint.action_space):
+            actions = _converted_actions(steps.column(0)[order], action_space, target)
+    return Selection(stream, indices[order], endings, writers[order], actions)
+
+
+def _own_blocks(source: Store, selection: Selection, target: Store, columns: dict[str, int]) -> Iterator[Block]:
     size = steps_per_block(target.layout)
-    for start in range(0, len(indices), size):
-        wanted = indices[start : start + size]
+    for start in range(0, len(selection.indices), size):
+        wanted = selection.part(slice(start, start + size))
         with source.lock:
             # Another thread may have evicted some. They are the oldest, so no episode loses its middle in one block.
-            held = wanted >= source.fills()[stream].first_index
-            with source.locating(wanted[held]) as steps:
-                actions = steps.column(0) if converted_actions is None else converted_actions[start:][:size][held]
+            held = wanted.indices >= source.fills()[selection.stream].first_index
+            with source.locating(wanted.indices[held]) as steps:
+                actions = steps.column(0) if wanted.actions is None else wanted.actions[held]
                 arrays = *steps.observations(steps), actions, steps.rewards()
                 extras = [
                     steps.column(columns[name]) if name in columns else field.default(arrays[1], len(steps))
                     for name, field in target.extras.items()
                 ]
                 infos = [] if target.infos is None else source.infos_of(steps)
-        yield Block(*arrays, endings[start : start + size][held], extras, infos, follows_a_gap=not held[0])
+                priorities = steps.priorities()
+        yield Block(*arrays, wanted.endings[held], extras, infos, follows_a_gap=not held[0], priorities=priorities)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_per._core import Source
@@ -34,17 +35,18 @@ def _loads(source: Any, target: Store, stream: str | None) -> list[Load]:
     )
 
 
-def load_from(source: Any, target: Store, stream: str | None) -> None:
+def load_from(source: Any, target: Store, stream: str | None, with_priorities: bool = False) -> None:
     loads = _loads(source, target, stream)
     counts: Counter[int] = Counter()
     for load in loads:
-        counts[load.stream] += load.n_steps
+        if load.stream is not None:
+            counts[load.stream] += load.n_steps
     check_room(target, counts)
     for number, count in counts.items():
         target.check_room_for_load(number, count)
     n_before = _ever_stored(target, counts)
     try:
-        _store(loads, target, counts.total())
+        _store(loads, target, counts.total(), with_priorities)
     except (OSError, MemoryError) as error:
         # The store's own message says that nothing was added, which is true only of the last block.
         stored = f"add_from stored the first {_ever_stored(target, counts) - n_before:,} of {counts.total():,} steps"
@@ -64,14 +66,25 @@ def _ever_stored(target: Store, streams: Iterable[int]) -> int:
     return sum(fills[stream].first_index + fills[stream].held for stream in streams)
 
 
-def _store(loads: list[Load], target: Store, n_steps: int) -> None:
+def _errors_for(priorities: np.ndarray | None, target: Store) -> np.ndarray | None:
+    """Those that give these priorities."""
+    if priorities is None or target.options.prioritization == "lap":
+        return priorities
+    return np.maximum(priorities - target.options.epsilon, 0)
+
+
+def _store(loads: list[Load], target: Store, n_steps: int, with_priorities: bool) -> None:
     try:
         with progress_bar("Adding transitions", n_steps, " steps") as bar:
             for load in loads:
+                if load.stream is None:
+                    target.offer(((block.steps(target), block.infos) for block in load.blocks), load.n_steps)
+                    continue
                 for block in load.blocks:
                     if block.follows_a_gap:
                         target.end_episodes(Source.BULK_LOADS)
-                    target.add_consecutive(block.steps(target), load.stream, Source.BULK_LOADS, block.infos)
+                    steps = block.steps(target, _errors_for(block.priorities, target) if with_priorities else None)
+                    target.add_consecutive(steps, load.stream, Source.BULK_LOADS, block.infos, load.is_offered)
                     bar.update(len(block.endings))
     finally:
         target.end_episodes(Source.BULK_LOADS)

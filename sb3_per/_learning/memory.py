@@ -15,6 +15,7 @@ from torch import nn
 
 from sb3_per._buffers.batches import ReplaySamples, check_has_weights
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of, uses_errors
+from sb3_per._buffers.serving.gaps import NOT_FINITE
 from sb3_per._learning.augmentation import on_images, shifted, with_random_intensity
 from sb3_per._learning.stepper.plain import Stepper
 from sb3_per._policies.branches import Branches
@@ -79,13 +80,18 @@ class TransitionMemory:
     def weighted_mean(self, batch: ReplaySamples, losses: th.Tensor) -> th.Tensor:
         return (losses * batch.weights).mean() if self._is_ours else losses.mean()
 
-    def feed_back(self, batch: ReplaySamples, errors: th.Tensor, loss: th.Tensor) -> float:
-        """Returns the loss as a number, since one read from the device can serve both."""
-        values = checks.numeric_array("errors", th.cat((errors.reshape(-1), loss.reshape(1))))
-        if math.isinf(values[-1]):  # an infinite value marks a forbidden action, and teaches nothing
+    def feed_back(self, batch: ReplaySamples, errors: th.Tensor | None, loss: th.Tensor) -> float:
+        """Returns the loss as a number, since one read from the device can serve both. Raises if it is NaN."""
+        both = loss.reshape(1) if errors is None else th.cat((errors.reshape(-1), loss.reshape(1)))
+        values = checks.numeric_array("errors", both)
+        value = float(values[-1])
+        if math.isnan(value):
+            raise ValueError(NOT_FINITE)
+        if math.isinf(value):  # an infinite value marks a forbidden action, and teaches nothing
             values[:-1][np.isinf(values[:-1])] = 0
-        self._update_priorities(batch, values[:-1])
-        return float(values[-1])
+        if errors is not None:
+            self._update_priorities(batch, values[:-1])
+        return value
 
     def _update_priorities(self, batch: ReplaySamples, errors: np.ndarray) -> None:
         self.buffer.update_priorities(batch.indices, errors)

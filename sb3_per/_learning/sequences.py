@@ -221,7 +221,8 @@ def _unroll(network: HeadedQNetwork, states: Any, layout: _Layout) -> th.Tensor:
             features = network.encode(for_each_key(lambda part: part[layout.n_unrolled :], states))
             packed = pack_padded_sequence(_in_time(features, layout.burn_in_grid), layout.burn_in_lengths)
             _, refreshed = network.lstm(packed, state.index_select(2, layout.burn_in_spans).unbind())
-            state = state.index_copy(2, layout.burn_in_spans, th.stack(refreshed))
+            state = state.clone()  # index_copy would do, but older versions of torch lack it on Apple's GPUs
+            state[:, :, layout.burn_in_spans] = th.stack(refreshed)
     features = network.encode(for_each_key(lambda part: part[: layout.n_unrolled], states))
     return network.lstm(_in_time(features, layout.grid), state.unbind())[0].flatten(0, 1)
 

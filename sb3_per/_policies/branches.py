@@ -15,6 +15,7 @@ import torch as th
 from gymnasium import spaces
 
 ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+MOST_OUTPUTS = 2**22
 
 
 class _Places(NamedTuple):
@@ -42,6 +43,11 @@ _MADE: dict[tuple, Branches] = {}  # torch.compile warns about functools.cache
 
 
 def branches_with(sizes: tuple[int, ...], starts: tuple[int, ...] = (), is_scalar: bool = False) -> Branches:
+    if sum(sizes) > MOST_OUTPUTS:
+        raise ValueError(
+            f"the action space has {sum(sizes):,} choices, and a network can have outputs for at most "
+            f"{MOST_OUTPUTS:,}: split a large decision into several smaller ones, in a MultiDiscrete space"
+        )
     if (key := (sizes, starts or (0,) * len(sizes), is_scalar)) not in _MADE:
         _MADE[key] = Branches(*key)
     return _MADE[key]

@@ -6,7 +6,9 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.torch_layers import NatureCNN, create_mlp
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import QNetwork
@@ -15,6 +17,7 @@ from torch import nn
 from sb3_per._policies.branches import branches_with
 from sb3_per._policies.heads import SCALAR, CategoricalHead, Head, ImplicitHead, QuantileHead
 from sb3_per._policies.noisy import NoisyLinear, fresh_noise, make_noisy
+from sb3_per._store.layout import subspaces
 from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
 
@@ -25,6 +28,12 @@ _DEFAULT_PARTS = {
 _N_COSINES = 64
 
 State = tuple[th.Tensor, th.Tensor]  # the LSTM's h and c, each (1, B, lstm_hidden_size)
+
+
+def starts_of(space: spaces.Space) -> dict[Any, list[int]]:
+    """Of the discrete observations that are not counted from 0. The key is ``None`` if there is only one."""
+    starts = {key: np.ravel(getattr(part, "start", 0)) for key, part in subspaces(space).items()}
+    return {key: start.tolist() for key, start in starts.items() if start.any()}
 
 
 @public
@@ -75,10 +84,12 @@ class HeadedQNetwork(QNetwork):
     is_recurrent = has_quantiles = is_implicit = False
     support: th.Tensor  # the atoms, or the fixed fractions
     _recall: Callable[[PyTorchObs], th.Tensor] | None = None
+    _starts: dict[Any, list[int]] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         parts = self.parts = {name: kwargs.pop(name, default) for name, default in _DEFAULT_PARTS.items()}
         super().__init__(*args, **kwargs)
+        self._starts = starts_of(self.observation_space)
         self.n_atoms = size = parts["n_atoms"]
         self.is_recurrent, self.is_implicit = parts["lstm_hidden_size"] > 0, parts["distribution"] == "implicit"
         atoms, fractions = th.linspace(parts["v_min"], parts["v_max"], size), (th.arange(size) + 0.5) / size
@@ -128,6 +139,14 @@ class HeadedQNetwork(QNetwork):
             return self.q_net(features)
         per_fraction = self.embedding(features, self.support if fractions is None else fractions)
         return self.q_net(per_fraction.flatten(0, 1)).unflatten(0, per_fraction.shape[:2]).transpose(1, 2)
+
+    def extract_features(self, obs: PyTorchObs, features_extractor: Any) -> th.Tensor:
+        """SB3 encodes a discrete observation as if it were counted from 0."""
+        if self._starts and isinstance(obs, dict):
+            obs = obs | {key: obs[key] - obs[key].new_tensor(starts) for key, starts in self._starts.items()}
+        elif self._starts and isinstance(obs, th.Tensor):
+            obs = obs - obs.new_tensor(self._starts[None])
+        return super().extract_features(obs, features_extractor)
 
     def encode(self, obs: PyTorchObs) -> th.Tensor:
         return self.extract_features(obs, self.features_extractor)

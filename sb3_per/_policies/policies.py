@@ -12,7 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn.policies import CnnPolicy, DQNPolicy, MultiInputPolicy, QNetwork
 
 from sb3_per._policies.branches import branches_of
-from sb3_per._policies.network import DuelingQNetwork, HeadedQNetwork, RainbowQNetwork, noisy_layers_of
+from sb3_per._policies.network import DuelingQNetwork, HeadedQNetwork, RainbowQNetwork, noisy_layers_of, starts_of
 from sb3_per._policies.noisy import fresh_noise
 from sb3_per._util.public import public
 
@@ -67,7 +67,7 @@ class _DuelingOption(BranchingPolicy):
 
     def make_q_net(self) -> QNetwork:
         network, parts = super().make_q_net(), self._more_parts()
-        if not (self.dueling or "lstm_hidden_size" in parts):
+        if not (self.dueling or "lstm_hidden_size" in parts or starts_of(self.observation_space)):
             return network
         if type(network) is not QNetwork:
             raise TypeError(f"dueling=True cannot add its heads to a custom network, {type(network).__name__}")

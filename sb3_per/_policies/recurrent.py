@@ -17,9 +17,9 @@ from sb3_per._policies.network import HeadedQNetwork
 from sb3_per._policies.noisy import fresh_noise
 from sb3_per._util import checks
 from sb3_per._util.public import public
-from sb3_per._util.warn import warn
 
 _SIZE = "lstm_hidden_size"
+_LARGEST_SIZE = 8_192  # at which the two networks and their optimiser take 5 GB
 States = tuple[np.ndarray, ...]  # h and c, each (1, n_envs, lstm_hidden_size)
 
 
@@ -27,7 +27,7 @@ class RecurrentPolicy(policies.BranchingPolicy):
     q_net: HeadedQNetwork
 
     def __init__(self, *args: Any, lstm_hidden_size: int = 128, **kwargs: Any) -> None:
-        self.lstm_hidden_size = checks.integer("lstm_hidden_size", lstm_hidden_size, 1, 2**16)
+        self.lstm_hidden_size = checks.integer("lstm_hidden_size", lstm_hidden_size, 1, _LARGEST_SIZE)
         super().__init__(*args, **kwargs)
 
     def _build(self, lr_schedule: Any) -> None:
@@ -68,14 +68,23 @@ class RecurrentPolicy(policies.BranchingPolicy):
                 f"returned, and episode_start must have a flag for each; got {before.shape} and {len(starts)} flag(s)"
             )
         if state is None and episode_start is not None and not starts.all():
-            warn(
-                "predict() got no state in the middle of an episode, so the agent has forgotten its past: pass the "
-                "state that the last call returned. To evaluate with action masks, use sb3_per.MaskedEvalCallback."
-            )
+            before = self._forgotten_state(shape)
         h, c = th.from_numpy(np.where(starts[:, None], 0, before).astype(np.float32, copy=False)).to(some.device)
         with th.no_grad(), fresh_noise(() if deterministic else self.q_net.noisy_layers):
             values, after = self.q_net.step(obs, (h, c))
-        return values, tuple(one.numpy(force=True) for one in after)
+        next_state = tuple(one.numpy(force=True) for one in after)
+        vars(self)["_unclaimed_state"] = next_state if state is None else ()
+        return values, next_state
+
+    def _forgotten_state(self, shape: tuple[int, ...]) -> np.ndarray:
+        """For a caller that says where episodes start, but never passes the state, as sb3-contrib's evaluation does."""
+        state = np.asarray(vars(self).get("_unclaimed_state", ()))
+        if state.shape != shape:
+            raise ValueError(
+                "predict() got no state in the middle of an episode, so the agent would forget its past: pass the "
+                "state that the last call returned"
+            )
+        return state
 
 
 def hidden_size_of(policy_class: type, keywords: Mapping[str, Any]) -> int:
@@ -83,7 +92,7 @@ def hidden_size_of(policy_class: type, keywords: Mapping[str, Any]) -> int:
     found = (
         inspect.signature(vars(cls).get("__init__", lambda: 0)).parameters.get(_SIZE) for cls in policy_class.__mro__
     )
-    return checks.integer(_SIZE, keywords.get(_SIZE, next(filter(None, found)).default), 1, 2**16)
+    return checks.integer(_SIZE, keywords.get(_SIZE, next(filter(None, found)).default), 1, _LARGEST_SIZE)
 
 
 class _PlainByDefault(RecurrentPolicy):

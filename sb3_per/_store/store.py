@@ -6,12 +6,12 @@ import contextlib
 import io
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from sb3_per._core import Core, Prioritization, PriorityRules, Steps, Strategy, Transitions, info_values
+from sb3_per._core import Core, Prioritization, PriorityRules, Source, Steps, Strategy, Transitions, info_values
 from sb3_per._store import footprint, inputs, keeping, reading, routing, stats
 from sb3_per._store.advice import FALLBACK_GAMMA, Advice
 from sb3_per._store.disk import StreamFiles, new_workspace
@@ -69,6 +69,7 @@ class Store:
         self.renew_lock()
         forks.call_in_children(self.renew_lock)
         self.is_newly_loaded = False  # until a model has taken it over
+        self.was_loaded = False  # from a file or a pickle
         self.only_stream: str | None = None  # for draws that name none
         self.pickled_device: str | None = None  # of the tensors that came with it
         self._exponents, self._advice = Exponents(options), Advice(options)
@@ -242,20 +243,36 @@ class Store:
         elif "size" in settings and "envs" not in settings and self._core.streams[stream].ring.count + count > capacity:
             self._advice.evicts_loaded_data(name, capacity)
 
-    def add_consecutive(self, steps: Steps, stream: int, source: int, infos: Sequence[Any] = ()) -> None:
+    def add_consecutive(
+        self, steps: Steps, stream: int, source: int, infos: Sequence[Any] = (), is_offered: bool = True
+    ) -> None:
         with self.lock:
             if self._core.steps_until_review < steps.count:
                 self._review(steps.count)
             if self.infos is None:
-                lacks_overlap = self._core.add(steps, stream, source)
+                lacks_overlap = self._core.add(steps, stream, source, is_offered)
             else:
                 with self.infos.keeping(self._core, infos or [{}], [stream] * (len(infos) or 1)):
-                    lacks_overlap = self._core.add(steps, stream, source)
+                    lacks_overlap = self._core.add(steps, stream, source, is_offered)
             # The steps are stored. If packing them fails, this source's next add tries again and says so.
             with contextlib.suppress(OSError, MemoryError):
                 self._core.seal(stream, source)
             if lacks_overlap:
                 self._advice.lacks_overlap()
+
+    def offer(self, pieces: Iterable[tuple[Steps, Sequence[Any]]], length: int) -> None:
+        """Offer one episode to the keeping streams, and store it in no other. Each piece has steps and their infos."""
+        stream = (None, length, 1.0, 1, 0)
+        core = self._core
+        holder = Core(self.layout, core.rules, self.depths, self.options.compress, [stream], core.bit_generator, [])
+        infos: list[Any] = []
+        for steps, own_infos in pieces:
+            holder.add(steps, 0, Source.BULK_LOADS)
+            infos += own_infos
+        with self.lock:
+            if self._core.steps_until_review < length:
+                self._review(length)
+            self._core.offer_from(holder, dict(enumerate(infos)))
 
     def open_step(self, stream: int, source: int) -> int | None:
         """The index of a source's last step, which may have been evicted, unless that ended its episode."""
@@ -528,6 +545,7 @@ class Store:
             elif name in replacements:
                 store.assign(name, replacements[name])
         store.is_newly_loaded = True
+        store.was_loaded = True
         return store
 
     def unpickle_infos(self) -> None:

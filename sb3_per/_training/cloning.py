@@ -58,6 +58,12 @@ class CloningCallback(BaseCallback):
 
     def _on_training_start(self) -> None:
         check_trains_itself(self.model, "CloningCallback")
+        only_stream = self.locals.get("stream")  # of learn_offline
+        if None not in (self.stream, only_stream) and self.stream != only_stream:
+            raise ValueError(
+                f"CloningCallback clones the stream {self.stream!r}, but learn_offline draws only from "
+                f"{only_stream!r}, so nothing would be cloned: name the same stream, or leave one out"
+            )
         self._start_time = self.model.start_time
         self._add_hook()  # an event callback tells its child of no rollouts
 

@@ -2,59 +2,86 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
-from stable_baselines3.common.callbacks import EvalCallback
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_per._buffers.stacking import layers_of
 from sb3_per._training.masks import MaskReader
-from sb3_per._util.patching import Overlay, with_globals
+from sb3_per._training.resuming.callbacks import depth_first
+from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
 
 
-class MaskingEnv(VecEnvWrapper):
-    """Keeps up with its env's masks, once a model has asked for that."""
+class Follower:
+    """Notes what an env gave last, to find the masks for the prediction that follows."""
 
-    def __init__(self, venv: VecEnv) -> None:
-        super().__init__(venv)
-        self._reader: MaskReader | None = None
-
-    def serve(self, model: Any) -> Any:
-        """A stand-in for the model, whose ``predict`` needs no masks."""
-        if not getattr(model, "action_masking", False):
-            return model
-        reader = self._reader = MaskReader(self.venv)
-        return Overlay(
-            model, predict=lambda *args, **kwargs: model.predict(*args, action_masks=reader.current, **kwargs)
-        )
+    def __init__(self, env: VecEnv) -> None:
+        self._reader = MaskReader(env)
+        # A VecNormalize may be saved meanwhile, with all of its attributes.
+        self.layer = next(layer for layer in layers_of(env) if not isinstance(layer, VecNormalize))
+        self._reset = self.layer.reset
+        self._step_wait = self.layer.step_wait
+        self._last: tuple[Any, ...] | None = None  # the dones and infos of a step, or nothing after a reset
 
     def reset(self) -> Any:
-        obs = self.venv.reset()
-        if self._reader is not None:
-            self._reader.after_reset(obs)
+        obs = self._reset()
+        self._last = ()
         return obs
 
     def step_wait(self) -> Any:
-        obs, rewards, dones, infos = self.venv.step_wait()
-        if self._reader is not None:
-            self._reader.after_step(obs, dones, infos)
+        obs, rewards, dones, infos = self._step_wait()
+        self._last = dones, infos
         return obs, rewards, dones, infos
 
+    def masks_for(self, obs: Any) -> np.ndarray | None:
+        """They serve one prediction, since another may be for some other env."""
+        last, self._last = self._last, None
+        if last is None:
+            return None
+        return self._reader.read_after_step(obs, *last) if last else self._reader.read_after_reset(obs)
 
-def _evaluate_with_masks(model: Any, env: VecEnv, **kwargs: Any) -> Any:
-    masking = MaskingEnv(env)
-    return evaluate_policy(masking.serve(model), masking, **kwargs)
+
+@contextlib.contextmanager
+def giving_masks(model: Any, env: VecEnv) -> Iterator[None]:
+    """Meanwhile, the model's ``predict`` has the masks of this env."""
+    if not getattr(model, "action_masking", False):
+        yield
+        return
+    follower = Follower(env)
+    following = temporarily(follower.layer, reset=follower.reset, step_wait=follower.step_wait)
+    with following, temporarily(model, _follower=follower):
+        yield
+
+
+def give_masks_to_evaluations(root: BaseCallback) -> None:
+    """To each ``EvalCallback`` among these callbacks, whatever its class does in a step."""
+    for callback in depth_first(root):
+        if isinstance(callback, EvalCallback):
+            vars(callback)["on_step"] = functools.partial(_on_step_with_masks, callback)
+
+
+def _on_step_with_masks(callback: EvalCallback) -> bool:
+    is_due = callback.eval_freq > 0 and (callback.n_calls + 1) % callback.eval_freq == 0
+    if not is_due and type(callback) in (EvalCallback, MaskedEvalCallback):
+        return type(callback).on_step(callback)
+    with giving_masks(callback.model, callback.eval_env):
+        return type(callback).on_step(callback)
 
 
 @public
 class MaskedEvalCallback(EvalCallback):
     """SB3's ``EvalCallback``, with the same arguments, for a model with ``action_masking``.
 
-    It reads the evaluation env's masks from wherever training would.
+    In ``learn()``, any ``EvalCallback`` gets the masks. This one also gets them when you call it yourself.
     """
 
-    def _on_step(self) -> bool:
-        if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
-            return True
-        return with_globals(vars(EvalCallback)["_on_step"], evaluate_policy=_evaluate_with_masks)(self)
+    def _init_callback(self) -> None:
+        super()._init_callback()
+        if getattr(self.model, "action_masking", False):
+            give_masks_to_evaluations(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 from stable_baselines3.common import off_policy_algorithm
@@ -12,10 +13,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_per._buffers.buffer import store_of
 from sb3_per._buffers.serving.handover import OwnsReplay
 from sb3_per._policies.branches import ACTION_SPACES
-from sb3_per._training.loop import Feed, Loop, Step, dump_logs, set_up
+from sb3_per._training.loop import Feed, Loop, Step, dump_logs, is_refilling, needs_refilling, set_up
 from sb3_per._training.nesting import check_not_nested
 from sb3_per._training.placeholder import check_can_step
-from sb3_per._training.statistics import warn_if_lost
+from sb3_per._training.statistics import check_has_statistics
 from sb3_per._util.patching import temporarily
 
 _EMPTY_ROLLOUT = RolloutReturn(0, 0, continue_training=True)
@@ -149,14 +150,22 @@ class OwnAlgorithm(off_policy_algorithm.OffPolicyAlgorithm, OwnsReplay):
         progress_bar: bool = False,
     ) -> Any:
         check_can_step(self.env)
-        warn_if_lost(self)
+        check_has_statistics(self)
         options: dict[str, Any] = {"log_interval": log_interval, "tb_log_name": tb_log_name}
         options |= {"reset_num_timesteps": reset_num_timesteps, "progress_bar": progress_bar}
         if not self._may_replace(super().learn):
-            return super().learn(total_timesteps=total_timesteps, callback=callback, **options)
+            with self._training_only_when_refilled():
+                return super().learn(total_timesteps=total_timesteps, callback=callback, **options)
         first_locals = set_up(self, total_timesteps, callback, **options)
         Loop(EnvFeed(self), first_locals["callback"], log_interval).learn(first_locals)
         return self
+
+    def _training_only_when_refilled(self) -> contextlib.AbstractContextManager[None]:
+        """For SB3's loop, which has no place for that question. Ours asks it itself."""
+        if not (is_refilling(self) or needs_refilling(self)):
+            return contextlib.nullcontext()
+        train = self.train
+        return temporarily(self, train=lambda *args, **kwargs: None if is_refilling(self) else train(*args, **kwargs))
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
         settings = RolloutSettings(*args, **kwargs)

@@ -50,9 +50,9 @@ class Generators(NamedTuple):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         random.setstate(saved["python"])
         np.random.set_state(saved["numpy"])
-        th.set_rng_state(th.tensor(list(saved["torch"]), dtype=th.uint8))
+        th.set_rng_state(th.tensor(list(saved["torch"]), dtype=th.uint8, device="cpu"))
         if saved["cuda"] is not None and self.model.device.type == "cuda":
-            th.cuda.set_rng_state(th.tensor(list(saved["cuda"]), dtype=th.uint8), self.model.device)
+            th.cuda.set_rng_state(th.tensor(list(saved["cuda"]), dtype=th.uint8, device="cpu"), self.model.device)
         self.model.action_space.np_random.bit_generator.state = saved["actions"]
         if "buffer" in saved:  # its file has it too, but move_on may have seeded it since
             store_of(self.model.replay_buffer).random.bit_generator.state = saved["buffer"]

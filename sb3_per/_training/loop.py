@@ -19,6 +19,20 @@ from sb3_per._util.patching import temporarily
 Step = dict[str, Any]  # the callbacks' new locals, with at least infos, dones and rewards
 
 
+REFILLS_UNTIL = "_sb3_per_refills_until"  # a model's attribute, so that a checkpoint keeps it
+
+
+def needs_refilling(model: Any) -> bool:
+    """As when a model has been loaded without its buffer."""
+    buffer = model.replay_buffer
+    held = buffer.n_transitions if hasattr(buffer, "n_transitions") else buffer.size()
+    return model.num_timesteps > 0 and held == 0
+
+
+def is_refilling(model: Any) -> bool:
+    return model.num_timesteps <= vars(model).get(REFILLS_UNTIL, -1)
+
+
 class Position(NamedTuple):
     """How far a rollout has come."""
 
@@ -66,7 +80,7 @@ class Feed:
         """After a rollout of so many timesteps."""
         model = self.model
         gradient_steps = model.gradient_steps if model.gradient_steps >= 0 else steps
-        if model.num_timesteps > max(model.learning_starts, 0) and gradient_steps > 0:
+        if model.num_timesteps > max(model.learning_starts, 0) and gradient_steps > 0 and not is_refilling(model):
             model.train(batch_size=model.batch_size, gradient_steps=gradient_steps)
 
     def log(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -15,7 +15,9 @@ from sb3_per._buffers.stacking import layers_of, stack_depth
 from sb3_per._datasets.masks import CURRENT as CURRENT, KEY, NEXT as NEXT
 from sb3_per._policies.branches import Branches, branches_of
 from sb3_per._store.store import Store
+from sb3_per._training.last_masks import LAST_MASK, report_last_masks
 from sb3_per._util import checks
+from sb3_per._util.public import public
 
 _METHOD = "action_masks"
 _IN_OBSERVATION = f"the observation's {KEY!r}"
@@ -58,13 +60,29 @@ class MaskFormat(NamedTuple):
         return masks
 
     def checked(self, masks: Any, count: int, name: str) -> np.ndarray:
-        array = checks.numeric_array(name, masks)
-        if array.squeeze().shape != tuple(length for length in (count, self.n_actions) if length != 1):
+        array = checks.numeric_array(name, self._joined(masks, count))
+        shapes: list[tuple[int, ...]] = [(count, self.n_actions)]
+        if len(set(self.branches.sizes)) == 1:
+            shapes.append((count, self.branches.count, self.branches.sizes[0]))
+        if not any(array.squeeze().shape == tuple(length for length in shape if length != 1) for shape in shapes):
             raise ValueError(
                 f"{name} must have an entry for each of {self.n_actions} actions: for {count} env(s), "
                 f"got shape {array.shape}"
             )
         return array.reshape(count, self.n_actions) != 0
+
+    def _joined(self, masks: Any, count: int) -> Any:
+        """Gymnasium gives each decision a mask of its own, in a tuple. A ``VecEnv`` gives a list with each env's."""
+        sizes = self.branches.sizes
+        if len(sizes) == 1 or not isinstance(masks, (list, tuple)):
+            return masks
+        with contextlib.suppress(ValueError):  # a ragged part has no shape
+            shapes = [np.shape(part) for part in masks]
+            if count == 1 and shapes == [(size,) for size in sizes]:
+                return np.concatenate(masks)
+            if isinstance(masks, tuple) and shapes == [(count, size) for size in sizes]:
+                return np.concatenate(masks, axis=1)
+        return [np.ravel(self._joined(one, 1)) for one in masks] if len(masks) == count else masks
 
     def in_raw(self, obs: Mapping[str, Any], count: int) -> np.ndarray:
         return self._newest(checks.numeric_array(KEY, obs[KEY]) > 0.5, count)
@@ -113,6 +131,24 @@ def _unreadable(reason: str) -> ValueError:
         f"{_IN_OBSERVATION} cannot be read, since {reason}: pass the env's own as action_masks=, "
         f"or leave {KEY!r} out of VecNormalize's norm_obs_keys"
     )
+
+
+NO_MASKS = (
+    "this model has action_masking=True, so it cannot choose without a mask: pass the env's as "
+    "model.predict(obs, action_masks=...), or np.ones(n_actions) to allow every action. To evaluate it, use any "
+    "EvalCallback in learn(), or sb3-contrib's evaluate_policy for an env with action_masks()"
+)
+
+
+@public
+def _predict_without_masks(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError(f"a policy knows no masks, and {NO_MASKS}")
+
+
+def refuse_predictions(policy: Any) -> None:
+    """By the policy or its networks, which would pass the masks by."""
+    for part in (policy, policy.q_net, policy.q_net_target):
+        vars(part)["predict"] = _predict_without_masks
 
 
 def for_prediction(model: Any, obs: Any, given: Any, tensors: Any) -> np.ndarray:
@@ -173,24 +209,40 @@ class MaskReader:
             shape = cast(spaces.Dict, self.env.observation_space)[KEY].shape or ()
             self._format.in_raw({KEY: np.zeros((1, *shape))}, 1)
 
+    def ask_for_last_masks(self) -> None:
+        """A timeout bootstraps from its last state, so training needs the mask of that too."""
+        if isinstance(self._method, functools.partial):  # it is that of the envs themselves
+            report_last_masks(self._base)
+
     def is_at(self, env: VecEnv | None, step: int) -> bool:
         """Whether ``current`` was read from this env when a model had counted so many steps."""
         return self.env is env and self._step == step
 
     def set_current(self, masks: np.ndarray, step: int) -> None:
-        self.current = self._format.or_all(masks) if self._is_supersuit else self._format.check_allows_some(masks)
+        self.current = masks
         self._step = step
 
-    def after_reset(self, obs: Any, step: int = 0) -> None:
-        self.set_current(self._read(obs, self._base.reset_infos), step)
+    def read_after_reset(self, obs: Any) -> np.ndarray:
+        return self._allowing_some(self._read(obs, self._base.reset_infos))
 
-    def after_step(self, obs: Any, dones: np.ndarray, infos: Sequence[Any], step: int = 0) -> np.ndarray:
-        """The masks of the states that the steps led to. Where an episode has ended, the env is already in the next."""
+    def read_after_step(self, obs: Any, dones: np.ndarray, infos: Sequence[Any]) -> np.ndarray:
+        """Where an episode has ended, the env is already in the next."""
         resets = infos if self._is_supersuit else self._base.reset_infos
-        self.set_current(self._read(obs, [resets[i] if dones[i] else infos[i] for i in range(len(infos))]), step)
+        return self._allowing_some(self._read(obs, [resets[i] if dones[i] else infos[i] for i in range(len(infos))]))
+
+    def _allowing_some(self, masks: np.ndarray) -> np.ndarray:
+        return self._format.or_all(masks) if self._is_supersuit else self._format.check_allows_some(masks)
+
+    def after_reset(self, obs: Any, step: int) -> None:
+        self.set_current(self.read_after_reset(obs), step)
+
+    def after_step(self, obs: Any, dones: np.ndarray, infos: Sequence[Any], step: int) -> np.ndarray:
+        """The masks of the states that the steps led to, which at an episode's end is its last."""
+        before = self.current
+        self.set_current(self.read_after_step(obs, dones, infos), step)
         reached = self.current.copy()
         for i in np.flatnonzero(dones).tolist():
-            reached[i] = self._last_of_episode(infos[i])
+            reached[i] = self._last_of_episode(infos[i], before[i])
         return reached
 
     def _read(self, obs: Any, infos: Sequence[Mapping[str, Any]]) -> np.ndarray:
@@ -208,10 +260,14 @@ class MaskReader:
             )
         return self._format.checked([info[KEY] for info in infos], count, f"info[{KEY!r}]")
 
-    def _last_of_episode(self, info: Mapping[str, Any]) -> np.ndarray:
+    def _last_of_episode(self, info: Mapping[str, Any], mask_before: np.ndarray) -> np.ndarray:
+        if LAST_MASK in info and isinstance(self._method, functools.partial):
+            return self._format.or_all(self._format.checked(info[LAST_MASK], 1, f"{_METHOD}()"))
         last = info.get("terminal_observation") if self._is_observed else None
         if last is not None and _scales_masks(self._normalizer):  # which has kept no raw copy of this one
             return self._format.or_all(self._format.in_normalized(last, 1, self._normalizer))
         if last is None and KEY in info and not self._is_supersuit:
             return self._format.or_all(self._format.checked(info[KEY], 1, f"info[{KEY!r}]"))
+        if last is None and info.get("TimeLimit.truncated"):
+            return mask_before  # only a VecEnv knew it. These actions, unlike all others, are known to be played
         return self._format.of_stored_steps(last, 1)

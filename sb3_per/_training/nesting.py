@@ -14,6 +14,7 @@ from sb3_per._store.layout import NESTING_ADVICE
 from sb3_per._util.public import public
 
 _CONTAINERS = (spaces.Dict, spaces.Tuple)
+_DEEPEST = 32
 Path = tuple[Any, ...]  # the keys and positions that lead to a part
 
 
@@ -44,12 +45,14 @@ class FlattenNesting(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         return flat or observation
 
 
-def _paths_in(space: spaces.Space) -> Iterator[Path]:
+def _paths_in(space: spaces.Space, depth: int = 0) -> Iterator[Path]:
+    if depth > _DEEPEST:
+        raise ValueError(f"observations may be nested at most {_DEEPEST} deep: give the env a flatter space")
     if not isinstance(space, _CONTAINERS):
         yield ()
         return
     for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-        yield from ((key, *rest) for rest in _paths_in(part))
+        yield from ((key, *rest) for rest in _paths_in(part, depth + 1))
 
 
 def check_not_nested(space: Any) -> None:

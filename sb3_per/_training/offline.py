@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, ProgressBarCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, unwrap_vec_normalize
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, our_buffer, store_of
+from sb3_per._training.exploration import end_exploration
 from sb3_per._training.feeds import OfflineFeed
 from sb3_per._training.loop import Loop, set_up_without_env
+from sb3_per._training.normalizers import statistics_of, with_statistics
 from sb3_per._training.placeholder import PlaceholderEnv
 from sb3_per._training.state import RunState
 from sb3_per._training.statistics import prepare_normalizer
@@ -42,6 +44,8 @@ def learn_offline(
     ``target_update_interval`` count gradient steps. ``learning_starts``, ``train_freq``, ``gradient_steps`` and
     ``n_envs`` of the model play no part. A ``VecNormalize`` that has seen no step first gets the data's statistics.
 
+    The model then plays without a warm-up and at its final exploration rate, unless you have set those yourself.
+
     :param model: any off-policy model with one of our buffers
     :param gradient_steps: how many to take
     :param callback: as for ``model.learn``
@@ -55,14 +59,15 @@ def learn_offline(
     gradient_steps = checks.size("gradient_steps", gradient_steps, 2**62, least)
     log_interval = None if log_interval is None else checks.size("log_interval", log_interval, 2**62)
     _check_has_data(buffer, stream)
-    prepare_normalizer(model, store_of(buffer))
-    RunState(model).drop_interrupted_rollout()
     options = {"log_interval": log_interval, "tb_log_name": tb_log_name, "reset_num_timesteps": reset_num_timesteps}
     with _with_some_env(model):
+        prepare_normalizer(model, store_of(buffer))
+        end_exploration(model)
+        RunState(model).drop_interrupted_rollout()
         with temporarily(model, learning_starts=0):  # so that nothing warns of it
             first_locals = set_up_without_env(model, gradient_steps, callback, progress_bar=False, **options)
         root = model._init_callback(_with_progress_bar(callback) if progress_bar else callback)
-        first_locals |= _no_step(model.n_envs) | {"callback": root}
+        first_locals |= _no_step(model.n_envs) | {"callback": root, "stream": stream}
         Loop(OfflineFeed(model, root, stream, log_interval), root).learn(first_locals)
     return model
 
@@ -80,7 +85,8 @@ def _with_some_env(model: Any) -> contextlib.AbstractContextManager[None]:
     if model.env is not None:
         return contextlib.nullcontext()
     spaces = model.observation_space, model.action_space
-    return temporarily(model, env=DummyVecEnv([lambda: PlaceholderEnv(*spaces)] * model.n_envs))
+    env = with_statistics(DummyVecEnv([lambda: PlaceholderEnv(*spaces)] * model.n_envs), statistics_of(model))
+    return temporarily(model, env=env, _vec_normalize_env=unwrap_vec_normalize(env))
 
 
 def _no_step(n_envs: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import secrets
+import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -25,6 +26,7 @@ from sb3_per._util.warn import warn
 
 # These three are attributes of the model, so that a plain model.save keeps them too.
 _NAME, _LAST_CHECKPOINT, _NEXT_ACTOR_SEED = "_sb3_per_run", "_sb3_per_last_checkpoint", "_sb3_per_next_actor_seed"
+_WITH_THEIR_BUFFERS: weakref.WeakSet[Any] = weakref.WeakSet()
 # A policy's networks that only learning uses, by SB3's and sb3-contrib's names
 _CRITICS = ("critic", "critic_target")
 _TARGETS = ("actor_target", "q_net_target", "quantile_net_target")
@@ -137,7 +139,13 @@ class RunState:
     def last_checkpoint(self) -> str | None:
         return self._kept.get(_LAST_CHECKPOINT)
 
+    @property
+    def has_its_buffer(self) -> bool:
+        """Whether this very object has saved or resumed a checkpoint. One from the model's file has only the name."""
+        return self._model in _WITH_THEIR_BUFFERS
+
     def note_checkpoint(self, folder_name: str) -> None:
+        _WITH_THEIR_BUFFERS.add(self._model)
         self.name()
         self._kept[_LAST_CHECKPOINT] = folder_name
 

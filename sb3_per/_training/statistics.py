@@ -8,28 +8,30 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_per._buffers.serving.handover import LOST_STATISTICS, WAS_NORMALIZED
 from sb3_per._core import Ending
 from sb3_per._datasets.blocks import by_episode, steps_per_block
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
+from sb3_per._training.normalizers import has_statistics
 from sb3_per._util.warn import warn
-
-_WAS_NORMALIZED = "_sb3_per_was_normalized"  # an attribute of the model, so that its file keeps it
-
-
-def has_statistics(normalizer: VecNormalize) -> bool:
-    """A reset alone gives it none of returns, and one observation is none to go by."""
-    return normalizer.ret_rms.count >= 1
 
 
 def prepare_normalizer(model: Any, store: Store) -> None:
     """Before a model learns from stored steps alone."""
-    warn_if_lost(model)
+    check_has_statistics(model)
     if (normalizer := model.get_vec_normalize_env()) is not None:
         _warn_if_reshaped_outside(model, normalizer)
         if normalizer.training and not has_statistics(normalizer):
             _fit(normalizer, store)
-        vars(model)[_WAS_NORMALIZED] = has_statistics(normalizer)
+        vars(model)[WAS_NORMALIZED] = has_statistics(normalizer)
+
+
+def check_has_statistics(model: Any) -> None:
+    """A stock model's file does not hold them, and neither did ours before version 0.3.0."""
+    normalizer = model.get_vec_normalize_env()
+    if vars(model).get(WAS_NORMALIZED) and (normalizer is None or not has_statistics(normalizer)):
+        raise ValueError(LOST_STATISTICS)
 
 
 def _warn_if_reshaped_outside(model: Any, normalizer: VecNormalize) -> None:
@@ -78,17 +80,3 @@ def running_returns(rewards: np.ndarray, endings: np.ndarray, gamma: float) -> n
         factors[distance:] *= factors[:-distance]
         distance *= 2
     return returns
-
-
-def warn_if_lost(model: Any, old: VecNormalize | None = None) -> None:
-    """``old`` is that of the env that the model has just given up. A loaded model may have lost it earlier."""
-    new = model.get_vec_normalize_env()
-    if new is not None and has_statistics(new):
-        return
-    is_dropped = new is None
-    if vars(model).pop(_WAS_NORMALIZED, False) or (old is not None and (is_dropped or has_statistics(old))):
-        warn(
-            f"The model's env had a VecNormalize, and the new one has {'none' if is_dropped else 'a blank one'}, so "
-            "the model will see values on another scale than it has learned. Keep the statistics with "
-            "model.get_vec_normalize_env().save(path), and give the model VecNormalize.load(path, env)."
-        )

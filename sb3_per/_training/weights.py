@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from torch import nn
@@ -39,11 +39,11 @@ def keys_of(module: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
     return _renamed(state, lambda key: own.get(_plain(key), key))
 
 
-def save_portably(model: Any, file: BinaryIO) -> None:
-    """``model.save``, for any of SB3's algorithms. It leaves out a stand-in that a callback has put for ``train``."""
+def save_portably(model: Any, file: BinaryIO, left_out: Sequence[str] = ()) -> None:
+    """``model.save``, for any of SB3's algorithms."""
     parameters = {name: plain_keys(state) for name, state in model.get_parameters().items()}
     with temporarily(model, get_parameters=lambda: parameters):
-        model.save(file, exclude=["train", "get_parameters", *BATCH_STATISTICS])
+        model.save(file, exclude=["train", "get_parameters", *BATCH_STATISTICS, *left_out])
 
 
 def copy_buffers(source: nn.Module, target: nn.Module) -> None:

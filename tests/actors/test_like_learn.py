@@ -6,12 +6,14 @@ import json
 import pickle
 import zipfile
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from envs import Levels, Tagged, assert_exact, die, model_of
 from gymnasium import spaces
 from helpers import Every, everything, flat
+from models import build
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DQN, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
@@ -262,3 +264,33 @@ def test_actors_never_touch_the_learners_device(cls, device, monkeypatch):
     assert learn(
         plain(cls, make_env(), device=device, gradient_steps=1, policy_kwargs=network), make_env, 40
     )._n_updates
+
+
+class Counting(gym.Wrapper):
+    def __init__(self, path):
+        super().__init__(gym.make("CartPole-v1"))
+        self.path = path
+
+    def step(self, action):
+        with self.path.open("a") as file:
+            file.write(".")
+        return super().step(action)
+
+
+@pytest.mark.parametrize(("n_actors", "width", "total"), [(1, 1, 250), (2, 1, 130), (2, 3, 200), (3, 2, 7)])
+def test_the_envs_play_no_further_than_was_asked(n_actors, width, total, tmp_path, quick_actors):
+    def make_env(actor):
+        return make_vec_env(lambda: Counting(tmp_path / f"{actor}.steps"), width)
+
+    model = learn_with_actors(build(), make_env, total, n_actors=n_actors)
+    played = sum(path.stat().st_size for path in tmp_path.iterdir())
+    assert model.num_timesteps == total <= played <= total + n_actors * (width - 1)
+
+
+def test_an_override_of_add_is_refused_before_any_actor_starts():
+    class Clipping(SumTreeReplayBuffer):
+        def add(self, obs, next_obs, action, reward, *rest):
+            super().add(obs, next_obs, action, np.clip(reward, -1, 1), *rest)
+
+    with pytest.raises(TypeError, match="overrides add"):
+        learn_with_actors(build(replay_buffer_class=Clipping), lambda _: 1 / 0, 10, n_actors=1)

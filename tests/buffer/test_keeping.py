@@ -73,14 +73,6 @@ def test_a_rollout_larger_than_its_stream_is_offered_whole():
     assert [episode.observations[:, 0].tolist() for episode in buffer.episodes("kept")] == [[8, 9, 10, 11, 12]]
 
 
-def test_copies_are_not_offered_again_by_add_from():
-    source, target = keeping(), keeping()
-    play(source, 7)
-    with pytest.warns(UserWarning, match="leaves out the keeping stream 'kept'"):
-        target.add_from(source)
-    assert returns(target) == [7]
-
-
 def test_old_indices_are_gone_after_making_room():
     buffer = keeping(size=8, prioritization="proportional", epsilon=0)
     play(buffer, 9), play(buffer, 1)

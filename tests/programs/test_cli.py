@@ -372,7 +372,7 @@ def test_presets_follow_the_protocol_and_resume(run, preset, env, monkeypatch):
         evaluated.append((model.exploration_rate, env.env_is_wrapped(EpisodicLifeEnv), env.get_attr("ale")[0]))
         return [0.0], [1]
 
-    monkeypatch.setattr("sb3_per._training.evaluation.evaluate_policy", evaluate)
+    monkeypatch.setattr("stable_baselines3.common.callbacks.evaluate_policy", evaluate)
     flags = (
         "--preset",
         preset,

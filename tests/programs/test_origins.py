@@ -144,4 +144,6 @@ def test_a_script_can_load_train_and_save_the_commands_model(run):
     run("train", "-n", 4, *QUICK, *NORMALIZED)
     model = PrioritizedDQN.load(FIRST / "CartPole-v1.zip", gym.make("CartPole-v1"))
     model.learn(4, reset_num_timesteps=False).save("mine.zip")
-    assert "no VecNormalize statistics" in run("train", "-i", "mine.zip", "-n", 12, *QUICK, *NORMALIZED, status=1)
+    run("train", "-i", "mine.zip", "-n", 12, *QUICK, *NORMALIZED)
+    continued = PrioritizedDQN.load(FIRST.with_name("CartPole-v1_2") / "CartPole-v1.zip", gym.make("CartPole-v1"))
+    assert continued.get_vec_normalize_env().ret_rms.count == pytest.approx(12, abs=0.01)

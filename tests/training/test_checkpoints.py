@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import os
 import shutil
 import signal
@@ -127,9 +128,12 @@ def test_a_model_that_is_not_finite_is_never_saved_over_good_ones(tmp_path, wrap
             env, lambda obs: obs * (np.nan if model.num_timesteps > 44 else 1), None
         )
 
-    model = exploring(wrap(make_vec_env(spoiled)), replay_buffer_kwargs={"prioritization": "uniform"})
+    def spoil_weights(step):
+        next(model.q_net.parameters()).data[0] *= np.nan if step > 44 and wrap is not VecNormalize else 1
+
+    model = exploring(wrap(make_vec_env(spoiled)), learning_starts=999)
     with pytest.warns(UserWarning, match="no longer finite"):
-        model.learn(200, AtomicCheckpointCallback(20, tmp_path))
+        model.learn(200, [Every(spoil_weights), AtomicCheckpointCallback(20, tmp_path)])
     assert load_checkpoint(tmp_path, wrap(make_vec_env("CartPole-v1"))).num_timesteps == 40
 
 
@@ -310,3 +314,36 @@ def test_signalling_the_whole_process_group(tmp_path, name, save_freq):
     assert resumed.num_timesteps == resumed.replay_buffer.n_transitions >= 192
     resumed.learn(16, AtomicCheckpointCallback(99, tmp_path), reset_num_timesteps=False)
     assert [name[:11] for name in os.listdir(tmp_path)] == ["checkpoint-"] * 2
+
+
+def test_a_model_from_its_file_alone_deletes_no_checkpoint(tmp_path):
+    model = exploring().learn(40, AtomicCheckpointCallback(20, tmp_path / "run"))
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    before = sorted(os.listdir(tmp_path / "run"))
+    for path in (tmp_path / "model", tmp_path / "run" / before[-1] / "model.zip"):
+        loaded = PrioritizedDQN.load(path, gym.make("CartPole-v1"))
+        loaded.replay_buffer.add_from(exploring().learn(4).replay_buffer)
+        with pytest.raises(ValueError, match="load_checkpoint"):
+            loaded.learn(40, AtomicCheckpointCallback(4, tmp_path / "run"), reset_num_timesteps=False)
+    assert sorted(os.listdir(tmp_path / "run")) == before
+    loaded.load_replay_buffer(tmp_path / "buffer")
+    loaded.learn(8, AtomicCheckpointCallback(4, tmp_path / "run"), reset_num_timesteps=False)
+    assert load_checkpoint(tmp_path / "run", gym.make("CartPole-v1")).replay_buffer.n_transitions == 48
+
+
+@pytest.mark.parametrize("cls", [PrioritizedDQN, DQN])
+def test_a_normalizer_that_the_run_did_not_have_is_refused(cls, tmp_path):
+    exploring(cls=cls, replay_buffer_class=PrioritizedReplayBuffer).learn(8, AtomicCheckpointCallback(20, tmp_path))
+    with pytest.raises(ValueError, match="had no VecNormalize"):
+        load_checkpoint(tmp_path, VecNormalize(make_vec_env("CartPole-v1")))
+
+
+def test_the_directory_of_the_models_settings_is_made_again(tmp_path):
+    model = exploring(replay={"directory": tmp_path / "frames"}).learn(
+        8, AtomicCheckpointCallback(20, tmp_path / "run")
+    )
+    del model
+    gc.collect()
+    shutil.rmtree(tmp_path / "frames")
+    assert "disk_bytes" in load_checkpoint(tmp_path / "run", gym.make("CartPole-v1")).replay_buffer.stats()

@@ -239,3 +239,24 @@ def test_the_tensors_of_a_buffers_subclass_follow_it(how, cls, saved_on, loaded_
         resumed.load_replay_buffer(tmp_path / "buffer")
     buffer = go_on(resumed, 4).replay_buffer
     assert (buffer.parts["scale"].item(), buffer.on_the_host.is_cpu) == (3, bool(saved_on))
+
+
+class Noisy(PrioritizedReplayBuffer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.noise = {"generator": th.Generator().manual_seed(1), "scale": th.ones(1, device=self.device)}
+
+
+def test_a_generators_state_stays_on_the_cpu(device, tmp_path):
+    model = build(replay_buffer_class=Noisy).learn(8, AtomicCheckpointCallback(99, tmp_path))
+    noise = load_checkpoint(tmp_path, model.env, device).replay_buffer.noise
+    assert noise["scale"].device.type == device
+    assert_same(noise["generator"].get_state(), model.replay_buffer.noise["generator"].get_state())
+
+
+def test_a_run_resumes_under_another_default_device(device, tmp_path):
+    model = build().learn(8, AtomicCheckpointCallback(99, tmp_path))
+    expected = th.rand(3)
+    with th.device(device):
+        load_checkpoint(tmp_path, model.env, device)
+    assert_same(th.rand(3), expected)

@@ -318,8 +318,7 @@ def test_stock_dqn_works_with_each_class(name):
 def test_saving_and_resuming(tmp_path):
     replay = {"beta": (0.2, 0.8), "alpha": lambda left: left, "streams": {"a": {"size": 50}, "b": {}}}
     model = model_of(make_vec_env("CartPole-v1", 2), n_steps=3, double_q=False, replay=replay)
-    with pytest.warns(UserWarning, match="alpha is a function"):
-        model.learn(200, CheckpointCallback(100, tmp_path, save_replay_buffer=True))
+    model.learn(200, CheckpointCallback(100, tmp_path, save_replay_buffer=True))
     resumed = PrioritizedDQN.load(tmp_path / "rl_model_200_steps", make_vec_env("CartPole-v1", 4))
     assert (resumed.double_q, resumed.replay_buffer.nbytes < 50_000) == (False, True)
     resumed.load_replay_buffer(tmp_path / "rl_model_replay_buffer_200_steps")
@@ -332,12 +331,6 @@ def test_a_model_with_streams_by_env_loads_to_play(tmp_path):
         tmp_path / "m"
     )
     assert PrioritizedDQN.load(tmp_path / "m", gym.make("CartPole-v1")).replay_buffer.n_envs == 1
-
-
-def test_resuming_with_an_empty_buffer_warns(tmp_path):
-    model_of().learn(100).save(tmp_path / "model")
-    with pytest.warns(UserWarning, match="empty replay buffer"):
-        PrioritizedDQN.load(tmp_path / "model", gym.make("CartPole-v1")).learn(4, reset_num_timesteps=False)
 
 
 def test_a_failed_load_or_save_loses_nothing(tmp_path):

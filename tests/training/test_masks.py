@@ -1,17 +1,21 @@
 import functools
+import pickle
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import IN_PROCESSES, Every, assert_same, everything
+from helpers import IN_PROCESSES, Every, Noise, assert_same, everything
 from models import build
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
-from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.callbacks import EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy as evaluate_without_masks
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_per import (
@@ -21,6 +25,8 @@ from sb3_per import (
     PrioritizedDQN,
     Rainbow,
     SumTreeReplayBuffer,
+    learn_offline,
+    learn_with_actors,
     load_checkpoint,
 )
 from sb3_per._cli.main import main
@@ -90,11 +96,8 @@ def test_no_forbidden_action_is_taken_and_each_window_has_its_last_states_mask(s
     expected = np.array([mask_of(state or 15) for state in states])
     found = batch.extras["next_action_mask"].numpy()
     differs = (found != expected).any(axis=1)
-    if source == "method":  # the env has been reset before it can be asked about an episode's last state
-        assert found[differs].all()
-        assert 0.2 < differs.mean() < 0.8
-    else:
-        assert not differs.any()
+    is_terminal = batch.dones[:, 0].numpy() == 1
+    assert not differs[~is_terminal if source == "method" else slice(None)].any()
 
 
 @pytest.mark.parametrize("cls", [PrioritizedDQN, Rainbow])
@@ -137,9 +140,12 @@ def test_predict():
     for mask, message in (([1, 1], "each of 4 actions"), ([0] * 4, "allows nothing")):
         with pytest.raises(ValueError, match=message):
             model.predict(np.float32([3]), action_masks=mask)
-    with pytest.warns(UserWarning, match="no action mask") as caught:
-        model.predict(np.float32([3])), model.predict(np.float32([3]))
-    assert len(caught) == 1
+    for predictor in (model, model.policy, model.q_net):
+        with pytest.raises(ValueError, match="action_masks="):
+            predictor.predict(np.float32([3]))
+    with pytest.raises(ValueError, match="action_masks="):
+        evaluate_without_masks(model, envs("method"))
+    assert model.predict(np.float32([3]), action_masks=np.ones(4))[0] in range(4)
     obs = {"state": np.float32([2]), "action_mask": np.float32(mask_of(2))}
     assert model_of(envs("observation")).predict(obs)[0] == 1
 
@@ -150,8 +156,7 @@ def test_data_without_masks_allows_all_actions(tmp_path):
     stock = ReplayBuffer(9, unmasked.observation_space, unmasked.action_space)
     stock.add(*np.zeros((2, 1, 4)), np.zeros(1), 0, 0, [{}])
     model = PrioritizedDQN("MlpPolicy", "CartPole-v1", action_masking=True)
-    with pytest.warns(UserWarning, match="no action masks"):
-        model.load_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
     model.replay_buffer.add_from(stock)
     model.replay_buffer.add_rollout(*np.zeros((2, 3, 4)), *np.zeros((4, 3)))
     assert everything(model.replay_buffer).extras["next_action_mask"].tolist() == [[1, 1]] * 12
@@ -312,3 +317,134 @@ def test_demonstrations_get_the_masks_in_their_observations(way, depth):
         buffer.add_from(unmasked, stream="demonstrations")
     assert not steps.extras["next_action_mask"].all()
     assert_same(everything(buffer).extras, steps.extras)
+
+
+class OwnEvaluation(EvalCallback):
+    def _on_step(self):
+        if self.n_calls % self.eval_freq == 0:
+            self.last_mean_reward = evaluate_without_masks(self.model, self.eval_env, 20)[0]
+            self.eval_env.save(self.log_path)
+        return True
+
+
+@pytest.mark.parametrize("kind", [EvalCallback, OwnEvaluation])
+@pytest.mark.parametrize("way", ["online", "offline", "under an event"])
+@pytest.mark.parametrize("source", SOURCES)
+def test_any_eval_callback_gets_the_masks(source, way, kind, tmp_path):
+    """The env raises for a forbidden action."""
+    model = model_of(VecNormalize(envs(source))).learn(12)
+    evaluation = kind(VecNormalize(envs(source)), eval_freq=2, n_eval_episodes=20, log_path=tmp_path, verbose=0)
+    if way == "offline":
+        learn_offline(model, 2, evaluation)
+    else:
+        model.learn(12, evaluation if way == "online" else EveryNTimesteps(3, evaluation))
+    assert evaluation.last_mean_reward > 0
+
+
+def test_sb3_contribs_callback_keeps_its_own_masks():
+    evaluation = MaskableEvalCallback(envs("method"), eval_freq=2, verbose=0)
+    model_of(envs("method")).learn(12, evaluation)
+    assert evaluation.last_mean_reward > 0
+
+
+class Costly(gym.Env):
+    """Each step costs 1, so at a gamma of 0.9 each value is -10. Each of two states allows one action."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.state = 0
+        return self.state, {}
+
+    def step(self, action):
+        self.state = 1 - self.state
+        return self.state, -1.0, False, False, {}
+
+    def action_masks(self):
+        return np.arange(2) == getattr(self, "state", 0)
+
+
+def test_a_timeout_bootstraps_from_an_allowed_action():
+    settings = {"gamma": 0.9, "learning_rate": 0.5, "target_update_interval": 8, "train_freq": 1, "batch_size": 8}
+    network = {"net_arch": [], "optimizer_class": th.optim.SGD}
+    model = build(gym.wrappers.TimeLimit(Costly(), 5), action_masking=True, policy_kwargs=network, **settings).learn(
+        700
+    )
+    assert model.q_net(th.arange(2)).diagonal().tolist() == pytest.approx([-10, -10], abs=0.05)
+
+
+def test_a_timeout_whose_mask_only_a_wrapper_knew_keeps_the_one_before():
+    class Even(VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            return self.venv.step_wait()
+
+        def action_masks(self):
+            return [[True, False]]
+
+    model = build(Even(make_vec_env(lambda: gym.make("CartPole-v1", max_episode_steps=3))), action_masking=True).learn(
+        12
+    )
+    assert everything(model.replay_buffer).extras["next_action_mask"].tolist() == [[1, 0]] * 12
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+@pytest.mark.parametrize(
+    ("sizes", "mask"),
+    [
+        ([3, 3], np.array([[0, 0, 1], [0, 1, 0]])),
+        ([3, 3], (np.array([0, 0, 1]), np.array([0, 1, 0]))),
+        ([3, 2], (np.array([0, 0, 1]), np.array([0, 1]))),
+        ([3, 2], [[False, False, True], [False, True]]),
+    ],
+)
+def test_each_decision_may_have_a_mask_of_its_own(sizes, mask, n_envs):
+    def make_env():
+        return ActionMasker(Noise(spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete(sizes)), lambda _: mask)
+
+    model = build(make_vec_env(make_env, n_envs), action_masking=True).learn(40)
+    assert everything(model.replay_buffer).actions.tolist() == [[2, 1]] * 40
+    assert model.predict(np.zeros(2), action_masks=mask)[0].tolist() == [2, 1]
+    by_decision = tuple(np.tile(part, (2, 1)) for part in mask)
+    for masks in ([mask, mask], by_decision):
+        assert model.predict(np.zeros((2, 2)), action_masks=masks)[0].tolist() == [[2, 1]] * 2
+
+
+@pytest.mark.parametrize("way", ["actors", "resumed"])
+def test_it_goes_on_after_the_conservative_term_is_turned_off(way, tmp_path, quick_actors):
+    model = learn_offline(model_of(envs("info"), conservative_weight=1).learn(12), 2)
+    model.conservative_weight = 0
+    if way == "actors":
+        learn_with_actors(model, lambda _: strict("info"), 12, n_actors=1, reset_num_timesteps=False)
+    else:
+        model.learn(12, AtomicCheckpointCallback(99, tmp_path), reset_num_timesteps=False)
+        model = load_checkpoint(tmp_path, envs("info")).learn(12, reset_num_timesteps=False)
+    batch = everything(model.replay_buffer)
+    assert batch.extras["current_action_mask"].tolist() == [mask_of(obs[0]).tolist() for obs in batch.observations]
+
+
+def resumed(model, folder):
+    model.learn(1, AtomicCheckpointCallback(99, folder))
+    return load_checkpoint(folder, model.env)
+
+
+def with_assigned_buffer(model, folder):
+    model.replay_buffer = pickle.loads(pickle.dumps(model.replay_buffer))
+    return model
+
+
+def pickled_whole(model, folder):
+    return pickle.loads(cloudpickle.dumps(model))
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
+@pytest.mark.parametrize("way", [resumed, with_assigned_buffer, pickled_whole])
+def test_a_log_loads_into_any_buffer_of_the_model(way, policy, tmp_path):
+    model = way(build(envs("info", 1), policy=policy, action_masking=True), tmp_path)
+    states = np.arange(1, 5)
+    log = {"observations": states[:, None], "actions": [0, 1, 0, 2], "rewards": states, "terminals": states == 4}
+    model.replay_buffer.add_from(log | {"action_mask": [mask_of(state) for state in states]})
+    found = everything(model.replay_buffer).extras["next_action_mask"][-4:-1]
+    assert found.tolist() == [mask_of(state).tolist() for state in states[1:]]

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import Every, assert_same, everything, record_batches, signal_after
+from helpers import Every, Noise, assert_same, everything, record_batches, signal_after
 from models import all_bits, build, exploring, priorities
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DDPG, DQN, SAC, TD3
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -170,14 +171,11 @@ def test_a_placeholder_serves_a_learner_with_actors(quick_actors):
     assert (model.replay_buffer.n_transitions, round(env.obs_rms.count)) == (50, 50)
 
 
-def test_it_goes_on_online_and_warns_of_a_lost_normalizer(tmp_path):
+def test_it_goes_on_online_in_sb3s_way(tmp_path):
     real = make_vec_env("CartPole-v1")
     model = build(VecNormalize(make_vec_env(lambda: PlaceholderEnv(real.observation_space, real.action_space))))
     model.replay_buffer.add_from(build().learn(20).replay_buffer)
     learn_offline(model, 30).get_vec_normalize_env().save(tmp_path / "statistics")
-    for env, lack in ((VecNormalize(real), "a blank one"), (real, "none")):
-        with pytest.warns(UserWarning, match=f"the new one has {lack}"):
-            model.set_env(env)
     model.set_env(VecNormalize.load(tmp_path / "statistics", real))
     model.learn(8, reset_num_timesteps=False)
     assert (model.num_timesteps, model._n_updates, model.replay_buffer.n_transitions) == (38, 32, 28)
@@ -313,7 +311,10 @@ def test_a_logs_masks_reach_both_of_a_steps_states(way):
     masks, is_unknown, obs = np.eye(3, dtype=bool)[log["actions"]], log["terminals"].copy(), log["observations"]
     next_obs = np.roll(obs, -1, axis=0)
     if way == "with a gap":
-        next_obs[4], is_unknown[4], log["next_observations"] = 950, True, next_obs
+        next_obs[4], log["next_observations"] = 950, next_obs
+        with pytest.raises(ValueError, match=r"row 4 .* 'next_action_mask'"):
+            model.replay_buffer.add_from(log | {"action_mask": masks})
+        log["next_action_mask"] = np.roll(masks, -1, axis=0) | is_unknown[:, None]
     if way == "rollout":
         steps = obs, next_obs, log["actions"], log["rewards"], log["terminals"], np.zeros(60)
         model.replay_buffer.add_rollout(*steps, extras={"action_mask": masks})
@@ -330,13 +331,6 @@ def test_a_logs_masks_reach_both_of_a_steps_states(way):
 def test_kept_copies_do_not_count_in_the_statistics():
     model = with_log(replay={"streams": {"best": {"size": 20, "keep": "best"}, "log": {}}})
     assert learn_offline(model, 1).get_vec_normalize_env().obs_rms.count == 60 < model.replay_buffer.n_transitions
-
-
-def test_a_loaded_model_misses_its_normalizer(tmp_path):
-    learn_offline(with_log(), 1).save(tmp_path / "model")
-    (model := PrioritizedDQN.load(tmp_path / "model")).replay_buffer.add_from(log_for(model.action_space))
-    with pytest.warns(UserWarning, match="had a VecNormalize"):
-        learn_offline(model, 1)
 
 
 @pytest.mark.parametrize("online_first", [0, 8])
@@ -373,9 +367,98 @@ def test_cloning_an_empty_stream_warns_once():
     assert len(heard) == 1
 
 
-def test_a_model_that_is_loaded_with_blank_statistics_warns(tmp_path):
-    learn_offline(with_log(), 1).save(tmp_path / "model")
-    model = PrioritizedDQN.load(tmp_path / "model", placeholder())
-    model.replay_buffer.add_from(log_for(model.action_space))
-    with pytest.warns(UserWarning, match="a blank one"):
+@pytest.mark.parametrize("make_env", [lambda: None, placeholder, lambda: placeholder(normalize=False)])
+def test_a_loaded_model_goes_on_with_its_statistics(make_env, tmp_path):
+    trained = learn_offline(with_log(), 1)
+    trained.save(tmp_path / "model")
+    model, seen = PrioritizedDQN.load(tmp_path / "model", make_env()), []
+    model.replay_buffer.add_from(log_for(model.action_space, seed=1))
+    learn_offline(model, 1, Every(lambda _: seen.append(model.get_vec_normalize_env())))
+    assert_same(vars(seen[0].obs_rms), vars(trained.get_vec_normalize_env().obs_rms))
+
+
+def test_a_stock_model_that_has_lost_its_statistics_is_refused(tmp_path):
+    model = learn_offline(with_log(TD3), 1)
+    model.set_env(placeholder(TD3))
+    with pytest.raises(ValueError, match=r"VecNormalize\.load"):
         learn_offline(model, 1)
+    model.set_env(Noise(PRICES, TORQUES))
+    with pytest.raises(ValueError, match=r"VecNormalize\.load"):
+        model.learn(4)
+    assert (model._n_updates, model.replay_buffer.n_transitions) == (1, 60)
+
+
+@pytest.mark.parametrize("cls", [PrioritizedDQN, Rainbow, DQN, QRDQN])
+@pytest.mark.parametrize("resets", [True, False])
+def test_exploration_does_not_start_again_online(cls, resets, tmp_path):
+    def assert_goes_on(model):
+        rates = []
+        model.replay_buffer.add_from(build().learn(20).replay_buffer)
+        noting = Every(lambda _: rates.append(model.exploration_rate) or len(rates) < 9)
+        model.learn(999, noting, reset_num_timesteps=resets)
+        assert (set(rates), model._n_updates > 2) == ({model.exploration_final_eps}, True)
+
+    settings = {"noisy": False} if cls is Rainbow else {}
+    model = cls("MlpPolicy", "CartPole-v1", replay_buffer_class=PrioritizedReplayBuffer, buffer_size=99, **settings)
+    model.replay_buffer.add_from(build().learn(20).replay_buffer)
+    learn_offline(model, 2).save(tmp_path / "model")
+    assert_goes_on(model)
+    assert_goes_on(cls.load(tmp_path / "model", gym.make("CartPole-v1")))
+
+
+@pytest.mark.parametrize("settings", [{"exploration_initial_eps": 1.0}, {"exploration_fraction": 0.5}])
+def test_exploration_that_the_user_has_set_stays(settings):
+    model = build(**settings)
+    model.replay_buffer.add_from(build().learn(20).replay_buffer)
+    learn_offline(model, 2).learn(999, Every(lambda step: step < 5))
+    assert (model.exploration_rate > 0.9, model.learning_starts) == (True, 20)
+
+
+def test_cloning_a_stream_that_is_never_drawn_is_refused():
+    model = with_log(TD3, replay={"streams": ["other", "log"]})
+    with pytest.raises(ValueError, match="nothing would be cloned"):
+        learn_offline(model, 1, CloningCallback(stream="other"), stream="log")
+    assert model._n_updates == 0
+
+
+def test_cloning_runs_a_recurrent_extractor_in_training_mode_without_dropout():
+    """cuDNN refuses a backward pass after any other."""
+
+    class Recurrent(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 3)
+            self.gru = th.nn.GRU(4, 3, num_layers=2, dropout=0.5)
+
+        def forward(self, obs):
+            modes.append((self.gru.training, self.gru.dropout, self.training))
+            return self.gru(obs[None])[0][0]
+
+    modes = []
+    model = with_log(TD3, policy_kwargs={"net_arch": [4], "features_extractor_class": Recurrent}, policy_delay=1)
+    learn_offline(model, 1, CloningCallback())
+    assert modes[-2:] == [(True, 0, False)] * 2
+    assert (model.actor.features_extractor.training, model.actor.features_extractor.gru.dropout) == (True, 0.5)
+
+
+class Filling(FlattenExtractor):
+    def forward(self, obs):
+        return super().forward(obs.nan_to_num())
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN")
+@pytest.mark.parametrize("prioritization", ["uniform", "proportional"])
+@pytest.mark.parametrize("cls", [PrioritizedDQN, Rainbow, DQN, QRDQN, TD3, DDPG])
+def test_a_nan_in_the_log_never_reaches_the_weights(cls, prioritization):
+    def with_gap(**network):
+        settings = {"replay_buffer_class": PrioritizedReplayBuffer, "policy_kwargs": {"net_arch": [4], **network}}
+        model = build(placeholder(cls, normalize=False), cls, replay={"prioritization": prioritization}, **settings)
+        log = log_for(model.action_space)
+        log["observations"][7, 1] = np.nan
+        model.replay_buffer.add_from(log)
+        return model
+
+    model = with_gap()
+    with pytest.raises(ValueError, match=r"(?i)nan"):
+        learn_offline(model, 50)
+    assert np.isfinite(model.policy.parameters_to_vector()).all()
+    assert np.isfinite(learn_offline(with_gap(features_extractor_class=Filling), 9).policy.parameters_to_vector()).all()

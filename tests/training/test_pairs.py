@@ -198,7 +198,7 @@ def assert_stored_as_logged(case, model, folder):
         assert batch.rewards[row].item() == sum(GAMMA**k * step[0] for k, step in enumerate(window))
         assert batch.dones[row].item() == terminated
         if case["action_masking"]:
-            is_unknown = (terminated or truncated) and case["action_masking"] == "method"
+            is_unknown = terminated and case["action_masking"] == "method"
             assert batch.extras["next_action_mask"][row].tolist() == ([1] * len(mask) if is_unknown else mask)
             if case["conservative_weight"] or case["munchausen_weight"]:
                 current = batch.extras["current_action_mask"][row].tolist()

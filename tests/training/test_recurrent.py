@@ -2,7 +2,6 @@
 
 import collections
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -199,8 +198,7 @@ def test_all_of_a_sequence_is_augmented_alike(settings):
 
 def test_data_without_states_starts_from_zeros(tmp_path):
     build(Noise(VECTOR)).learn(20).save_replay_buffer(tmp_path / "buffer")
-    with pytest.warns(UserWarning, match="no LSTM states"):
-        (model := recurrent()).load_replay_buffer(tmp_path / "buffer")
+    (model := recurrent()).load_replay_buffer(tmp_path / "buffer")
     assert_same(everything(model.replay_buffer).extras["lstm_state"], np.zeros((20, 2, HIDDEN), np.float16))
     assert sb3_per.learn_offline(model, 2)._n_updates == 2
 
@@ -276,9 +274,7 @@ def test_sequence_settings_without_an_lstm_warn():
 def test_states_of_another_size_are_left_behind_and_any_model_can_use_the_buffer(tmp_path):
     recurrent().learn(20).save_replay_buffer(tmp_path / "buffer")
     for model in (recurrent(policy_kwargs={"lstm_hidden_size": 3}), build(Noise(VECTOR))):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            model.load_replay_buffer(tmp_path / "buffer")
+        model.load_replay_buffer(tmp_path / "buffer")
         assert model.learn(24).replay_buffer.n_transitions == 44
 
 
@@ -306,6 +302,15 @@ def test_a_hook_on_a_network_sees_real_observations():
     assert shapes == [VECTOR.shape]
 
 
-def test_a_state_that_is_lost_in_mid_episode_warns():
-    with pytest.warns(UserWarning, match="forgotten its past"):
-        recurrent().predict(np.zeros((1, 3)), None, np.array([False]))
+def test_a_caller_that_never_passes_the_state_gets_the_one_that_was_last_returned():
+    model, observations = recurrent(), np.random.normal(size=(4, 1, 3))
+    starts = np.array([[True], [False], [True], [False]])
+    with pytest.raises(ValueError, match="pass the state"):
+        model.predict(observations[0], None, starts[1])
+    forgetful = [model.predict(obs, None, start, True)[1] for obs, start in zip(observations, starts, strict=True)]
+    state = None
+    for obs, start, found in zip(observations, starts, forgetful, strict=True):
+        state = model.predict(obs, state, start, True)[1]
+        assert_same(found, state)
+    with pytest.raises(ValueError, match="pass the state"):  # that one belongs to the caller who passed it
+        model.predict(observations[0], None, starts[1])

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_per._buffers.pickles import BufferAttributes, Pickles
 from sb3_per._buffers.stacking import stack_depth, transposed_keys
@@ -15,6 +16,14 @@ from sb3_per._store.goals import FUNCTIONS
 from sb3_per._store.keeping import scored_by_function
 from sb3_per._store.options import Blueprint
 from sb3_per._store.store import Store
+
+# A model's attribute, so that its file keeps it: whether it has learned from stored steps under a VecNormalize.
+WAS_NORMALIZED = "_sb3_per_was_normalized"
+LOST_STATISTICS = (
+    "this model has learned under a VecNormalize, and its env has none with those statistics, so it would see values "
+    "on another scale. Keep them with model.get_vec_normalize_env().save(path), and give the model "
+    "VecNormalize.load(path, env)"
+)
 
 
 class Served(Protocol):
@@ -107,6 +116,11 @@ def equip(model: OffPolicyAlgorithm, buffer: Served) -> None:
         store.shifts.note_transposed(transposed_keys(model.env))
     if isinstance(model, OwnsReplay):
         model._equip_buffer(store)
+
+
+def check_has_normalizer(model: OffPolicyAlgorithm) -> None:
+    if vars(model).get(WAS_NORMALIZED) and (model.env is None or unwrap_vec_normalize(model.env) is None):
+        raise ValueError(LOST_STATISTICS)
 
 
 def hand_over(model: OffPolicyAlgorithm, buffer: Served) -> None:

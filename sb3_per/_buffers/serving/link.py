@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers.overrides import AfterOverrides
-from sb3_per._buffers.serving import handover, logs
+from sb3_per._buffers.serving import gaps, handover, logs
 from sb3_per._buffers.serving.callers import Caller, calling
 from sb3_per._buffers.serving.handover import OwnsReplay, Served
 from sb3_per._buffers.serving.training import Training, check_can_take_errors
@@ -34,6 +34,7 @@ class Link:
         self._episode_starts: np.ndarray | None = None
         self._progress: float | None = None  # the model's, when the schedules last moved
         self._is_drawing = False
+        self._guards_weights = False
 
     def recognise(self, model: OffPolicyAlgorithm, buffer: Served) -> None:
         if self.model() is not model:
@@ -41,6 +42,7 @@ class Link:
             self.is_known = True
             self._training = Training(buffer)
             self._start_time = None
+            self._guards_weights = False
         if buffer._overrides_sample() and "sample" not in vars(buffer):
             vars(buffer)["sample"] = AfterOverrides(buffer)
 
@@ -59,6 +61,7 @@ class Link:
         if is_served:
             return
         self.meet(model, buffer)
+        handover.check_has_normalizer(model)
         handover.hand_over(model, buffer)
         if buffer._takes_errors():
             check_can_take_errors(model)
@@ -68,7 +71,8 @@ class Link:
         self._episode_starts = model._last_episode_starts
         self._progress = None
         self._training.start_learning()
-        _warn_if_empty(model, buffer)
+        if not isinstance(model, OwnsReplay):  # ours first fill it
+            _warn_if_empty(model, buffer)
 
     def catch_up(self, method: str, buffer: Served) -> Caller | None:
         """The running call of this method of the buffer's model, if there is one. Its ``learn()`` is then served."""
@@ -107,6 +111,9 @@ class Link:
             self.last_batch = sample(*args, **kwargs)
         finally:
             self._is_drawing = False
+        if not (self._guards_weights or buffer._takes_errors()) and gaps.has_gaps(self.last_batch):
+            self._guards_weights = True
+            gaps.guard_optimizers(model)
         logger = getattr(model, "_logger", None)
         if logger is not None and not logs.has_stats(logger):
             logs.log_stats(logger, buffer.stats())

@@ -33,7 +33,7 @@ _STOCK_METHODS = {
     *(HeadedQNetwork.last_layer, RainbowQNetwork.last_layer),
     *(BaseModel.extract_features, BaseModel.set_training_mode, QNetwork._predict, HeadedQNetwork._predict),
     *(DQN.predict, DQNPolicy.predict, DQNPolicy.obs_to_tensor, DQNPolicy._predict, DQNPolicy.set_training_mode),
-    *(BranchingPolicy._predict, RecurrentPolicy.predict),
+    *(BranchingPolicy._predict, RecurrentPolicy.predict, HeadedQNetwork.extract_features),
 }
 _FUNCTION_OF = operator.attrgetter("__func__")
 _TRAIN, _CALL = nn.Module.train, nn.Module.__call__

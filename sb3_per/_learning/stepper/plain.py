@@ -47,7 +47,7 @@ class Stepper:
         return False
 
     def as_input(self, policy: DQNPolicy, predict: Any, obs: Any) -> th.Tensor | None:
-        """``obs`` as a tensor, if nothing would notice that SB3's ``predict`` is passed over."""
+        """``obs`` as a tensor, if nothing would notice that SB3's ``predict`` is passed over, or that is None."""
         return None
 
     def arranged(self, obs: Any, network: nn.Module) -> Any:

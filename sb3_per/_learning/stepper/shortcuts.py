@@ -58,7 +58,8 @@ class FastStepper(Stepper):
             type(obs) is np.ndarray
             and type(space) is spaces.Box
             and obs.shape[1:] == space.shape != ()
-            and modules.are_stock(predict, policy.predict, policy.obs_to_tensor, policy._predict, network._predict)
+            and modules.are_stock(policy.obs_to_tensor)
+            and (predict is None or modules.are_stock(predict, policy.predict, policy._predict, network._predict))
             and policy.optimizer.param_groups[0]["params"][0].is_cpu  # quicker to ask than policy.device
         ):
             return th.from_numpy(np.array(obs))  # a network may write to its input

@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers import saving
-from sb3_per._buffers.buffer import our_buffer
+from sb3_per._buffers.buffer import our_buffer, store_of
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._store.files.container import UnreadableFileError
 from sb3_per._training.checkpoints import contents, folders
@@ -57,12 +57,17 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
 
     def _init_callback(self) -> None:
         self._guard = None
-        our_buffer(self.model, "AtomicCheckpointCallback")
+        buffer = our_buffer(self.model, "AtomicCheckpointCallback")
         for checkpoint in folders.list_checkpoints(self.directory):
             if not _belongs_to(self.model, checkpoint.folder):
                 raise ValueError(
                     f"{str(self.directory)!r} holds checkpoints of another run, which this one would delete. "
                     "Resume that run with load_checkpoint(), or give this one another directory"
+                )
+            if not (RunState(self.model).has_its_buffer or store_of(buffer).was_loaded):
+                raise ValueError(
+                    f"{str(self.directory)!r} holds checkpoints of this model's run, with a replay buffer that the "
+                    "model lacks and would delete. Resume with load_checkpoint(), or give it another directory"
                 )
         try:
             with atomic.workbench(self.directory, "checkpoint"):

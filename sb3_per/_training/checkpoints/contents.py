@@ -22,11 +22,11 @@ from sb3_per._buffers.state import refill
 from sb3_per._training import generators
 from sb3_per._training.checkpoints import folders
 from sb3_per._training.checkpoints.folders import ALGORITHM, BUFFER, MODEL, NORMALIZER, STATE
+from sb3_per._training.normalizers import OF_OBSERVATIONS
 from sb3_per._training.state import RunState
 from sb3_per._training.weights import save_portably
 from sb3_per._util import atomic, checks
 from sb3_per._util.public import public
-from sb3_per._util.warn import warn
 
 
 def write(model: OffPolicyAlgorithm, folder: Path, state: Mapping[str, Any]) -> None:
@@ -72,6 +72,11 @@ def load_checkpoint(directory: str | os.PathLike[str], env: gym.Env | VecEnv, de
         if (folder / NORMALIZER).exists():
             vec_env = env if isinstance(env, VecEnv) else algorithm._wrap_env(env)
             env = vec_env if unwrap_vec_normalize(vec_env) else VecNormalize.load(str(folder / NORMALIZER), vec_env)
+        elif isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None:
+            raise ValueError(
+                f"the run in {str(directory)!r} had no VecNormalize, which would change what observations and rewards "
+                "mean to the model: leave that wrapper out of the env"
+            )
         model = algorithm.load(folder / MODEL, env, device)
         restore_run(model, folder)
     except FileNotFoundError as error:
@@ -82,12 +87,10 @@ def load_checkpoint(directory: str | os.PathLike[str], env: gym.Env | VecEnv, de
 def restore_run(model: OffPolicyAlgorithm, folder: Path) -> None:
     """Give a checkpoint's model the rest of it."""
     _restore_buffer(model, folder / BUFFER)
-    if (normalizer := model.get_vec_normalize_env()) is not None:
-        if (folder / NORMALIZER).exists():
-            saved = vars(pickle.loads((folder / NORMALIZER).read_bytes()))
-            vars(normalizer).update({name: saved[name] for name in ("obs_rms", "ret_rms") if name in saved})
-        else:
-            warn(f"The env has a VecNormalize, but {folder} has no statistics for it, so they start anew.")
+    normalizer = model.get_vec_normalize_env()
+    if normalizer is not None and (folder / NORMALIZER).exists():
+        saved = vars(pickle.loads((folder / NORMALIZER).read_bytes()))
+        vars(normalizer).update({name: saved[name] for name in ("ret_rms", *OF_OBSERVATIONS) if name in saved})
     run = RunState(model)
     run.note_checkpoint(folder.name)
     generators.move_on(model)
@@ -107,6 +110,9 @@ def _restore_buffer(model: OffPolicyAlgorithm, path: Path) -> None:
     buffer: Any = model.replay_buffer
     with saving.reading(path) as saved:
         changes = {"n_envs": model.n_envs, **handover.functions_in(model.replay_buffer_kwargs, saved.blueprint)}
+        directory = model.replay_buffer_kwargs.get("directory")
+        if directory is not None:  # that of the model's settings is made if need be, unlike a file's own
+            changes["directory"] = directory
         if saved.label.classes[:1] != saving.label_of(buffer).classes[:1]:  # the user had put another in its place
             buffer = saving.blank_buffer(saved, SumTreeReplayBuffer, {}, has_saved_attributes=True)[0]
         refill(buffer, saved, cast(Any, model.replay_buffer).device, changes)

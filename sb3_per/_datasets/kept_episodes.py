@@ -1,0 +1,92 @@
+"""Which episodes of a buffer's keeping streams its ordinary streams hold too."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_per._core import Ending
+from sb3_per._store.store import Store
+
+
+class Selection(NamedTuple):
+    """Whole episodes of one of the source's streams, one after the other."""
+
+    stream: int
+    indices: np.ndarray
+    endings: np.ndarray
+    writers: np.ndarray
+    actions: np.ndarray | None  # as the target stores them, if that differs
+
+    def part(self, rows: slice | np.ndarray) -> Selection:
+        actions = None if self.actions is None else self.actions[rows]
+        return Selection(self.stream, self.indices[rows], self.endings[rows], self.writers[rows], actions)
+
+    def episodes(self) -> Iterator[slice]:
+        stops = (np.flatnonzero(self.endings != Ending.GOES_ON) + 1).tolist()
+        return map(slice, [0, *stops], stops)
+
+
+class Overlap:
+    """Compares episodes by their contents, since a copy does not know its original. Hold the source's lock.
+
+    :ivar copies: the keeping streams' episodes. One that several of those streams hold appears once.
+    """
+
+    def __init__(self, source: Store, kept: list[Selection]) -> None:
+        self._source = source
+        self.copies: list[Selection] = []
+        self._with_whole_original: set[int] = set()  # by their places in copies
+        self._unmatched: dict[bytes, list[int]] = defaultdict(list)
+        for selection in kept:
+            # A deterministic policy repeats episodes, and each repetition counts.
+            seen: dict[bytes, int] = defaultdict(int)
+            for rows in selection.episodes():
+                fingerprint = self._fingerprint(selection.indices[rows])
+                seen[fingerprint] += 1
+                if seen[fingerprint] > len(self._unmatched[fingerprint]):
+                    self._unmatched[fingerprint].append(len(self.copies))
+                    self.copies.append(selection.part(rows))
+        self._lengths = {len(copy.indices) for copy in self.copies}
+        self._by_last_step: dict[bytes, list[Selection]] = defaultdict(list)
+        for copy in self.copies:
+            self._by_last_step[self._fingerprint(copy.indices[-1:])].append(copy)
+
+    def match(self, ordinary: Selection, has_evicted: bool) -> tuple[np.ndarray, np.ndarray]:
+        """For each step: whether its episode has a copy, and whether it is what eviction has left of such a one."""
+        has_copy = np.zeros(len(ordinary.indices), bool)
+        is_remnant = np.zeros(len(ordinary.indices), bool)
+        # Only the oldest episode of each writer can have lost its start.
+        oldest = set(np.unique(ordinary.writers, return_index=True)[1].tolist()) if has_evicted else set()
+        for rows in ordinary.episodes():
+            indices = ordinary.indices[rows]
+            places = self._unmatched.get(self._fingerprint(indices)) if len(indices) in self._lengths else None
+            if places:
+                self._with_whole_original.add(places.pop())
+                has_copy[rows] = True
+            elif rows.start in oldest and self._ends_a_copy(indices):
+                has_copy[rows] = True
+                is_remnant[rows] = True
+        return has_copy, is_remnant
+
+    def only_kept(self) -> list[Selection]:
+        """The copies that no matched stream holds whole."""
+        return [copy for place, copy in enumerate(self.copies) if place not in self._with_whole_original]
+
+    def _ends_a_copy(self, indices: np.ndarray) -> bool:
+        fingerprint = self._fingerprint(indices)
+        candidates = self._by_last_step.get(self._fingerprint(indices[-1:]), [])
+        longer = [copy for copy in candidates if len(copy.indices) > len(indices)]
+        return any(self._fingerprint(copy.indices[-len(indices) :]) == fingerprint for copy in longer)
+
+    def _fingerprint(self, indices: np.ndarray) -> bytes:
+        """Of the observations it takes only the first and the last, since all would mean unpacking every image."""
+        with self._source.locating(indices) as steps:
+            arrays = [steps.rewards(), steps.column(0)]
+        with self._source.locating(indices[[0, -1]]) as ends:
+            arrays += [ends.states(key, np.array([0, 1], np.uint8)) for key in range(len(self._source.depths))]
+        return hashlib.blake2b(b"".join(array.tobytes() for array in arrays)).digest()

@@ -1,0 +1,89 @@
+"""Keeps a model's weights together with the ``VecNormalize`` statistics that they depend on."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import pickle
+import zipfile
+from typing import Any
+
+import cloudpickle
+from stable_baselines3.common.save_util import json_to_data, open_path
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+
+# A model's attribute, so that its file keeps it: a pickled VecNormalize, or no bytes if the model has learned without.
+STATISTICS = "_sb3_per_statistics"
+# Another, for a model whose file did not say: how many gradient steps it had taken by then.
+_UNKNOWN_UPDATES = "_sb3_per_unknown_updates"
+OF_OBSERVATIONS = ("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
+
+
+def has_statistics(normalizer: VecNormalize) -> bool:
+    """A reset alone gives it none of returns, and one observation is none to go by."""
+    return normalizer.ret_rms.count >= 1
+
+
+def statistics_of(model: Any) -> bytes | None:
+    """None if any will do: the model has learned nothing yet, or its file does not say."""
+    if model.env is None:
+        return vars(model).get(STATISTICS)
+    normalizer = model.get_vec_normalize_env()
+    if normalizer is None:
+        return b"" if model._n_updates > vars(model).get(_UNKNOWN_UPDATES, 0) else None
+    return cloudpickle.dumps(normalizer) if has_statistics(normalizer) or model._n_updates else None
+
+
+def note_unknown(model: Any) -> None:
+    """For a model from a file that does not say how it has learned."""
+    vars(model)[_UNKNOWN_UPDATES] = model._n_updates
+
+
+def statistics_in(path: Any) -> bytes | None:
+    """Those of a saved model. SB3's ``load`` says what is wrong with a file that has none."""
+    file: Any = open_path(path, "r", suffix="zip")
+    start = file.tell()
+    try:
+        with contextlib.suppress(zipfile.BadZipFile, KeyError, ValueError), zipfile.ZipFile(file) as archive:
+            saved = json.loads(archive.read("data")).get(STATISTICS)
+            return json_to_data(json.dumps({STATISTICS: saved}))[STATISTICS]
+        return None
+    finally:
+        if file is path:
+            file.seek(start)
+        else:
+            file.close()
+
+
+def with_statistics(env: VecEnv, statistics: bytes | None) -> VecEnv:
+    """An env whose observations mean to the model what they did. One with statistics of its own keeps them."""
+    given = unwrap_vec_normalize(env)
+    if statistics is None:
+        return env
+    if not statistics:
+        if given is not None and given.norm_obs:
+            raise ValueError(
+                "this model has learned from observations that were not normalised, so a VecNormalize would change "
+                "what they mean to it: leave that wrapper out, pass it norm_obs=False, or train a new model"
+            )
+        return env
+    saved = pickle.loads(statistics)
+    if given is None:
+        return _wrapped(env, saved)
+    if not has_statistics(given):
+        vars(given).update(
+            {name: value for name, value in vars(saved).items() if name in ("ret_rms", *OF_OBSERVATIONS)}
+        )
+    return env
+
+
+def _wrapped(env: VecEnv, normalizer: VecNormalize) -> VecEnv:
+    try:
+        normalizer.set_venv(env)
+    except AssertionError as error:
+        raise ValueError(
+            f"this model has learned under a VecNormalize of {normalizer.observation_space}, which cannot go around an "
+            f"env of {env.observation_space}. Wrap the env as in training, with a new VecNormalize in its place, "
+            "which then gets the statistics"
+        ) from error
+    return normalizer
