@@ -34,7 +34,11 @@ def _alias(tensor, device, out=None):
     storage = th._C._construct_storage_from_data_pointer(held.data_ptr(), device, held.nbytes())
     storage.owner = held
     if out is None:
-        out = th.empty(0, dtype=tensor.dtype) if device is CPU else th._C._acc.create_empty_tensor((0,), tensor.dtype)
+        out = (
+            th.empty(0, dtype=tensor.dtype, device=CPU)
+            if device is CPU
+            else th._C._acc.create_empty_tensor((0,), tensor.dtype)
+        )
     aten.set_.source_Storage_storage_offset.redispatch(
         CPU_KEY, out, storage, tensor.storage_offset(), tensor.shape, tensor.stride()
     )
@@ -70,7 +74,7 @@ def _kernel(op, *args, **kwargs):
             if id(thing) not in twins:
                 twins[id(thing)] = (
                     thing,
-                    _alias(thing, CPU) if thing.numel() else th.empty(thing.shape, dtype=thing.dtype),
+                    _alias(thing, CPU) if thing.numel() else th.empty(thing.shape, dtype=thing.dtype, device=CPU),
                 )
             return twins[id(thing)][1]
         return CPU if isinstance(thing, th.device) else thing
@@ -95,7 +99,7 @@ def _kernel(op, *args, **kwargs):
 
 def _resize(tensor, size, memory_format=None):
     if list(tensor.shape) != list(size):
-        _alias(th.empty(size, dtype=tensor.dtype), DEVICE, tensor)
+        _alias(th.empty(size, dtype=tensor.dtype, device=CPU), DEVICE, tensor)
     return tensor
 
 
@@ -149,7 +153,7 @@ th.nn.LSTM._load_from_state_dict = _load_lstm
 
 def _restore(storage, location):
     if location.startswith("standin"):
-        return _alias(th.empty(0, dtype=th.uint8).set_(storage), DEVICE).untyped_storage()
+        return _alias(th.empty(0, dtype=th.uint8, device=CPU).set_(storage), DEVICE).untyped_storage()
 
 
 th.serialization.register_package(
