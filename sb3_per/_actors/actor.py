@@ -21,11 +21,11 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_per._actors.messages import Briefing, Chunk, EnvCall, Failure, Orders
+from sb3_per._actors.weights import load_acting_weights
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._datasets.blocks import steps_per_block
 from sb3_per._training.hidden_states import STATE
 from sb3_per._training.playing import load_to_play
-from sb3_per._training.state import RunState
 
 MOST_ENVS = 4_096  # of one actor, and so the distance between two actors' seeds
 
@@ -131,7 +131,7 @@ class Actor:
         model, recorder = self._model, self._recorder
         normalizer = self._normalizer = orders.normalizer
         if weights is not None:
-            RunState(model).load_acting_weights(pickle.loads(weights))
+            load_acting_weights(model.policy, pickle.loads(weights))
         vars(model).update(orders.attributes)
         self._follow_noises(orders.action_noises)
         recorder.reset()

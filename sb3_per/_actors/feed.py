@@ -19,7 +19,8 @@ from sb3_per._store.inputs import with_played_actions
 from sb3_per._store.routing import source_of
 from sb3_per._store.store import Store
 from sb3_per._training.feeds import is_unfinished
-from sb3_per._training.loop import Feed, Loop, Position, Step, is_refilling
+from sb3_per._training.loop import Feed, Loop, collect_rollout, is_refilling
+from sb3_per._training.runs import Position, Source, Step
 from sb3_per._util import checks
 
 
@@ -35,6 +36,8 @@ class _Step(NamedTuple):
 
 class ActorFeed(Feed):
     """Unless it ``keeps_ratio``, a rollout is what has arrived, and the target network follows the gradient steps."""
+
+    source = Source.ACTORS
 
     def __init__(
         self, model: Any, team: Team, buffer_keywords: dict[str, Any], keeps_ratio: bool, position: Position
@@ -59,7 +62,7 @@ class ActorFeed(Feed):
 
     def rollout(self, loop: Loop) -> RolloutReturn:
         position, self._position = self._position, Position()
-        return loop.collect_rollouts(position)
+        return collect_rollout(self, loop.callback, loop.log_interval, position)
 
     def _is_idle(self) -> bool:
         model = self.model

@@ -24,10 +24,11 @@ from sb3_per._actors.team import Team
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, our_buffer, store_of
 from sb3_per._buffers.serving.handover import WAS_NORMALIZED
 from sb3_per._buffers.stacking import stack_depth
-from sb3_per._training.feeds import OwnAlgorithm
+from sb3_per._training.checkpoints.state import RunState
+from sb3_per._training.joining import take_members
 from sb3_per._training.loop import Loop, set_up_without_env
 from sb3_per._training.normalizers import STATISTICS
-from sb3_per._training.state import RunState
+from sb3_per._training.own_algorithm import OwnAlgorithm
 from sb3_per._training.statistics import check_has_statistics
 from sb3_per._training.weights import save_portably
 from sb3_per._util import checks
@@ -109,16 +110,18 @@ def learn_with_actors(
     position = RunState(model).leave_own_env()
     first_locals = set_up_without_env(model, total_timesteps, callback, tb_log_name=name, **options)
     with contextlib.ExitStack() as ending:
+        ending.callback(take_members, model)
         ending.callback(buffer.end_episodes)
         order_writer = OrderWriter(model, n_actors, chunk_steps, epsilon_ladder, sends_errors)
         team = Team(launch, briefing, order_writer, timeout)
         ending.callback(team.close)
-        team.start(n_actors if model.num_timesteps < first_locals["total_timesteps"] else 0)
+        team.start(n_actors if model.num_timesteps < model._total_timesteps else 0)
         ending.enter_context(forwarding(model.env, team.send))
         first_locals["callback"] = model._init_callback(first_locals["callback"], progress_bar)
+        members = take_members(model)
         buffer.end_episodes()
         feed = ActorFeed(model, team, briefing().buffer_keywords, keeps_ratio, position)
-        Loop(feed, first_locals["callback"], log_interval).learn(first_locals)
+        Loop(feed, first_locals["callback"], log_interval).learn(first_locals, members)
     return model
 
 

@@ -12,7 +12,8 @@ from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from sb3_per._actors.actor import MOST_ENVS
 from sb3_per._actors.messages import Orders
-from sb3_per._training.state import RunState
+from sb3_per._actors.seeds import ActorSeeds
+from sb3_per._actors.weights import acting_weights, sample_of_weights
 
 _ORDERS_BETWEEN_SAMPLES = 3
 
@@ -25,12 +26,13 @@ class OrderWriter:
         self._first_step = model.num_timesteps
         # Ape-X's (Horgan et al. 2018)
         self._ladder = (0.4 ** np.linspace(1, 8, n_actors)).tolist() if epsilon_ladder else None
-        self._state, self._sends_errors = RunState(model), sends_errors
+        self._seeds = ActorSeeds(model)
+        self._sends_errors = sends_errors
         self._sample, self._sampled_at, self._n_orders = b"", (-1, False), 0
 
     def new_seed(self) -> int:
         """The first of ``MOST_ENVS`` that no actor of this run has had."""
-        return self._state.take_actor_seeds(MOST_ENVS)
+        return self._seeds.take(MOST_ENVS)
 
     def weights_version(self) -> tuple[int, bytes]:
         """The count of gradient steps, and a sample of the weights, which a callback may change between those."""
@@ -39,11 +41,11 @@ class OrderWriter:
         moment = model._n_updates, is_acting
         self._n_orders += 1
         if moment != self._sampled_at or (is_acting and self._n_orders % _ORDERS_BETWEEN_SAMPLES == 0):
-            self._sample, self._sampled_at = self._state.sample_of_weights(), moment
+            self._sample, self._sampled_at = sample_of_weights(model.policy), moment
         return model._n_updates, self._sample
 
     def weights(self) -> bytes:
-        return pickle.dumps(self._state.acting_weights(with_target=self._sends_errors), pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(acting_weights(self._model.policy, with_target=self._sends_errors), pickle.HIGHEST_PROTOCOL)
 
     def steps_to_order(self, n_ordered: int, n_envs: int | None) -> int:
         """For an actor with so many envs, if that is known. An env may be a robot, so none plays ahead of the end."""

@@ -20,8 +20,8 @@ from sb3_per._learning.terms import LargeMargin, OnTarget, Term
 from sb3_per._store.routing import parse_streams
 from sb3_per._training.feeds import OfflineFeed
 from sb3_per._training.loop import Loop
+from sb3_per._training.runs import run_of
 from sb3_per._training.statistics import prepare_normalizer
-from sb3_per._training.stock.places import place_of
 from sb3_per._training.weights import copy_buffers
 from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
@@ -188,7 +188,8 @@ class DQfD(PrioritizedDQN):
         self._lacks_demonstrations = False
         handover.hand_over(self, self.replay_buffer)
         prepare_normalizer(self, store_of(self.replay_buffer))
-        if not self._custom_logger and place_of(self) is None:  # a callback may call this in the middle of learn()
+        is_in_learn = self._is_learning or run_of(self) is not None  # as when a callback calls this
+        if not (self._custom_logger or is_in_learn):
             self._logger = configure_logger(self.verbose, self.tensorboard_log, "pretrain")
         with temporarily(self, num_timesteps=0, _total_timesteps=gradient_steps):
             nobody = self._init_callback(None)

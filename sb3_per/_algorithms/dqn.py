@@ -66,8 +66,7 @@ from sb3_per._policies.recurrent import (
 from sb3_per._store.options import OPTION_NAMES
 from sb3_per._store.store import Store
 from sb3_per._training import evaluation, exploration, generators, hidden_states, masks, normalizers, weights
-from sb3_per._training.feeds import OwnAlgorithm
-from sb3_per._training.loop import REFILLS_UNTIL, needs_refilling
+from sb3_per._training.own_algorithm import TRANSIENT, OwnAlgorithm
 from sb3_per._util import checks, switches
 from sb3_per._util.atomic import replacing
 from sb3_per._util.patching import temporarily
@@ -334,8 +333,9 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
         self._prepare_buffer(buffer := self.replay_buffer)
+        self._store_stopped_step()
         if self.action_masking and not (self._masks and self._masks.is_at(self.env, self.num_timesteps)):
-            self._last_obs = None  # as when a callback has stopped training with the env one step ahead
+            self._last_obs = None  # the masks belong to another env, or to another step
         if resets := reset_num_timesteps or self._last_obs is None:
             self._state = self._next_state = None
         if isinstance(buffer, SumTreeReplayBuffer):
@@ -344,10 +344,6 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             self._check_before_learning()
         total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         start_learning(self)
-        if reset_num_timesteps:
-            vars(self).pop(REFILLS_UNTIL, None)
-        elif needs_refilling(self):  # a few steps would be learned by heart
-            vars(self)[REFILLS_UNTIL] = self.num_timesteps + self.learning_starts
         if self.action_masking and resets and self._last_obs is not None:  # with actors there is none
             self._masks = masks.MaskReader(cast(VecEnv, self.env))
             self._masks.after_reset(self._last_obs, self.num_timesteps)
@@ -571,11 +567,11 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
             super().save(file, *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        own = (*_REBUILT, "_takes_shortcuts", "_only_plays", "_masks", "_follower", "train")
+        own = (*_REBUILT, "_only_plays", "_masks", "_follower")
         return [*super()._excluded_save_params(), *own, *weights.BATCH_STATISTICS]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        return {name: value for name, value in vars(self).items() if name not in (*_REBUILT, *TRANSIENT)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -211,6 +211,8 @@ class SumTreeReplayBuffer(StockAttributes):
         caller = None
         if is_called_by("_store_transition") or self._link.is_known or type(self).add is not SumTreeReplayBuffer.add:
             caller = self._link.catch_up("_store_transition", self)
+        if caller is not None and self._link.is_false_step(caller.model, self):
+            return
         self._store.add(obs, next_obs, action, reward, done, infos, truncated, mask, errors, stream, extras)
         if caller is not None:
             self._link.after_step(caller.model, self, done)

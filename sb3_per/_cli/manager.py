@@ -33,9 +33,9 @@ from sb3_per._cli.termination import Termination
 from sb3_per._training import generators
 from sb3_per._training.checkpoints import contents
 from sb3_per._training.checkpoints.folders import MODEL
-from sb3_per._training.feeds import OwnAlgorithm
+from sb3_per._training.checkpoints.state import RunState
+from sb3_per._training.own_algorithm import OwnAlgorithm
 from sb3_per._training.resuming.wrapper import Resumable
-from sb3_per._training.state import RunState
 from sb3_per._util import checks, credentials
 from sb3_per._util.patching import Overlay, temporarily, with_globals
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
-from torch.utils.hooks import RemovableHandle
 
 from sb3_per._buffers.buffer import last_batch, our_buffer, store_of
 from sb3_per._buffers.serving.training import check_trains_itself
 from sb3_per._policies.modes import evaluating
 from sb3_per._store.schedule import Schedule, ScheduleLike
-from sb3_per._training.stock.places import place_of
+from sb3_per._training.joining import has_own_loop, join, run_if_not_entered
+from sb3_per._training.runs import Run, run_of
 from sb3_per._util.public import public
 from sb3_per._util.warn import warn
 
@@ -33,8 +34,6 @@ class CloningCallback(BaseCallback):
     def __init__(self, weight: ScheduleLike = 0.4, stream: str | None = None) -> None:
         super().__init__()
         self.weight, self.stream = weight, stream
-        self._hook: RemovableHandle | None = None
-        self._start_time: float | None = None  # of the call of learn() that it serves
         self._has_warned = False
 
     @property
@@ -55,6 +54,7 @@ class CloningCallback(BaseCallback):
             )
         if self.stream is not None:
             store_of(our_buffer(model, "CloningCallback(stream=...)")).router.number(self.stream)
+        join(model, self._hooking)
 
     def _on_training_start(self) -> None:
         check_trains_itself(self.model, "CloningCallback")
@@ -64,35 +64,21 @@ class CloningCallback(BaseCallback):
                 f"CloningCallback clones the stream {self.stream!r}, but learn_offline draws only from "
                 f"{only_stream!r}, so nothing would be cloned: name the same stream, or leave one out"
             )
-        self._start_time = self.model.start_time
-        self._add_hook()  # an event callback tells its child of no rollouts
 
-    def _on_rollout_start(self) -> None:
-        self._remove_hook()
+    def _hooking(self, run: Run) -> contextlib.AbstractContextManager[Any]:
+        return self.model.actor.optimizer.register_step_pre_hook(self._add)
 
     def _on_step(self) -> bool:
+        if run_of(self.model) is None:
+            raise has_own_loop(self.model)
         return True
 
-    def _on_rollout_end(self) -> None:
-        self._add_hook()
-
     def _on_training_end(self) -> None:
-        self._remove_hook()
-
-    def _add_hook(self) -> None:
-        self._remove_hook()
-        self._hook = self.model.actor.optimizer.register_step_pre_hook(self._add)
-
-    def _remove_hook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        run_if_not_entered(self.model, self.locals.get("callback", self))
 
     def _add(self, *_: object) -> None:
         """Adds the term's gradient to that of the algorithm's own loss, just before the actor's step."""
         model = self.model
-        if model.start_time != self._start_time or place_of(model) is None:  # an exception has left the hook behind
-            return
         weight = self._schedule.value(max(model._current_progress_remaining, 0))
         self._schedule.calls += 1
         if weight == 0:

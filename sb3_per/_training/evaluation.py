@@ -12,8 +12,8 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_per._buffers.stacking import layers_of
+from sb3_per._training.callback_tree import depth_first
 from sb3_per._training.masks import MaskReader
-from sb3_per._training.resuming.callbacks import depth_first
 from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
 

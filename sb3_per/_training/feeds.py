@@ -1,8 +1,7 @@
-"""The loop's feeds that need no other process, and the class that gives our algorithms that loop."""
+"""The loop's feeds that need no other process."""
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any, NamedTuple
 
 from stable_baselines3.common import off_policy_algorithm
@@ -11,12 +10,9 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._buffers.buffer import store_of
-from sb3_per._buffers.serving.handover import OwnsReplay
-from sb3_per._policies.branches import ACTION_SPACES
-from sb3_per._training.loop import Feed, Loop, Step, dump_logs, is_refilling, needs_refilling, set_up
-from sb3_per._training.nesting import check_not_nested
-from sb3_per._training.placeholder import check_can_step
-from sb3_per._training.statistics import check_has_statistics
+from sb3_per._training.callback_tree import depth_first
+from sb3_per._training.loop import Feed, Loop, collect_rollout, dump_logs, finish_step
+from sb3_per._training.runs import Interruption, Position, Source, Step, run_of
 from sb3_per._util.patching import temporarily
 
 _EMPTY_ROLLOUT = RolloutReturn(0, 0, continue_training=True)
@@ -33,6 +29,17 @@ class RolloutSettings(NamedTuple):
     learning_starts: int = 0
     log_interval: int | None = None
 
+    def are_usual(self, model: Any) -> bool:
+        """SB3 refuses any others, and says why."""
+        length, unit = self.train_freq
+        n_envs = self.env.num_envs
+        return length > 0 and n_envs == model.n_envs and (n_envs == 1 or unit is TrainFrequencyUnit.STEP)
+
+
+def is_sb3s(method: Any) -> bool:
+    """Whether it is that of ``OffPolicyAlgorithm``, with no override or patch."""
+    return getattr(method, "__globals__", None) is vars(off_policy_algorithm)
+
 
 def is_unfinished(length: TrainFreq, steps: int, episodes: int) -> bool:
     return (steps if length.unit is TrainFrequencyUnit.STEP else episodes) < length.frequency
@@ -41,15 +48,32 @@ def is_unfinished(length: TrainFreq, steps: int, episodes: int) -> bool:
 class EnvFeed(Feed):
     """Plays through the model's own methods, so that a subclass is heard. Each rollout has an instance of its own."""
 
+    source = Source.ENV
+
     def __init__(self, model: Any, settings: RolloutSettings | None = None) -> None:
         super().__init__(model)
         self.locals: Step = {} if settings is None else {"self": model, "continue_training": True, **settings._asdict()}
+        self.drawn: tuple[Any, ...] = ()  # the actions of an interrupted step
 
     def rollout(self, loop: Loop) -> RolloutReturn:
         model = self.model
-        names = ("train_freq", "action_noise", "learning_starts", "replay_buffer")
-        settings = {name: getattr(model, name) for name in names}
-        return model.collect_rollouts(model.env, callback=loop.callback, log_interval=loop.log_interval, **settings)
+        settings = RolloutSettings(
+            env=model.env,
+            callback=loop.callback,
+            train_freq=model.train_freq,
+            replay_buffer=model.replay_buffer,
+            action_noise=model.action_noise,
+            learning_starts=model.learning_starts,
+            log_interval=loop.log_interval,
+        )
+        interruption = loop.run.interruption
+        if interruption is not None:
+            loop.run.interruption = None
+            return _finish_rollout(model, settings, interruption)
+        if is_sb3s(model.collect_rollouts) and settings.are_usual(model):
+            return play_rollout(model, settings)
+        keywords = settings._asdict()
+        return model.collect_rollouts(keywords.pop("env"), **keywords)
 
     def prepare_step(self, steps: int, episodes: int) -> bool:
         known = self.locals
@@ -60,7 +84,13 @@ class EnvFeed(Feed):
         return True
 
     def draw(self, steps: int) -> tuple[Any, ...]:
-        return self.model._sample_action(self.locals["learning_starts"], self.locals["action_noise"], self.model.n_envs)
+        model = self.model
+        if self.drawn:
+            drawn, self.drawn = self.drawn, ()
+            return drawn
+        if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:
+            model.actor.reset_noise(model.n_envs)
+        return model._sample_action(self.locals["learning_starts"], self.locals["action_noise"], model.n_envs)
 
     def step(self) -> Step:
         known = self.locals
@@ -77,8 +107,41 @@ class EnvFeed(Feed):
             noise.reset(**({"indices": [env]} if self.model.n_envs > 1 else {}))
 
 
+def play_rollout(model: Any, settings: RolloutSettings) -> RolloutReturn:
+    """What SB3's ``collect_rollouts`` does."""
+    if model.use_sde:
+        model.actor.reset_noise(model.n_envs)
+    return _collect(EnvFeed(model, settings), settings, Position())
+
+
+def _finish_rollout(model: Any, settings: RolloutSettings, interruption: Interruption) -> RolloutReturn:
+    position, step = interruption
+    feed = EnvFeed(model, settings)
+    feed.locals.update(step)
+    if "dones" in step:  # the env has played it, and the callbacks have heard of it
+        model.num_timesteps += model.n_envs
+        for callback in depth_first(settings.callback):
+            callback.num_timesteps = model.num_timesteps
+        settings.callback.update_locals(feed.locals)
+        ended = finish_step(feed, feed.locals, settings.log_interval)
+        position = Position(position.steps + 1, position.episodes + ended, is_started=True)
+    elif step:
+        feed.drawn = step["actions"], step["buffer_actions"]
+    return _collect(feed, settings, position)
+
+
+def _collect(feed: EnvFeed, settings: RolloutSettings, position: Position) -> RolloutReturn:
+    model = feed.model
+    run = run_of(model)
+    if run is not None:
+        run.step = feed.locals
+    return collect_rollout(feed, settings.callback, settings.log_interval, position)
+
+
 class OfflineFeed(Feed):
     """Its rollouts are empty. The one gradient step after each is what the model and the callbacks count as a step."""
+
+    source = Source.STORED_DATA
 
     def __init__(self, model: Any, callback: BaseCallback, stream: str | None, log_interval: int | None) -> None:
         super().__init__(model)
@@ -117,60 +180,3 @@ class OfflineFeed(Feed):
 
     def write_log(self) -> None:
         dump_logs(self.model)
-
-
-class OwnAlgorithm(off_policy_algorithm.OffPolicyAlgorithm, OwnsReplay):
-    """One of ours: it weights its loss and feeds its errors back itself, and it runs in our loop.
-
-    As a base it comes after SB3's algorithm, so every override runs before it does. Where SB3's loop itself has been
-    changed, or shortcuts are off, that one runs instead.
-    """
-
-    _takes_shortcuts = False
-    _is_recurrent = False
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "supported_action_spaces": ACTION_SPACES})  # DQN asks for Discrete
-
-    @staticmethod
-    def _wrap_env(env: Any, *args: Any, **kwargs: Any) -> VecEnv:
-        check_not_nested(getattr(env, "observation_space", None))
-        return off_policy_algorithm.OffPolicyAlgorithm._wrap_env(env, *args, **kwargs)
-
-    def _may_replace(self, method: Any) -> bool:
-        return self._takes_shortcuts and getattr(method, "__globals__", None) is vars(off_policy_algorithm)
-
-    def learn(
-        self,
-        total_timesteps: int,
-        callback: Any = None,
-        log_interval: int = 4,
-        tb_log_name: str = "run",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Any:
-        check_can_step(self.env)
-        check_has_statistics(self)
-        options: dict[str, Any] = {"log_interval": log_interval, "tb_log_name": tb_log_name}
-        options |= {"reset_num_timesteps": reset_num_timesteps, "progress_bar": progress_bar}
-        if not self._may_replace(super().learn):
-            with self._training_only_when_refilled():
-                return super().learn(total_timesteps=total_timesteps, callback=callback, **options)
-        first_locals = set_up(self, total_timesteps, callback, **options)
-        Loop(EnvFeed(self), first_locals["callback"], log_interval).learn(first_locals)
-        return self
-
-    def _training_only_when_refilled(self) -> contextlib.AbstractContextManager[None]:
-        """For SB3's loop, which has no place for that question. Ours asks it itself."""
-        if not (is_refilling(self) or needs_refilling(self)):
-            return contextlib.nullcontext()
-        train = self.train
-        return temporarily(self, train=lambda *args, **kwargs: None if is_refilling(self) else train(*args, **kwargs))
-
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
-        settings = RolloutSettings(*args, **kwargs)
-        (length, unit), n_envs = settings.train_freq, settings.env.num_envs
-        is_usual = length > 0 and n_envs == self.n_envs and (n_envs == 1 or unit is TrainFrequencyUnit.STEP)
-        if not (is_usual and self._may_replace(super().collect_rollouts)):  # SB3 says what is wrong, if anything is
-            return super().collect_rollouts(*args, **kwargs)
-        return Loop(EnvFeed(self, settings), settings.callback, settings.log_interval).collect_rollouts()

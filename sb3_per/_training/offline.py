@@ -12,12 +12,13 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, unwrap_vec_normalize
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, our_buffer, store_of
+from sb3_per._training.checkpoints.state import RunState
 from sb3_per._training.exploration import end_exploration
 from sb3_per._training.feeds import OfflineFeed
+from sb3_per._training.joining import take_members
 from sb3_per._training.loop import Loop, set_up_without_env
 from sb3_per._training.normalizers import statistics_of, with_statistics
 from sb3_per._training.placeholder import PlaceholderEnv
-from sb3_per._training.state import RunState
 from sb3_per._training.statistics import prepare_normalizer
 from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
@@ -59,16 +60,19 @@ def learn_offline(
     gradient_steps = checks.size("gradient_steps", gradient_steps, 2**62, least)
     log_interval = None if log_interval is None else checks.size("log_interval", log_interval, 2**62)
     _check_has_data(buffer, stream)
+    if gradient_steps <= 0 and not reset_num_timesteps:  # what it has to restore is for the phase that follows
+        return model
     options = {"log_interval": log_interval, "tb_log_name": tb_log_name, "reset_num_timesteps": reset_num_timesteps}
     with _with_some_env(model):
         prepare_normalizer(model, store_of(buffer))
         end_exploration(model)
         RunState(model).drop_interrupted_rollout()
-        with temporarily(model, learning_starts=0):  # so that nothing warns of it
+        # Without a learning_starts, nothing warns of it.
+        with temporarily(model, learning_starts=0), _without_reset(model, reset_num_timesteps):
             first_locals = set_up_without_env(model, gradient_steps, callback, progress_bar=False, **options)
         root = model._init_callback(_with_progress_bar(callback) if progress_bar else callback)
         first_locals |= _no_step(model.n_envs) | {"callback": root, "stream": stream}
-        Loop(OfflineFeed(model, root, stream, log_interval), root).learn(first_locals)
+        Loop(OfflineFeed(model, root, stream, log_interval), root).learn(first_locals, take_members(model))
     return model
 
 
@@ -87,6 +91,13 @@ def _with_some_env(model: Any) -> contextlib.AbstractContextManager[None]:
     spaces = model.observation_space, model.action_space
     env = with_statistics(DummyVecEnv([lambda: PlaceholderEnv(*spaces)] * model.n_envs), statistics_of(model))
     return temporarily(model, env=env, _vec_normalize_env=unwrap_vec_normalize(env))
+
+
+def _without_reset(model: Any, reset_num_timesteps: bool) -> contextlib.AbstractContextManager[None]:
+    """A resumed run's open episodes stay open, as in an unbroken one, until the env is really reset."""
+    if reset_num_timesteps or model._last_obs is not None:
+        return contextlib.nullcontext()
+    return temporarily(model, _last_obs=(), _last_episode_starts=None)
 
 
 def _no_step(n_envs: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
-from sb3_per._training.feeds import OwnAlgorithm
+from sb3_per._training.own_algorithm import OwnAlgorithm
 
 _NO_REPLAY = {"replay_buffer_class": SumTreeReplayBuffer, "buffer_size": 1, "demo_size": 1, "n_steps": 1}
 

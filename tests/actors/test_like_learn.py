@@ -25,7 +25,7 @@ from sb3_per import PrioritizedDQN, Rainbow, SumTreeReplayBuffer, learn_with_act
 from sb3_per._actors.calls import CallHistory
 from sb3_per._actors.messages import EnvCall
 from sb3_per._actors.processes import ProcessActor
-from sb3_per._training.state import RunState
+from sb3_per._actors.seeds import ActorSeeds
 
 BOX = spaces.Box(-1, 1, (1,))
 
@@ -193,7 +193,7 @@ def test_a_loaded_models_seed_counts():
     model.save(file := io.BytesIO())
     seeds = [assert_exact(model)[0, 1]]
     for seed in (0, 1, 2, 2, None, None):
-        seeds.append(RunState(PrioritizedDQN.load(io.BytesIO(file.getvalue()), seed=seed)).take_actor_seeds(4_096))
+        seeds.append(ActorSeeds(PrioritizedDQN.load(io.BytesIO(file.getvalue()), seed=seed)).take(4_096))
     assert (len(set(seeds)), seeds[3]) == (6, seeds[4])
 
 

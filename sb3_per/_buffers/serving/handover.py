@@ -56,6 +56,10 @@ class OwnsReplay:
         """Declare what a file cannot hold, such as the defaults of the extras that the model stores."""
         raise NotImplementedError
 
+    def _store_stopped_step(self) -> None:
+        """Store the step at which a callback has stopped training, if there is one."""
+        raise NotImplementedError
+
 
 def keywords_of(model: OffPolicyAlgorithm) -> Mapping[str, Any]:
     """Those with which the model builds a buffer."""

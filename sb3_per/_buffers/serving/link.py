@@ -33,6 +33,8 @@ class Link:
         self._start_time: float | None = None  # of the call of learn() that has been served
         self._episode_starts: np.ndarray | None = None
         self._progress: float | None = None  # the model's, when the schedules last moved
+        self._stored_until: int | None = None  # the model's count of steps at the last that it stored
+        self._has_old_observation = False
         self._is_drawing = False
         self._guards_weights = False
 
@@ -42,6 +44,8 @@ class Link:
             self.is_known = True
             self._training = Training(buffer)
             self._start_time = None
+            self._stored_until = None
+            self._has_old_observation = False
             self._guards_weights = False
         if buffer._overrides_sample() and "sample" not in vars(buffer):
             vars(buffer)["sample"] = AfterOverrides(buffer)
@@ -65,7 +69,11 @@ class Link:
         handover.hand_over(model, buffer)
         if buffer._takes_errors():
             check_can_take_errors(model)
+        has_dropped_a_step = self._stored_until is not None and model._num_timesteps_at_start > self._stored_until
+        self._stored_until = None
+        self._has_old_observation |= has_dropped_a_step
         if _has_reset_its_env(model):
+            self._has_old_observation = False
             buffer.end_episodes()
         self._start_time = model.start_time
         self._episode_starts = model._last_episode_starts
@@ -81,6 +89,15 @@ class Link:
             return None
         self.start_learning(caller.model, buffer)
         return caller
+
+    def is_false_step(self, model: OffPolicyAlgorithm, buffer: Served) -> bool:
+        """SB3 drops the step at which a callback stops training, and starts the next from the observation before."""
+        self._stored_until = model.num_timesteps
+        if not self._has_old_observation:
+            return False
+        self._has_old_observation = False
+        buffer.end_episodes()
+        return True
 
     def after_step(self, model: Any, buffer: Served, dones: Any) -> None:
         """Record the buffer's figures if SB3 is about to write its log."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ from sb3_per._buffers.buffer import our_buffer, store_of
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._store.files.container import UnreadableFileError
 from sb3_per._training.checkpoints import contents, folders
-from sb3_per._training.resuming import envs, moments
+from sb3_per._training.checkpoints.moments import Moment, moment_of
+from sb3_per._training.checkpoints.signals import SignalGuard
+from sb3_per._training.checkpoints.state import RunState
+from sb3_per._training.joining import has_own_loop, join, run_if_not_entered
+from sb3_per._training.resuming import envs
 from sb3_per._training.resuming.callbacks import resumable_envs
-from sb3_per._training.resuming.moments import Moment
 from sb3_per._training.resuming.pending import KeepsCallbacks
-from sb3_per._training.state import RunState
-from sb3_per._training.stock.places import Place, place_of
-from sb3_per._training.stock.signals import SignalGuard
+from sb3_per._training.runs import Phase, Run, Source
 from sb3_per._util import atomic, checks
 from sb3_per._util.patching import temporarily
 from sb3_per._util.public import public
@@ -50,13 +52,12 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
         self.save_freq = checks.integer("save_freq", save_freq, 1, 2**62)
         self.directory = checks.path("directory", directory)
         self.keep = checks.integer("keep", keep, 1, 2**62)
+        self._run: Run | None = None  # these two while it is in the loop
         self._guard: SignalGuard | None = None
-        self._is_due = self._is_mid_rollout = self._is_exact = False
-        self._offline: Moment | None = None  # the one kind of moment that learn_offline has
-        self._root: BaseCallback = self
+        self._is_due = False
+        self._follows_env = False
 
     def _init_callback(self) -> None:
-        self._guard = None
         buffer = our_buffer(self.model, "AtomicCheckpointCallback")
         for checkpoint in folders.list_checkpoints(self.directory):
             if not _belongs_to(self.model, checkpoint.folder):
@@ -75,92 +76,48 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
         except OSError as error:
             message = f"cannot write checkpoints to {str(self.directory)!r}: {error.strerror}. Choose another directory"
             raise OSError(error.errno, message) from None
+        join(self.model, self._saving)
 
-    def _on_training_start(self) -> None:
-        self._begin().install()
-
-    def _begin(self) -> SignalGuard:
-        self._leave_root()  # if the last learn() raised
-        place = place_of(self.model)
-        self._is_due = self._is_mid_rollout = False
-        self._root = self if place is None else place.variables().get("callback", self)
-        self._is_exact = place is not None and place.plays_own_env() and envs.follow(self.training_env)
-        self._offline = None
-        if place is not None and place.is_offline():  # the env may be played in before and after
-            self._offline = Moment(0, True, is_offline=True, has_env=envs.follow(self.training_env))
-        resumable_envs(self._root)
-        self._guard = SignalGuard(self.model, self._moment_at, self._save)
-        return self._guard
+    @contextlib.contextmanager
+    def _saving(self, run: Run) -> Iterator[None]:
+        """Its part in the loop."""
+        self._is_due = False
+        self._follows_env = run.source is not Source.ACTORS and envs.follow(self.training_env)
+        resumable_envs(run.callback)
+        guard = SignalGuard(self._try_to_save)
+        run.listeners += [guard.poll, self._on_phase]
+        with temporarily(self, _run=run, _guard=guard), guard:
+            yield
 
     def _on_step(self) -> bool:
-        # SB3 has counted this step but not stored it yet. It tells a callback_on_new_best of nothing earlier.
-        guard = self._guard or self._begin()
+        if self._run is None:
+            raise has_own_loop(self.model)
         self._is_due |= self.n_calls % self.save_freq == 0
-        self._is_mid_rollout = True
-        if self._is_due and self._offline:
-            self._save_before_next_rollout()
-        elif self._is_due and self.parent is not None:  # an event callback tells its child of no later moment
-            if self._is_exact:
-                guard.save_at_next_moment()
-            else:
-                self._save_undisturbed(Moment(self.model.n_envs))
+        if self._is_due and self.parent is not None:  # whatever event has called it is the moment that was meant
+            self._try_to_save()
         return True
 
-    def _on_rollout_end(self) -> None:
-        self._is_mid_rollout = False
-        if self._is_due and self._is_exact:
-            self._save_before_next_rollout()
-
-    def _save_before_next_rollout(self) -> None:
-        """No callback may hear of that before the save."""
-        vars(self._root).setdefault("on_rollout_start", self._save_and_start_rollout)
-
-    def _save_and_start_rollout(self) -> None:
-        self._leave_root()
-        self._on_rollout_start()
-        self._root.on_rollout_start()
-
-    def _leave_root(self) -> None:
-        if vars(self._root).get("on_rollout_start") == self._save_and_start_rollout:
-            del vars(self._root)["on_rollout_start"]
-
-    def _on_rollout_start(self) -> None:
-        if self._is_due:
-            between = moments.BETWEEN_ROLLOUTS if self._is_exact else Moment(0)
-            self._save_undisturbed(self._offline or between)
+    def _on_phase(self) -> None:
+        assert self._run is not None
+        phase = self._run.phase
+        is_child = self.parent is not None
+        is_last = phase in (Phase.STOPPED, Phase.ENDED)
+        if (is_last and not is_child) or (self._is_due and (is_child or phase is Phase.BETWEEN_ROLLOUTS)):
+            self._try_to_save()
 
     def _on_training_end(self) -> None:
-        if self._guard is None:
-            return
-        try:
-            if (place := place_of(self.model)) is not None:  # RL Zoo also calls this after an exception
-                self._save_undisturbed(self._last_moment(place))
-        finally:
-            self._leave_root()
-            self._guard.remove()
-            self._guard = None
+        run_if_not_entered(self.model, self.locals.get("callback", self))
 
-    def _moment_at(self, place: Place) -> Moment | None:
-        if self._offline:
-            return self._offline if moments.is_between_gradient_steps(place) else None
-        if self.parent is not None and place.callee == "on_training_end" and place.is_entering:
-            return self._last_moment(place)
-        return (moments.exact if self._is_exact else moments.agreeing)(self.model, place)
+    def _try_to_save(self) -> None:
+        """Unless the loop's phase makes it wait."""
+        assert self._run is not None
+        assert self._guard is not None
+        moment = moment_of(self._run, self._follows_env)
+        if moment is not None:
+            with self._guard.holding_signals():
+                self._save(self._run.callback, moment)
 
-    def _last_moment(self, place: Place) -> Moment:
-        if self._offline:
-            return self._offline
-        rollout = place.variables().get("rollout")
-        if not (self._is_mid_rollout if rollout is None else not rollout.continue_training):
-            return Moment(0, self._is_exact)
-        exact = moments.stopped_by_callback(self.model, self._root.locals) if self._is_exact else None
-        return exact or Moment(self.model.n_envs)
-
-    def _save_undisturbed(self, moment: Moment) -> None:
-        with contextlib.nullcontext() if self._guard is None else self._guard.holding_signals():
-            self._save(moment)
-
-    def _save(self, moment: Moment) -> None:
+    def _save(self, root: BaseCallback, moment: Moment) -> None:
         model, steps = self.model, self.model.num_timesteps - moment.unstored_steps
         if not _is_finite(model):
             self._is_due = False
@@ -170,11 +127,7 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
             )
             return
         with temporarily(model, num_timesteps=steps):
-            try:
-                state = {**RunState(model).state_dict(self._root, moment), "notes": self._notes()}
-            except envs.InexactError as reason:
-                self._is_due = False
-                return warn(f"The run is not saved at step {steps:,}, since {reason}. The previous checkpoint stands.")
+            state = {**RunState(model).state_dict(root, moment), "notes": self._notes()}
         older, folder = folders.list_checkpoints(self.directory), folders.next_folder(self.directory, steps)
         with atomic.workbench(self.directory, "checkpoint") as bench:
             with temporarily(model, num_timesteps=steps):

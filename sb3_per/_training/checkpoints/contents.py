@@ -22,8 +22,8 @@ from sb3_per._buffers.state import refill
 from sb3_per._training import generators
 from sb3_per._training.checkpoints import folders
 from sb3_per._training.checkpoints.folders import ALGORITHM, BUFFER, MODEL, NORMALIZER, STATE
+from sb3_per._training.checkpoints.state import RunState
 from sb3_per._training.normalizers import OF_OBSERVATIONS
-from sb3_per._training.state import RunState
 from sb3_per._training.weights import save_portably
 from sb3_per._util import atomic, checks
 from sb3_per._util.public import public

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
 from sb3_per._buffers.pickles import Pickles
+from sb3_per._training.callback_tree import depth_first
 from sb3_per._training.resuming import envs
 from sb3_per._util.warn import warn
 
@@ -28,14 +29,6 @@ _REMEMBERED = {
     callbacks.StopTrainingOnNoModelImprovement: ("last_best_mean_reward", "no_improvement_evals"),
 }
 Saved = dict[str, list[dict[str, Any]]]  # by the name of the class
-
-
-def depth_first(callback: Any) -> Iterator[BaseCallback]:
-    if isinstance(callback, BaseCallback):
-        yield callback
-        listed = callback.callbacks if isinstance(callback, callbacks.CallbackList) else ()
-        for child in (*listed, getattr(callback, "callback_on_new_best", None), getattr(callback, "callback", None)):
-            yield from depth_first(child)
 
 
 def resumable_envs(root: BaseCallback) -> list[Any]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import RolloutReturn
 
 from sb3_per._buffers.pickles import Pickles
-from sb3_per._training.feeds import RolloutSettings
-from sb3_per._training.resuming import rollout
-from sb3_per._training.resuming.callbacks import Callbacks, Saved, depth_first
+from sb3_per._training.callback_tree import depth_first
+from sb3_per._training.joining import join
+from sb3_per._training.resuming.callbacks import Callbacks, Saved
+from sb3_per._training.runs import Interruption, Run
+from sb3_per._training.stand_ins import put_stand_in, remove_stand_in
 
-_ATTRIBUTE = "_sb3_per_pending"
-_HOOKS = ("_setup_learn", "_init_callback", "collect_rollouts", "_excluded_save_params")
+_METHOD = "_setup_learn"
 
 
 class KeepsCallbacks:
@@ -22,79 +24,74 @@ class KeepsCallbacks:
 
 
 def pending_of(model: Any) -> Pending:
-    return vars(model).get(_ATTRIBUTE) or Pending(model)
+    found = vars(model).get(_METHOD)
+    return found if isinstance(found, Pending) else Pending(model)
 
 
 class Pending:
-    """A stock model has no place for this, so it stands in for four of the model's methods until all is done."""
+    """It stands in for the model's ``_setup_learn``, and joins the loop from there, until all is done."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self.callbacks: Saved = {}
-        self.saved_device, self._awaits_callbacks = "cpu", False
-        self.interruption: rollout.Interruption | None = None
+        self.saved_device = "cpu"
+        self.interruption: Interruption | None = None
         self.has_exact_env = False
         self.exact_pieces: list[tuple[Any, Any]] = []  # owners' classes and their states, which learn() would disturb
-        vars(model).update({name: getattr(self, name) for name in _HOOKS}, **{_ATTRIBUTE: self})
+        put_stand_in(model, _METHOD, self)
 
     def leave_if_done(self) -> None:
         if not (self.callbacks or self.interruption or self.exact_pieces):
-            for name in (*_HOOKS, _ATTRIBUTE):
-                vars(self._model).pop(name, None)
+            remove_stand_in(self._model, _METHOD)
 
     def give_up_exactness(self) -> None:
         """The env does not go on from where it was. A step that it has played is lost with its episode."""
         if self.has_exact_env:
-            self._model._last_obs, self.interruption, self.exact_pieces, self.has_exact_env = None, None, [], False
+            self._model._last_obs = None
+            self.interruption = None
+            self.exact_pieces = []
+            self.has_exact_env = False
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*type(self._model)._excluded_save_params(self._model), *_HOOKS, _ATTRIBUTE]
-
-    def _setup_learn(
+    def __call__(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
         model = self._model
         if reset_num_timesteps or model._last_obs is None:
             self.give_up_exactness()
         if reset_num_timesteps:
-            self.callbacks, self.interruption, self.exact_pieces = {}, None, []
-        self._awaits_callbacks = True
+            self.callbacks = {}
+            self.interruption = None
+            self.exact_pieces = []
         noise = copy.deepcopy(model.action_noise) if self.has_exact_env else None
         total, root = type(model)._setup_learn(model, total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         if noise is not None and type(noise) is type(model.action_noise):  # SB3 has reset it
             vars(model.action_noise).update(vars(noise))
-        if self.interruption is not None and self.interruption.step:  # the loop must run, even at or past its end
-            total = max(total, model.num_timesteps + 1)
-        return total, root
+        self.leave_if_done()
+        if not (self.interruption or self.exact_pieces or (self.callbacks and _has_keeper(root))):
+            return total, root
+        join(model, self._restoring, is_first=True)
+        return max(total, model.num_timesteps + 1), root  # so that SB3 enters the loop, even at or past its end
 
-    def _init_callback(self, *args: Any, **kwargs: Any) -> BaseCallback:
-        root = type(self._model)._init_callback(self._model, *args, **kwargs)
-        start = root.on_training_start
-
-        def start_and_restore(*given: Any, **named: Any) -> None:
-            del vars(root)["on_training_start"]
-            start(*given, **named)
-            self._restore(root)
-
-        if self._awaits_callbacks:  # and not those of pretraining
-            self._awaits_callbacks, vars(root)["on_training_start"] = False, start_and_restore
-        return root
-
-    def _restore(self, root: BaseCallback) -> None:
+    @contextlib.contextmanager
+    def _restoring(self, run: Run) -> Iterator[None]:
         model = self._model
         if self.interruption is not None and self.interruption.position.is_started:
-            root.on_rollout_start()  # new callbacks may rely on it. What it changes in their state is undone below.
-        if any(isinstance(callback, KeepsCallbacks) for callback in depth_first(root)):
-            Callbacks(root, Pickles(model, model.replay_buffer, self.saved_device)).load_state_dict(self.callbacks)
+            run.callback.on_rollout_start()  # new callbacks may rely on it. What that changes in them is undone below.
+        if _has_keeper(run.callback):
+            pickles = Pickles(model, model.replay_buffer, self.saved_device)
+            Callbacks(run.callback, pickles).load_state_dict(self.callbacks)
             self.callbacks = {}
         for owner, state in self.exact_pieces:
             owner(model).load_state_dict(state)
-        self.exact_pieces, self.has_exact_env = [], False
+        run.interruption = self.interruption
+        self.interruption = None
+        self.exact_pieces = []
+        self.has_exact_env = False
         self.leave_if_done()
+        yield
 
-    def collect_rollouts(self, *args: Any, **kwargs: Any) -> RolloutReturn:
-        interruption, self.interruption = self.interruption, None
-        self.leave_if_done()
-        if interruption is None:
-            return type(self._model).collect_rollouts(self._model, *args, **kwargs)
-        return rollout.finish(self._model, interruption, RolloutSettings(*args, **kwargs))
+
+def _has_keeper(callbacks: Any) -> bool:
+    """Where the env is not played, they are still the list that the user gave."""
+    roots = callbacks if isinstance(callbacks, list) else [callbacks]
+    return any(isinstance(callback, KeepsCallbacks) for root in roots for callback in depth_first(root))

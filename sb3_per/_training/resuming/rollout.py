@@ -1,4 +1,4 @@
-"""Where acting was when a run stopped, and finishing the rollout from there."""
+"""Where acting was when a run stopped."""
 
 from __future__ import annotations
 
@@ -6,28 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.type_aliases import RolloutReturn
 
 from sb3_per._buffers.buffer import store_of
-from sb3_per._training.feeds import EnvFeed, RolloutSettings
-from sb3_per._training.loop import Loop, Position, Step
 from sb3_per._training.masks import MaskReader
 from sb3_per._training.resuming import envs
-from sb3_per._training.resuming.callbacks import depth_first
 
-DRAWN = ("actions", "buffer_actions", "train_freq", "learning_starts")  # a rollout keeps the last two from its start
-PLAYED = (*DRAWN, "new_obs", "rewards", "dones", "infos")
 _OF_THE_MODEL = ("_last_obs", "_last_original_obs", "action_noise", "lr_schedule", "exploration_schedule")
 _OF_AN_LSTM = ("_state", "_next_state")
 _OF_RETURNS = ("gamma", "n_steps")
 _OF_GSDE = ("exploration_mat", "exploration_matrices")
-
-
-class Interruption(NamedTuple):
-    """``step`` is empty at the start of a rollout, and otherwise has the names in ``DRAWN`` or in ``PLAYED``."""
-
-    position: Position
-    step: Step
 
 
 class Acting(NamedTuple):
@@ -77,33 +64,3 @@ class ReplaySettings(NamedTuple):
         for name, setting in saved["exponents"].items():
             if callable(setting) or callable(self._exponents()[name]):  # the buffer's file has all other kinds
                 setattr(self.model.replay_buffer, name, setting)
-
-
-class _Remainder(EnvFeed):
-    """It serves stock algorithms too, so it renews gSDE's noise."""
-
-    drawn: tuple[Any, ...] = ()
-
-    def draw(self, steps: int) -> tuple[Any, ...]:
-        if self.drawn:
-            drawn, self.drawn = self.drawn, ()
-            return drawn
-        model = self.model
-        if model.use_sde and model.sde_sample_freq > 0 and steps % model.sde_sample_freq == 0:
-            model.actor.reset_noise(model.n_envs)
-        return super().draw(steps)
-
-
-def finish(model: Any, interruption: Interruption, settings: RolloutSettings) -> RolloutReturn:
-    (position, step), feed = interruption, _Remainder(model, settings)
-    loop = Loop(feed, settings.callback, settings.log_interval)
-    feed.locals.update(step)
-    if "dones" in step:  # the callbacks have heard of it
-        model.num_timesteps += model.n_envs
-        for callback in depth_first(settings.callback):
-            callback.num_timesteps = model.num_timesteps
-        settings.callback.update_locals(feed.locals)
-        position = Position(position.steps + 1, position.episodes + loop.finish_step(feed.locals), is_started=True)
-    elif step:
-        feed.drawn = step["actions"], step["buffer_actions"]
-    return loop.collect_rollouts(position)

@@ -1,35 +1,29 @@
-"""A run's state: all that a resume or an actor needs besides the model's file and the buffer's."""
+"""A run's state: all that a resume needs besides the model's file and the buffer's."""
 
 from __future__ import annotations
 
-import functools
 import secrets
 import weakref
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-import numpy as np
-import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from sb3_per._buffers.pickles import BufferAttributes, Pickles
+from sb3_per._training.checkpoints.moments import Moment
 from sb3_per._training.generators import Generators
-from sb3_per._training.loop import Position
 from sb3_per._training.resuming.callbacks import Callbacks, Saved, with_history
 from sb3_per._training.resuming.envs import InexactError
-from sb3_per._training.resuming.moments import Moment
 from sb3_per._training.resuming.pending import pending_of
-from sb3_per._training.resuming.rollout import Acting, Interruption, ReplaySettings
-from sb3_per._training.weights import plain_keys
+from sb3_per._training.resuming.rollout import Acting, ReplaySettings
+from sb3_per._training.runs import Interruption, Position
 from sb3_per._util.warn import warn
 
-# These three are attributes of the model, so that a plain model.save keeps them too.
-_NAME, _LAST_CHECKPOINT, _NEXT_ACTOR_SEED = "_sb3_per_run", "_sb3_per_last_checkpoint", "_sb3_per_next_actor_seed"
+# These two are attributes of the model, so that a plain model.save keeps them too.
+_NAME = "_sb3_per_run"
+_LAST_CHECKPOINT = "_sb3_per_last_checkpoint"
 _WITH_THEIR_BUFFERS: weakref.WeakSet[Any] = weakref.WeakSet()
-# A policy's networks that only learning uses, by SB3's and sb3-contrib's names
-_CRITICS = ("critic", "critic_target")
-_TARGETS = ("actor_target", "q_net_target", "quantile_net_target")
 
 
 class Owner(Protocol):
@@ -48,21 +42,27 @@ class RunState:
     # For checkpoints
 
     def state_dict(self, root: BaseCallback, moment: Moment) -> dict[str, Any]:
-        """Raises ``InexactError`` if an exact moment cannot be kept."""
-        model, pickles = self._model, Pickles(self._model, self._model.replay_buffer)
+        """If what an exact moment needs cannot be pickled, the state is that of one that is not exact."""
+        model = self._model
+        pickles = Pickles(model, model.replay_buffer)
+        acting = self._pickled_acting(pickles, moment) if moment.is_exact else None
+        repeats_last_step = moment.unstored_steps > 0 and acting is None
         owners: dict[str, Owner] = {
             "buffer": BufferAttributes(pickles),
-            "callbacks": Callbacks(root, pickles, repeats_last_step=moment.unstored_steps > 0 and not moment.is_exact),
+            "callbacks": Callbacks(root, pickles, repeats_last_step),
             "generators": Generators(model),
         }
         state = {"device": model.device.type, **{name: owner.state_dict() for name, owner in owners.items()}}
-        if moment.is_exact:
-            stop = moment.interruption and (tuple(moment.interruption.position), moment.interruption.step)
-            exact = Acting(model).state_dict() if moment.has_env else None, stop, ReplaySettings(model).state_dict()
-            state["is_offline"], state["acting"] = moment.is_offline, pickles.dumps(exact, "the state of the env")
-            if state["acting"] is None:
-                raise InexactError("the state of the env cannot be pickled")
+        if acting is not None:
+            state |= {"is_offline": moment.is_offline, "acting": acting}
         return state
+
+    def _pickled_acting(self, pickles: Pickles, moment: Moment) -> bytes | None:
+        acting = Acting(self._model).state_dict() if moment.has_env else None
+        interruption = moment.interruption
+        stop = None if interruption is None else (tuple(interruption.position), interruption.step)
+        settings = ReplaySettings(self._model).state_dict()
+        return pickles.dumps((acting, stop, settings), "the state that an exact resume needs")
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Older checkpoints lack some pieces, and the oldest all."""
@@ -76,7 +76,7 @@ class RunState:
         pending.has_exact_env = is_restored and not is_offline
         if is_restored or is_offline:
             pending.exact_pieces = [(ReplaySettings, settings), (Generators, saved["generators"])]
-        if not is_restored:
+        if not (is_restored or is_offline):  # offline they stay open, until the env's next reset ends them
             model.replay_buffer.end_episodes()
         if "generators" in saved:  # last, since a replay may draw random numbers
             Generators(model).load_state_dict(saved["generators"])
@@ -88,7 +88,7 @@ class RunState:
         except InexactError as reason:
             warn(f"The run cannot go on exactly from its checkpoint, since {reason}. Its open episodes are cut.")
             return False
-        if stop is not None and (stop[1] or self._model.use_sde):  # SB3 would start any other rollout as it was
+        if stop is not None and (stop[1] or self._model.use_sde):  # version 0.2.0 saved after gSDE's first draw
             pending_of(self._model).interruption = Interruption(Position(*stop[0]), stop[1])
         return True
 
@@ -148,42 +148,6 @@ class RunState:
         _WITH_THEIR_BUFFERS.add(self._model)
         self.name()
         self._kept[_LAST_CHECKPOINT] = folder_name
-
-    # For actors
-
-    def take_actor_seeds(self, count: int) -> int:
-        """The first of so many that this run has not given out before. A model with another seed gets others."""
-        origin = self._entropy if self._model.seed is None else self._model.seed
-        first = int(np.random.SeedSequence(origin).generate_state(1)[0]) // count * count
-        taken = self._kept.get(_NEXT_ACTOR_SEED, 0)
-        self._kept[_NEXT_ACTOR_SEED] = (taken + count) % 2**32
-        return (first + taken) % 2**32
-
-    @functools.cached_property
-    def _entropy(self) -> int:
-        return secrets.randbits(32)
-
-    def acting_weights(self, with_target: bool) -> dict[str, np.ndarray]:
-        return {key: one.numpy(force=True) for key, one in self._acting_tensors(with_target).items()}
-
-    def sample_of_weights(self) -> bytes:
-        """Evenly spaced values of each tensor, since comparing all of a large network's would hold the learner up."""
-        tensors = [one.reshape(-1)[:: one.numel() // 1_000 | 1] for one in self._acting_tensors(False).values()]
-        return th.cat(tensors).numpy(force=True).tobytes()
-
-    def _acting_tensors(self, with_target: bool) -> dict[str, th.Tensor]:
-        unused = _CRITICS if with_target else _CRITICS + _TARGETS
-        weights = plain_keys(self._model.policy.state_dict())
-        return {key: one for key, one in weights.items() if key.partition(".")[0] not in unused}
-
-    def load_acting_weights(self, weights: dict[str, np.ndarray]) -> None:
-        policy = self._model.policy
-        result = policy.load_state_dict({key: th.from_numpy(one) for key, one in weights.items()}, strict=False)
-        if result.unexpected_keys:
-            raise ValueError(
-                f"the learner's policy has weights that its saved file does not build: {result.unexpected_keys}. "
-                "Add layers in a policy class or a features extractor, not to a policy that is already built"
-            )
 
 
 def _callbacks_of_a_release(saved: dict[str, Any]) -> Saved:
