@@ -22,8 +22,10 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_per._algorithms import migration, replay
+from sb3_per._buffers import adoption, opening
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import (
     SumTreeReplayBuffer,
@@ -34,7 +36,7 @@ from sb3_per._buffers.buffer import (
     start_learning,
     store_of,
 )
-from sb3_per._buffers.serving import adoption, handover, logs
+from sb3_per._buffers.serving import handover, logs
 from sb3_per._buffers.stacking import stack_depth, transposed_keys
 from sb3_per._learning.augmentation import image_layouts
 from sb3_per._learning.behaviour import EpsilonGreedy, Recurrent
@@ -66,6 +68,7 @@ from sb3_per._policies.recurrent import (
 from sb3_per._store.options import OPTION_NAMES
 from sb3_per._store.store import Store
 from sb3_per._training import evaluation, exploration, generators, hidden_states, masks, normalizers, weights
+from sb3_per._training.loop import REFILLS_UNTIL
 from sb3_per._training.own_algorithm import TRANSIENT, OwnAlgorithm
 from sb3_per._util import checks, switches
 from sb3_per._util.atomic import replacing
@@ -586,19 +589,23 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         return {name: weights.plain_keys(state) for name, state in super().get_parameters().items()}
 
     def set_parameters(self, load_path_or_dict: Any, *args: Any, **kwargs: Any) -> None:
-        """As in SB3."""
+        """As in SB3. From a file, an env without ``VecNormalize`` statistics gets those of the weights too."""
         given = load_path_or_dict
+        statistics = None
         if not isinstance(given, dict):
+            statistics = normalizers.statistics_in(_expanded(given))
             given = load_from_zip_file(_expanded(given), load_data=False, device=self.device)[1]
         if "policy" in given:
             given = {**given, "policy": weights.keys_of(self.policy, given["policy"])}
         super().set_parameters(given, *args, **kwargs)
+        if statistics and self.env is not None and not normalizers.has_own_statistics(self.env):
+            super().set_env(self._wrap_env(normalizers.with_statistics(self.env, statistics)))
         self._prepare_optimizer()
 
     def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
         """As in SB3, but an interrupted save leaves the previous file whole. A ``.sb3per`` file is no pickle."""
-        if replay.names_our_format(path):
-            return our_buffer(self, f"a file named {replay.SUFFIX}").save(cast(Any, path))
+        if opening.names_our_format(path):
+            return our_buffer(self, f"a file named {opening.SUFFIX}").save(cast(Any, path))
         with _writing(path, ".pkl") as file:
             pickle.dump(self.replay_buffer, file, pickle.HIGHEST_PROTOCOL)
 
@@ -608,13 +615,12 @@ class PrioritizedDQN(DQN, OwnAlgorithm):
         The data goes into the buffer that the model asks for, with its priorities. If this raises, the model keeps the
         buffer it had.
         """
-        unpickle = super().load_replay_buffer
-        loaded = replay.read(self, _expanded(path), lambda file: unpickle(file, truncate_last_traj))
-        self._check_loaded_buffer(loaded)
-        buffer = replay.adapted(self, loaded)
+        buffer = opening.open_for(self, path)
         self._prepare_buffer(buffer)
+        if isinstance(buffer, HerReplayBuffer):
+            if self.env is not None:
+                buffer.set_env(self.env)
+            if truncate_last_traj:
+                buffer.truncate_last_trajectory()
         self.replay_buffer = buffer
-        meet(self)
-
-    def _check_loaded_buffer(self, buffer: Any) -> None:
-        pass
+        vars(self).pop(REFILLS_UNTIL, None)

@@ -8,7 +8,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
 from sb3_per._util.warn import warn
 
@@ -47,12 +47,3 @@ def take_over_stock_settings(model: Any) -> None:
         changes.append(f"{' and '.join(sorted(written))} now come from the model, not from replay_buffer_kwargs")
         model.replay_buffer_kwargs = {k: v for k, v in model.replay_buffer_kwargs.items() if k not in written}
     warn(f"Loading a stock DQN as {type(model).__name__}: {'; '.join(changes)}.")
-
-
-def copy_stock_buffer(stock: ReplayBuffer, buffer: SumTreeReplayBuffer) -> SumTreeReplayBuffer:
-    fallback = store_of(buffer).router.fallback
-    if fallback is None:
-        raise ValueError("a stock buffer has no streams: unpickle it, and call replay_buffer.add_from(it, stream=...)")
-    buffer.add_from(stock, stream=buffer.stream_names[fallback])
-    store_of(buffer).was_loaded = True
-    return buffer

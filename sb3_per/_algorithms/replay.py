@@ -1,32 +1,21 @@
-"""How a model of ours chooses its buffer, and reads a saved one."""
+"""How a model of ours chooses its buffer, and what it asks of one."""
 
 from __future__ import annotations
 
-import contextlib
-import io
-import os
-import pickle
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.save_util import open_path
 
-from sb3_per._algorithms import migration
-from sb3_per._buffers import saving
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.presets import PrioritizedReplayBuffer
-from sb3_per._buffers.serving import adoption, handover
-from sb3_per._buffers.state import refill
+from sb3_per._buffers.serving import handover
 from sb3_per._registry import get_buffer_class
-from sb3_per._store.files.container import SIGNATURE
 from sb3_per._store.store import Store
 from sb3_per._training import hidden_states, masks
 
-SUFFIX = ".sb3per"
 _REDUCIBLE_EPSILON = 0.01
 
 
@@ -62,6 +51,10 @@ def _extras(model: Any) -> dict[str, _Extra]:
 
 def _zeros_of(space: Any) -> Callable[[Any, int], np.ndarray]:
     return lambda _, count: np.zeros((count, *space.shape), space.dtype)
+
+
+def _ones_of(space: Any) -> Callable[[Any, int], np.ndarray]:
+    return lambda _, count: np.ones((count, *space.shape), space.dtype)
 
 
 def _has(store: Store, name: str, extra: _Extra) -> bool:
@@ -103,6 +96,10 @@ def equip(model: Any, store: Store) -> None:
     states = store.options.extras.get(hidden_states.STATE)
     if states is not None and not model._is_recurrent:  # the buffer was a recurrent model's
         store.default_extra(hidden_states.STATE, _zeros_of(states))
+    for name in (masks.NEXT, masks.CURRENT):
+        is_left_over = not model.action_masking and name not in (model.replay_buffer_kwargs.get("extras") or {})
+        if name in store.extras and is_left_over:  # the buffer was a masked model's
+            store.default_extra(name, _ones_of(store.options.extras[name]))
 
 
 def prepare(model: Any, buffer: Any) -> None:
@@ -131,55 +128,3 @@ def prepare(model: Any, buffer: Any) -> None:
         raise ValueError(
             "augment_images=True already shifts images, and the buffer's random_shift would again: use one"
         )
-
-
-def names_our_format(path: Any) -> bool:
-    """Whoever opens such a file expects that no code in it runs."""
-    name = path if isinstance(path, (str, os.PathLike)) else getattr(path, "name", "")
-    return str(name).lower().endswith(SUFFIX)
-
-
-def read(model: Any, path: str | Path | io.BufferedIOBase, unpickle: Callable[[Any], None]) -> ReplayBuffer:
-    """``unpickle`` is SB3's way, which puts the buffer into the model. The model is left with its own."""
-    file, own = open_path(path, "r", suffix="pkl"), model.replay_buffer
-    with file if file is not path else contextlib.nullcontext():
-        start, signature = file.tell(), file.read(len(SIGNATURE))
-        file.seek(start)
-        if signature == SIGNATURE:
-            return _read_our_format(model, cast(BinaryIO, file))
-        if names_our_format(path):
-            raise ValueError(
-                f"{path} is named like a file of save(), in which no code runs, but is not one. If it is a pickle "
-                "that you trust, rename it to .pkl"
-            )
-        try:
-            unpickle(file)
-        except (pickle.UnpicklingError, EOFError, AssertionError) as error:
-            # SB3 also asserts that a hindsight buffer has an env at once. Ours gets it from set_env.
-            if model.replay_buffer is own or not isinstance(model.replay_buffer, ReplayBuffer):
-                raise ValueError(f"{path} is cut short or is no saved replay buffer: {error}") from error
-            model.replay_buffer.device = model.device
-        finally:
-            loaded, model.replay_buffer = model.replay_buffer, own
-    return loaded
-
-
-def _read_our_format(model: Any, file: BinaryIO) -> SumTreeReplayBuffer:
-    if not adoption.asks_for_ours(model):
-        return SumTreeReplayBuffer.load(file, model.device)
-    buffer = object.__new__(SumTreeReplayBuffer)  # it gets its class and its attributes from the model
-    with saving.reading(file) as saved:
-        refill(buffer, saved, model.device, {})
-    return buffer
-
-
-def adapted(model: Any, loaded: ReplayBuffer) -> ReplayBuffer:
-    """A buffer with the same transitions, of the kind that the model asks for."""
-    if isinstance(loaded, SumTreeReplayBuffer):
-        adoption.adopt(model, loaded)
-        return loaded
-    if not adoption.asks_for_ours(model):
-        return loaded
-    buffer = adoption.new_buffer(model, loaded.buffer_size * loaded.n_envs)
-    model._prepare_buffer(buffer)
-    return migration.copy_stock_buffer(loaded, buffer)

@@ -7,7 +7,7 @@ import functools
 import os
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, ClassVar, Literal, cast
+from typing import Any, BinaryIO, ClassVar, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -30,7 +30,7 @@ from sb3_per._buffers.batches import (
     as_transitions,
     reward_normalizer,
 )
-from sb3_per._buffers.serving import adoption, handover, logs
+from sb3_per._buffers.serving import handover, logs
 from sb3_per._buffers.serving.callers import calling, is_called_by
 from sb3_per._buffers.serving.link import Link
 from sb3_per._buffers.transfer import in_one_copy
@@ -102,11 +102,12 @@ class SumTreeReplayBuffer(StockAttributes):
     action_space: spaces.Space
     obs_shape: Any
     action_dim: int
-    device: th.device = cast(th.device, adoption.Device())
+    device: th.device
     n_envs: int
     optimize_memory_usage: bool
     _store: Store
     _link: Link
+    _keywords: dict[str, Any] | None = None  # the plain ones with which a model has built it
     _has_own_reader: bool
     _takes_shortcuts: bool
     _drawn: tuple[np.ndarray, Transitions] | None  # while an override of _get_samples runs
@@ -132,6 +133,7 @@ class SumTreeReplayBuffer(StockAttributes):
         blueprint = Blueprint(capacity, observation_space, action_space, n_envs, keeps_timeouts, parsed, self._goals())
         self._attach(Store(blueprint), device, optimize_memory_usage)
         if model is not None:
+            self._keywords = handover.plain_keywords(model.replay_buffer_kwargs)
             self._link.recognise(model, self)
 
     @classmethod
@@ -544,11 +546,11 @@ class SumTreeReplayBuffer(StockAttributes):
         return buffer
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**state.state_of(self), "functions": state.pickled_functions(self)}
+        return {**state.state_of(self), "functions": state.pickled_functions(self), "keywords": self._keywords}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         state.restore(self, pickled, **state.unpickled_functions(pickled.get("functions", {})))
-        adoption.note_unpickling()
+        self._keywords = pickled.get("keywords")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SumTreeReplayBuffer:
         twin = memo[id(self)] = object.__new__(type(self))

@@ -45,6 +45,7 @@ class Load(NamedTuple):
     n_steps: int
     blocks: Iterator[Block]
     is_offered: bool = True  # whether the keeping streams may copy its episodes
+    is_played: bool = False  # whether its source is a buffer into which none of these steps was loaded
 
 
 def steps_per_block(layout: Layout) -> int:

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_per._core import Ending
+from sb3_per._core import Ending, Source
 from sb3_per._datasets import masks
 from sb3_per._datasets.actions import are_stored_alike, check_bounds, in_env_units, overshoots
 from sb3_per._datasets.blocks import Block, Load, by_episode, for_each_key, steps_per_block
@@ -125,7 +125,7 @@ def stock_loads(source: ReplayBuffer, target: Store, stream: str | None) -> list
                 () if infos is None else infos[here].tolist(),
             )
 
-    return [Load(number, len(slots), blocks())]
+    return [Load(number, len(slots), blocks(), is_played=True)]
 
 
 def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
@@ -139,7 +139,9 @@ def own_loads(source: Store, target: Store, stream: str | None) -> list[Load]:
     def load_of(selection: Selection, is_offered: bool = True) -> Load:
         name = source.router.names[selection.stream]
         number = target.router.target(name, "without stream=, the source's stream") if only is None else only
-        return Load(number, len(selection.indices), _own_blocks(source, selection, target, columns), is_offered)
+        is_played = bool((selection.writers != Source.BULK_LOADS).all())
+        blocks = _own_blocks(source, selection, target, columns)
+        return Load(number, len(selection.indices), blocks, is_offered, is_played)
 
     keeping = source.router.keeping - set(target.router.takers if by_name else ())
     with source.lock:

@@ -35,7 +35,8 @@ def _loads(source: Any, target: Store, stream: str | None) -> list[Load]:
     )
 
 
-def load_from(source: Any, target: Store, stream: str | None, with_priorities: bool = False) -> None:
+def load_from(source: Any, target: Store, stream: str | None, is_restoring: bool = False) -> None:
+    """When a saved buffer ``is_restoring``, its priorities come along, and its played steps still count as played."""
     loads = _loads(source, target, stream)
     counts: Counter[int] = Counter()
     for load in loads:
@@ -46,7 +47,7 @@ def load_from(source: Any, target: Store, stream: str | None, with_priorities: b
         target.check_room_for_load(number, count)
     n_before = _ever_stored(target, counts)
     try:
-        _store(loads, target, counts.total(), with_priorities)
+        _store(loads, target, counts.total(), is_restoring)
     except (OSError, MemoryError) as error:
         # The store's own message says that nothing was added, which is true only of the last block.
         stored = f"add_from stored the first {_ever_stored(target, counts) - n_before:,} of {counts.total():,} steps"
@@ -73,18 +74,19 @@ def _errors_for(priorities: np.ndarray | None, target: Store) -> np.ndarray | No
     return np.maximum(priorities - target.options.epsilon, 0)
 
 
-def _store(loads: list[Load], target: Store, n_steps: int, with_priorities: bool) -> None:
+def _store(loads: list[Load], target: Store, n_steps: int, is_restoring: bool) -> None:
     try:
         with progress_bar("Adding transitions", n_steps, " steps") as bar:
             for load in loads:
                 if load.stream is None:
                     target.offer(((block.steps(target), block.infos) for block in load.blocks), load.n_steps)
                     continue
+                source = Source.ROLLOUTS if is_restoring and load.is_played else Source.BULK_LOADS
                 for block in load.blocks:
                     if block.follows_a_gap:
-                        target.end_episodes(Source.BULK_LOADS)
-                    steps = block.steps(target, _errors_for(block.priorities, target) if with_priorities else None)
-                    target.add_consecutive(steps, load.stream, Source.BULK_LOADS, block.infos, load.is_offered)
+                        target.end_episodes(source)
+                    steps = block.steps(target, _errors_for(block.priorities, target) if is_restoring else None)
+                    target.add_consecutive(steps, load.stream, source, block.infos, load.is_offered)
                     bar.update(len(block.endings))
     finally:
         target.end_episodes(Source.BULK_LOADS)

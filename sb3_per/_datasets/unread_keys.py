@@ -13,6 +13,7 @@ from sb3_per._datasets.frames import Frames, unboxed
 from sb3_per._store.store import Store
 
 _NEVER_READ = ("infos", "metadata", masks.KEY, masks.NEXT, masks.CURRENT)
+_FLAGS_AS_TEXT = {"true", "false", "yes", "no", "1", "0", "1.0", "0.0", "", "none", "nan", "<na>"}
 _OTHERWISE = "If it is something else, leave it out, or build the log with read_log(), which takes columns by name"
 
 
@@ -80,14 +81,21 @@ def _arrays_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _could_mark_episodes(column: np.ndarray) -> bool:
     """Flags and whole numbers could, unless they are constant. So could names, if each has one run of rows."""
     if column.dtype.kind == "f":
-        column = column[np.isfinite(column)]
-        if (column % 1 != 0).any():
+        present = column[np.isfinite(column)]
+        if (present % 1 != 0).any():
             return False
-    if column.dtype.kind in "biuf":
-        return bool((column != column[:1]).any())
-    names = column.astype(str) if column.dtype.kind == "O" else column
+        return _varies(present) or (len(present) < len(column) and bool(present.any()))  # a gap may stand for false
+    if column.dtype.kind in "biu":
+        return _varies(column)
+    names = column.astype(str)
+    if set(np.char.lower(np.unique(names))) <= _FLAGS_AS_TEXT:
+        return _varies(names)
     n_runs = 1 + np.count_nonzero(names[1:] != names[:-1])
     return bool(1 < n_runs <= len(names) / 2 and n_runs == len(np.unique(names)))
+
+
+def _varies(column: np.ndarray) -> bool:
+    return bool((column != column[:1]).any())
 
 
 def _could_be_masks(array: Any, target: Store) -> bool:

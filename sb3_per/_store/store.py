@@ -472,6 +472,10 @@ class Store:
         return self._core.rules.alpha
 
     @property
+    def progress_remaining(self) -> float:
+        return self._exponents.progress_remaining
+
+    @property
     def beta(self) -> float:
         return self._exponents.beta
 

@@ -22,11 +22,9 @@ from sb3_per._util.patching import temporarily
 REFILLS_UNTIL = "_sb3_per_refills_until"  # a model's attribute, so that a checkpoint keeps it
 
 
-def needs_refilling(model: Any) -> bool:
-    """As when a model has been loaded without its buffer."""
-    buffer = model.replay_buffer
-    held = buffer.n_transitions if hasattr(buffer, "n_transitions") else buffer.size()
-    return model.num_timesteps > 0 and held == 0
+def n_held(buffer: Any) -> int:
+    """How many transitions a buffer has, whether it is ours or SB3's."""
+    return buffer.n_transitions if hasattr(buffer, "n_transitions") else buffer.size() * buffer.n_envs
 
 
 def is_refilling(model: Any) -> bool:

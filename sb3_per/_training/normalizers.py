@@ -5,18 +5,23 @@ from __future__ import annotations
 import contextlib
 import json
 import pickle
+import weakref
 import zipfile
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
+from gymnasium import spaces
 from stable_baselines3.common.save_util import json_to_data, open_path
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage, unwrap_vec_normalize
+
+from sb3_per._store.layout import subspaces
 
 # A model's attribute, so that its file keeps it: a pickled VecNormalize, or no bytes if the model has learned without.
 STATISTICS = "_sb3_per_statistics"
 # Another, for a model whose file did not say: how many gradient steps it had taken by then.
 _UNKNOWN_UPDATES = "_sb3_per_unknown_updates"
 OF_OBSERVATIONS = ("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
+_ADDED: weakref.WeakSet[VecEnv] = weakref.WeakSet()  # the normalizers that we have put around a bare env
 
 
 def has_statistics(normalizer: VecNormalize) -> bool:
@@ -55,35 +60,47 @@ def statistics_in(path: Any) -> bytes | None:
             file.close()
 
 
+def has_own_statistics(env: VecEnv) -> bool:
+    normalizer = unwrap_vec_normalize(env)
+    return normalizer is not None and has_statistics(normalizer)
+
+
 def with_statistics(env: VecEnv, statistics: bytes | None) -> VecEnv:
     """An env whose observations mean to the model what they did. One with statistics of its own keeps them."""
-    given = unwrap_vec_normalize(env)
     if statistics is None:
         return env
-    if not statistics:
-        if given is not None and given.norm_obs:
-            raise ValueError(
-                "this model has learned from observations that were not normalised, so a VecNormalize would change "
-                "what they mean to it: leave that wrapper out, pass it norm_obs=False, or train a new model"
-            )
-        return env
-    saved = pickle.loads(statistics)
+    given = unwrap_vec_normalize(env)
+    saved = pickle.loads(statistics) if statistics else None
     if given is None:
-        return _wrapped(env, saved)
-    if not has_statistics(given):
+        return env if saved is None else _wrapped(env, saved)
+    if given.venv in _ADDED:  # the user has wrapped model.get_env() in SB3's way, which would normalise twice
+        given.venv = cast(VecNormalize, given.venv).venv
+    if saved is not None and not has_statistics(given):
         vars(given).update(
             {name: value for name, value in vars(saved).items() if name in ("ret_rms", *OF_OBSERVATIONS)}
+        )
+    elif given.norm_obs and (saved is None or not saved.norm_obs):
+        raise ValueError(
+            "this model has learned from observations that were not normalised, so a VecNormalize would change "
+            "what they mean to it: leave that wrapper out, pass it norm_obs=False, or train a new model"
         )
     return env
 
 
 def _wrapped(env: VecEnv, normalizer: VecNormalize) -> VecEnv:
-    try:
-        normalizer.set_venv(env)
-    except AssertionError as error:
-        raise ValueError(
-            f"this model has learned under a VecNormalize of {normalizer.observation_space}, which cannot go around an "
-            f"env of {env.observation_space}. Wrap the env as in training, with a new VecNormalize in its place, "
-            "which then gets the statistics"
-        ) from error
-    return normalizer
+    """SB3 adds a ``VecTransposeImage`` itself, and does so again if the normalizer belongs inside that."""
+    candidates = [env, env.venv] if isinstance(env, VecTransposeImage) else [env]
+    for candidate in candidates:
+        if _shapes_of(candidate.observation_space) == _shapes_of(normalizer.observation_space):
+            normalizer.set_venv(candidate)
+            _ADDED.add(normalizer)
+            return normalizer
+    raise ValueError(
+        f"this model has learned under a VecNormalize of {normalizer.observation_space}, which cannot go around an "
+        f"env of {env.observation_space}. Wrap the env as in training, with a new VecNormalize in its place, "
+        "which then gets the statistics"
+    )
+
+
+def _shapes_of(space: spaces.Space) -> dict[Any, Any]:
+    return {key: part.shape for key, part in subspaces(space).items()}

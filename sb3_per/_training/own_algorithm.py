@@ -15,7 +15,7 @@ from sb3_per._buffers.serving.handover import OwnsReplay
 from sb3_per._policies.branches import ACTION_SPACES
 from sb3_per._training.feeds import EnvFeed, RolloutSettings, is_sb3s, play_rollout
 from sb3_per._training.joining import join, take_members
-from sb3_per._training.loop import REFILLS_UNTIL, Loop, finish_step, is_refilling, needs_refilling, set_up
+from sb3_per._training.loop import REFILLS_UNTIL, Loop, finish_step, is_refilling, n_held, set_up
 from sb3_per._training.nesting import check_not_nested
 from sb3_per._training.placeholder import check_can_step
 from sb3_per._training.runs import Step, run_of
@@ -100,9 +100,9 @@ class OwnAlgorithm(off_policy_algorithm.OffPolicyAlgorithm, OwnsReplay):
         self._stored_until = self.num_timesteps
         if self._is_learning:
             self._root_callback = result[1]
-        if reset_num_timesteps:
+        if reset_num_timesteps or n_held(self.replay_buffer) > self.learning_starts:
             vars(self).pop(REFILLS_UNTIL, None)
-        elif needs_refilling(self):  # a few steps would be learned by heart
+        elif self.num_timesteps > 0 and n_held(self.replay_buffer) == 0:  # a few steps would be learned by heart
             vars(self)[REFILLS_UNTIL] = self.num_timesteps + self.learning_starts
         if is_refilling(self) and self._is_learning:  # only our loop waits for that
             join(self, contextlib.nullcontext)

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from helpers import Every, Noise, assert_same, everything, flat
 from models import all_bits, build, priorities
 from sb3_contrib import QRDQN
+from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
@@ -148,7 +149,7 @@ def test_a_loaded_buffer_becomes_what_the_model_asks_for(cls, n_envs, tmp_path):
     model.load_replay_buffer(tmp_path / "buffer")
     buffer = model.replay_buffer
     found = type(buffer), buffer.buffer_size, buffer.n_steps, buffer.gamma, buffer.beta, buffer._store.options.compress
-    assert found == (PrioritizedReplayBuffer, 10_000, 3, 0.5, 0.4, True)
+    assert found == (PrioritizedReplayBuffer, 10_000, 3, 0.5, 1, True)
     order = priorities(model).argsort()
     assert priorities(model)[order] == pytest.approx(priorities(saver))
     assert_same(everything(buffer).observations[order], everything(saver.replay_buffer).observations)
@@ -241,9 +242,12 @@ def test_a_pickle_named_like_our_format_is_not_run(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*without priorities")
-def test_sb3s_n_step_buffer_gets_the_models_returns():
-    buffer = build(gamma=0.5, n_steps=5, replay_buffer_class=NStepReplayBuffer).replay_buffer
-    assert (buffer.gamma, buffer.n_steps) == (0.5, 5)
+def test_sb3s_n_step_buffer_gets_the_models_returns(tmp_path):
+    model = build(gamma=0.5, n_steps=5, replay_buffer_class=NStepReplayBuffer)
+    assert (model.replay_buffer.gamma, model.replay_buffer.n_steps) == (0.5, 5)
+    build(cls=DQN, n_steps=2).save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert (model.replay_buffer.gamma, model.replay_buffer.n_steps) == (0.5, 5)
 
 
 @pytest.mark.parametrize(
@@ -326,3 +330,65 @@ def nested(depth):
 def test_what_is_too_large_is_refused_with_the_limit(make, limit):
     with pytest.raises(ValueError, match=limit):
         make()
+
+
+@pytest.mark.parametrize("name", ["stock.pkl", "ours.sb3per"])
+def test_a_stock_model_takes_any_saved_buffer_into_ours(name, tmp_path):
+    (build(cls=DQN, buffer_size=30) if name == "stock.pkl" else build()).learn(28).save_replay_buffer(tmp_path / name)
+    model = build(cls=DQN, buffer_size=40, n_steps=3, replay_buffer_class=PrioritizedReplayBuffer)
+    model.load_replay_buffer(tmp_path / name)
+    buffer = model.replay_buffer
+    assert (type(buffer), buffer.n_transitions, buffer.n_steps) == (PrioritizedReplayBuffer, 28, 3)
+    buffer.add_from(build().learn(20).replay_buffer)  # it may evict them, since they were played
+    assert len(set(priorities(model.learn(28)))) > 10
+
+
+def test_what_a_run_has_changed_in_its_buffer_survives_a_larger_one(tmp_path):
+    replay = {"bonus": 5.0, "beta": (0, 1, 10)}
+    saver = build(replay_buffer_class=Bonus, replay=replay).learn(40)
+    vars(saver.replay_buffer).update(bonus=2.0, count=9)
+    saver.save_replay_buffer(tmp_path / "buffer")
+    model = build(replay_buffer_class=Bonus, replay=replay, buffer_size=5_000)
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert (model.replay_buffer.bonus, model.replay_buffer.count, model.replay_buffer.beta) == (2, 9, 0.5)
+
+
+def test_a_buffer_that_comes_late_ends_the_wait_for_one(tmp_path):
+    saver = build().learn(40)
+    saver.save(tmp_path / "model")
+    saver.save_replay_buffer(tmp_path / "buffer")
+    model = PrioritizedDQN.load(tmp_path / "model", cart_poles()).learn(4, reset_num_timesteps=False)
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model.learn(4, reset_num_timesteps=False)._n_updates == saver._n_updates + 1
+
+
+def test_sb3s_way_around_the_models_own_env_normalises_once(tmp_path):
+    saver = build(VecNormalize(cart_poles())).learn(40)
+    saver.save(tmp_path / "model")
+    saver.env.save(tmp_path / "statistics")
+    model = PrioritizedDQN.load(tmp_path / "model", bare := cart_poles())
+    model.set_env(VecNormalize.load(tmp_path / "statistics", model.get_env()))
+    assert model.env.venv is bare
+    other = build(VecNormalize(cart_poles()))
+    other.set_parameters(tmp_path / "model")
+    assert_same(statistics(other), statistics(saver))
+
+
+def test_a_masked_models_buffer_serves_one_without_masks(tmp_path):
+    env = ActionMasker(gym.make("CartPole-v1"), lambda _: np.ones(2))
+    build(env, action_masking=True, conservative_weight=1).learn(8).save_replay_buffer(tmp_path / "buffer")
+    (model := build()).load_replay_buffer(tmp_path / "buffer")
+    assert model.learn(28).replay_buffer.n_transitions == 36
+
+
+@pytest.mark.parametrize("gap", [np.nan, None, "False"])
+def test_sparse_flags_could_mark_episodes(gap):
+    flags = np.array([gap, {"False": "True"}.get(gap, 1.0 if gap else True)] * 3, float if gap is np.nan else object)
+    log = {
+        "observations": np.zeros((6, 4)),
+        "actions": np.zeros(6, int),
+        "rewards": np.ones(6),
+        "terminals": np.zeros(6),
+    }
+    with pytest.raises(ValueError, match="'truncated'"):
+        build().replay_buffer.add_from(log | {"truncated": flags})

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -63,10 +64,10 @@ def trained(cls, replay=REPLAY, **settings):
 
 
 def by_hand(loss_by_row, error=lambda batch, values, later: batch.rewards + later - values, uses_weights=True):
-    """The reference, which the buffer cannot have served: it draws under another name than train."""
+    """The reference, which the buffer cannot have served: it calls update_priorities itself."""
 
     class Reference(Own):
-        def steps(self, gradient_steps, batch_size):
+        def train(self, gradient_steps, batch_size):
             buffer = self.replay_buffer
             for _ in range(gradient_steps):
                 batch = buffer.sample(batch_size)
@@ -74,8 +75,6 @@ def by_hand(loss_by_row, error=lambda batch, values, later: batch.rewards + late
                 errors = error(batch, *self.terms(batch))
                 self.descend((loss_by_row(errors) * (batch.weights if uses_weights else 1)).mean())
                 buffer.update_priorities(batch.indices, errors)
-
-        train = steps
 
     return Reference
 
@@ -92,6 +91,14 @@ def huber(errors):
 def in_place(batch, values, later):
     later += batch.rewards
     return functional.mse_loss(values, later)
+
+
+def by_assignment(batch, values, later):
+    target = batch.rewards.clone()
+    goes_on = batch.dones[:, 0] == 0
+    target[goes_on] += later[goes_on]
+    guess = th.zeros(BATCH, 1, requires_grad=True)
+    return functional.mse_loss(values, target) + functional.mse_loss(guess + 50, batch.rewards.view_as(guess) * later)
 
 
 def with_other_comparisons(batch, values, later):
@@ -118,6 +125,13 @@ SQUARED = {
     ),
     "weighted already": lambda batch, values, later: (batch.weights * (batch.rewards + later - values) ** 2).mean(),
     "in place": in_place,
+    "by assignment, beside a loss on rewards": by_assignment,
+    "reshaped between terms": lambda batch, values, later: (
+        ((batch.rewards - values).flatten() + later[:, 0]).square().mean()
+    ),
+    "as many critics as rows": lambda batch, values, later: functional.mse_loss(
+        values.repeat(BATCH, 1, 1), (batch.rewards + later).repeat(BATCH, 1, 1)
+    ),
     "other comparisons": with_other_comparisons,
 }
 
@@ -310,6 +324,9 @@ UNSERVABLE = {
     "another loss": lambda batch, values, later: -(values * (batch.rewards + later)).mean(),
     "shuffled": lambda batch, values, later: functional.mse_loss(values[ORDER], (batch.rewards + later)[ORDER]),
     "rolled": lambda batch, values, later: functional.mse_loss(values.roll(1), (batch.rewards + later).roll(1)),
+    "gathered": lambda batch, values, later: functional.mse_loss(
+        values[ORDER], (batch.rewards + later).gather(0, ORDER[:, None])
+    ),
     "some rows": lambda batch, values, later: functional.mse_loss(values[:4], (batch.rewards + later)[:4]),
     "twice the rows": lambda batch, values, _: (th.cat([values] * 2) - th.cat([batch.rewards] * 2)).square().mean(),
     "every row with every other": lambda batch, values, _: (values - batch.rewards.flatten()).square().mean(),
@@ -341,3 +358,69 @@ def test_lap_exchanges_the_loss_and_refuses_a_subtraction():
     assert_alike(trained(with_loss(SQUARED["mse_loss"]), replay), trained(by_hand(huber), replay))
     with pytest.raises(ValueError, match=r"'lap'.*update_priorities"):
         trained(with_loss(SQUARED["less the target"]), replay)
+
+
+def test_a_train_of_another_name_is_served():
+    def steps(model, gradient_steps, batch_size):
+        for _ in range(gradient_steps):
+            model.learn_from(model.replay_buffer.sample(batch_size))
+
+    assert_alike(
+        trained(type("Alias", (with_loss(SQUARED["mse_loss"]),), {"train": steps})), trained(by_hand(th.square))
+    )
+
+
+def test_draws_in_another_thread_are_refused():
+    class Threaded(with_loss(SQUARED["mse_loss"])):
+        def train(self, gradient_steps, batch_size=100):
+            with ThreadPoolExecutor(1) as pool:
+                self.learn_from(pool.submit(self.replay_buffer.sample, batch_size).result())
+            self._n_updates += 1
+
+    with pytest.raises(TypeError, match=r"another thread.*update_priorities"):
+        trained(Threaded)
+
+
+def test_errors_may_come_back_late_through_a_helper_and_from_another_loss():
+    class Late(Own):
+        waiting = None
+
+        def learn_from(self, batch):
+            assert type(batch.rewards) is th.Tensor
+            if self.waiting is not None:
+                self.replay_buffer.update_priorities(self.waiting, np.full(BATCH, 7))
+            self.waiting = batch.indices
+
+    assert 7 in priorities(trained(Late, REPLAY | {"epsilon": 0}))
+
+
+@pytest.mark.parametrize("is_expanded", [True, False])
+def test_quantiles_in_any_layout_give_the_error_of_their_means(is_expanded):
+    class Quantiles(Own):
+        def learn_from(self, batch):
+            values = th.tensor([0.0, 4.0], requires_grad=True).repeat(BATCH, 1)
+            target = batch.rewards + th.tensor([0.0, 1.0, 5.0]).repeat(BATCH, 1)
+            if is_expanded:
+                functional.smooth_l1_loss(*th.broadcast_tensors(values[:, :, None], target[:, None])).backward()
+            else:
+                (target.t().unsqueeze(-1) - values).square().mean().backward()
+            expected = batch.rewards.abs()[:, 0].tolist()
+            assert self.replay_buffer.get_priorities(batch.indices) == pytest.approx(expected, abs=1e-4)
+            self._n_updates += 1
+
+    assert trained(Quantiles)._n_updates == 24
+
+
+def test_it_works_under_autocast():
+    class Mixed(DQN):
+        def train(self, *args, **kwargs):
+            with th.autocast("cpu", th.bfloat16):
+                super().train(*args, **kwargs)
+
+    assert len(set(priorities(trained(Mixed))[20:])) > 5
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch.compile asks each input for it
+def test_a_compiled_loss_is_served():
+    loss = th.compile(SQUARED["mse_loss"], backend="aot_eager")
+    assert_alike(trained(with_loss(loss)), trained(by_hand(th.square)))

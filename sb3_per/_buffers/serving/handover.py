@@ -56,6 +56,9 @@ class OwnsReplay:
         """Declare what a file cannot hold, such as the defaults of the extras that the model stores."""
         raise NotImplementedError
 
+    def _check_loaded_buffer(self, buffer: object) -> None:
+        """Raise for one whose data the model could misread."""
+
     def _store_stopped_step(self) -> None:
         """Store the step at which a callback has stopped training, if there is one."""
         raise NotImplementedError
@@ -64,6 +67,11 @@ class OwnsReplay:
 def keywords_of(model: OffPolicyAlgorithm) -> Mapping[str, Any]:
     """Those with which the model builds a buffer."""
     return model._buffer_keywords() if isinstance(model, OwnsReplay) else model.replay_buffer_kwargs
+
+
+def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that can be compared and pickled."""
+    return {name: value for name, value in keywords.items() if isinstance(value, (int, float, str, type(None)))}
 
 
 def returns_of(model: OffPolicyAlgorithm) -> dict[str, Any]:

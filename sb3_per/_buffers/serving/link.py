@@ -11,9 +11,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers.overrides import AfterOverrides
 from sb3_per._buffers.serving import gaps, handover, logs
-from sb3_per._buffers.serving.callers import Caller, calling
+from sb3_per._buffers.serving.callers import Caller, calling, training
 from sb3_per._buffers.serving.handover import OwnsReplay, Served
-from sb3_per._buffers.serving.training import Training, check_can_take_errors
+from sb3_per._buffers.serving.training import Training, check_can_take_errors, unseen_training
 from sb3_per._util.warn import warn
 
 
@@ -35,6 +35,9 @@ class Link:
         self._progress: float | None = None  # the model's, when the schedules last moved
         self._stored_until: int | None = None  # the model's count of steps at the last that it stored
         self._has_old_observation = False
+        self._n_updates = 0  # the model's, when this call of learn() began
+        self._is_heard = False  # whether, in this call, its train() has drawn or anything has set priorities
+        self._has_unserved_draws = False
         self._is_drawing = False
         self._guards_weights = False
 
@@ -78,6 +81,9 @@ class Link:
         self._start_time = model.start_time
         self._episode_starts = model._last_episode_starts
         self._progress = None
+        self._n_updates = model._n_updates
+        self._is_heard = False
+        self._has_unserved_draws = False
         self._training.start_learning()
         if not isinstance(model, OwnsReplay):  # ours first fill it
             _warn_if_empty(model, buffer)
@@ -100,7 +106,11 @@ class Link:
         return True
 
     def after_step(self, model: Any, buffer: Served, dones: Any) -> None:
-        """Record the buffer's figures if SB3 is about to write its log."""
+        """Refuse training that has passed the buffer by, and record its figures if SB3 is about to write its log."""
+        if self._has_unserved_draws and not self._is_heard and model._n_updates > self._n_updates + 1:
+            self._is_heard = True
+            if buffer._takes_errors():
+                raise unseen_training(model)
         if isinstance(model, OwnsReplay) or not (ended := np.count_nonzero(dones)):
             return
         rollout = calling("collect_rollouts")
@@ -110,17 +120,20 @@ class Link:
 
     def draw(self, buffer: Served, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """What ``sample`` gives. If the model's ``train()`` asked for it, it is served."""
-        caller = None if self._is_drawing else calling("train")
+        caller = None if self._is_drawing else training(self.model())
         if caller is None:
+            self._has_unserved_draws |= not self._is_drawing
             return sample(*args, **kwargs)
         if caller.module.startswith("sb3_per."):  # our own train() weights its loss itself
             if self.model() is caller.model:
                 self._training.note_errors()
-            return sample(*args, **kwargs)
-        caller = self.catch_up("train", buffer)
-        if caller is None:
+                self._is_heard = True
             return sample(*args, **kwargs)
         model = caller.model
+        if model.replay_buffer is not buffer:
+            return sample(*args, **kwargs)
+        self.start_learning(model, buffer)
+        self._is_heard = True
         if model._current_progress_remaining != self._progress:
             buffer.set_progress(model._current_progress_remaining)
         self._is_drawing = True
@@ -143,8 +156,10 @@ class Link:
             self._progress = model._current_progress_remaining
 
     def note_update(self, indices: Any) -> None:
-        if self.is_known:
-            self._training.note_update(indices)
+        model = self.model()
+        if model is not None:
+            self._is_heard = True
+            self._training.note_update(model, indices)
 
 
 def _has_reset_its_env(model: OffPolicyAlgorithm) -> bool:

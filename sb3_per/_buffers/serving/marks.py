@@ -1,124 +1,50 @@
-"""Finds the TD error in a ``train()`` that knows nothing of priorities, weights it, and feeds it back.
+"""Finds the TD error in a ``train()`` that knows nothing of priorities.
 
 The batch's ``rewards`` are a marked tensor, and so is whatever is computed from them, including the target. Where the
-target meets values that need gradients, in a subtraction or a loss, that is the TD error. Each row's loss depends on
-its own values alone, so scaling their gradient weights it. With weights of 1, every bit stays as in the stock model.
+target meets values that need gradients, in a subtraction or a loss, that is the TD error.
 """
 
 from __future__ import annotations
 
 import copy
-import dataclasses
 import enum
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch as th
 from torch.nn import functional
 
+from sb3_per._buffers.serving.draws import Comparison, Draw
+from sb3_per._buffers.serving.rows import axis_of_rows, functions_named, quantile_axes, reorders_rows
+
 _LOSSES = {functional.mse_loss, functional.smooth_l1_loss, functional.huber_loss, functional.l1_loss}
-_SUBTRACTIONS = {th.sub, th.subtract, th.rsub, th.Tensor.sub, th.Tensor.subtract, th.Tensor.__sub__, th.Tensor.__rsub__}
-_ADDITIONS = {th.add, th.Tensor.add, th.Tensor.add_, th.Tensor.sub_, th.Tensor.__add__, th.Tensor.__radd__}
-_REORDERINGS = {
-    getattr(owner, name) for owner in (th, th.Tensor) for name in ("flip", "flipud", "roll", "index_select", "take")
-}
+_SUBTRACTIONS = functions_named("sub", "subtract", "rsub", "__sub__", "__rsub__")
+_SUMS = _SUBTRACTIONS | functions_named("add", "add_", "sub_", "__add__", "__radd__", "__iadd__", "__isub__")
+_WAYS_TO_BOOTSTRAP = _SUMS | functions_named("addcmul", "addcmul_", "lerp", "where")
+_RESHAPINGS = functions_named("squeeze", "unsqueeze", "flatten", "view", "reshape")
+# These take no more than a shape or a type from a tensor: from their second, and from their first.
+_ADAPTATIONS = functions_named("view_as", "reshape_as", "expand_as", "type_as", "to")
+_CONSTRUCTORS = functions_named(
+    *(f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")),
+    *(f"new_{kind}" for kind in ("zeros", "ones", "empty", "full", "tensor")),
+)
+_PARTS_OF_A_TENSOR = th.overrides.get_default_nowrap_functions()  # its gradient, and the base of a view
 
 
 class Role(enum.IntEnum):
     """What a marked tensor was computed from. Where two meet, the result has the greater."""
 
     WEIGHTS = 0
-    REWARDS = 1  # and nothing else, as for a network that predicts rewards
+    REWARDS = 1  # with nothing added to them, as for a network that predicts rewards
     TARGET = 2
-    DIFFERENCE = 3  # between a target and values
-
-
-@dataclasses.dataclass
-class Comparison:
-    """One meeting of a target with values."""
-
-    difference: th.Tensor | None  # None if it turned out to be a step in making a target
-    row_axis: int
-    is_pairwise: bool  # whether each quantile meets each of the target's
-    is_bootstrapped: bool
-
-    def errors(self) -> th.Tensor:
-        """Each row's largest absolute error."""
-        assert self.difference is not None
-        difference = self.difference.mean(dim=(-2, -1)) if self.is_pairwise else self.difference
-        rows = difference.shape[self.row_axis]
-        if difference.numel() == rows:
-            return difference.abs().reshape(rows)
-        return difference.abs().movedim(self.row_axis, 0).flatten(1).amax(dim=1)
-
-
-@dataclasses.dataclass
-class Habits:
-    """What all of a model's batches have shown."""
-
-    bootstraps: bool = False  # if so, the rewards alone are no target: some other network predicts them
-
-
-@dataclasses.dataclass(eq=False)
-class Draw:
-    """One batch of a ``train()``, while that computes with it."""
-
-    weights: th.Tensor
-    huber_threshold: float | None  # with LAP
-    habits: Habits
-    feed_back: Callable[[th.Tensor], None]
-    is_training: Callable[[], bool]
-    is_open: bool = True
-    is_left_alone: bool = False
-    is_weighted_by_train: bool = False
-    is_compared: bool = False
-    has_bare_subtraction: bool = False  # which LAP cannot turn into Huber's loss
-    function: Any = None  # that of the comparison whose errors came in first
-    _learned: list[Comparison] = dataclasses.field(default_factory=list)
-    _is_feed_queued: bool = False
-
-    def marked(self, tensor: th.Tensor, role: Role) -> th.Tensor:
-        return _marked(tensor, _Mark(self, role))
-
-    def accepts(self, function: Any) -> bool:
-        """Once the errors are in, only another critic's like comparison counts, and not an actor's loss."""
-        return self.function is None or (function is self.function and self.is_training())
-
-    def counts(self, comparison: Comparison) -> bool:
-        if comparison.difference is None or self.is_left_alone:
-            return False
-        return comparison.is_bootstrapped or not self.habits.bootstraps
-
-    def watched(self, values: th.Tensor, comparison: Comparison, weights: th.Tensor, function: Any) -> th.Tensor:
-        """The same values, whose gradient will be weighted. A comparison that no gradient reaches has no effect."""
-
-        def on_gradient(gradient: th.Tensor) -> th.Tensor:
-            if not self.counts(comparison):
-                return gradient
-            self.function = function
-            self._learned.append(comparison)
-            if not self._is_feed_queued:
-                self._is_feed_queued = True
-                # This runs when the backward pass ends, and so before the optimiser's step.
-                th.autograd.Variable._execution_engine.queue_callback(self._feed)
-            return gradient if self.is_weighted_by_train else gradient * weights
-
-        view = values.view_as(values)  # other losses may use the values too
-        view.register_hook(on_gradient)
-        return view
-
-    def _feed(self) -> None:
-        self._is_feed_queued = False
-        errors = [comparison.errors() for comparison in self._learned if self.counts(comparison)]
-        largest = errors[0] if len(errors) == 1 else th.stack(errors).amax(dim=0)
-        # An infinite value marks a forbidden action, and teaches nothing.
-        self.feed_back(largest.nan_to_num(nan=math.nan, posinf=0))
+    REORDERED = 3  # and so no target
+    DIFFERENCE = 4  # between a target and values
 
 
 class _Mark(NamedTuple):
     draw: Draw
     role: Role
+    row_axis: int
     comparison: Comparison | None = None  # of a difference
 
 
@@ -129,14 +55,18 @@ class Marked(th.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        with th._C.DisableTorchFunctionSubclass():
-            return _call(function, args, kwargs or {})
+        return _call_uncompiled(function, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _plain(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> th.Tensor:
         return copy.deepcopy(_plain(self), memo)
+
+
+def marked_column(column: th.Tensor, draw: Draw, role: Role) -> th.Tensor:
+    """A field of a batch, with its rows along the first axis."""
+    return _marked(column, _Mark(draw, role, -column.ndim))
 
 
 def _plain(tensor: th.Tensor) -> th.Tensor:
@@ -155,28 +85,39 @@ def _mark_of(thing: object) -> _Mark | None:
     return mark if mark is not None and mark.draw.is_open else None
 
 
+@th._disable_dynamo  # torch.compile cannot trace the hooks. The public form of this would import it at once.
+def _call_uncompiled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    with th._C.DisableTorchFunctionSubclass():
+        return _call(function, args, kwargs)
+
+
 def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    operands = _tensors_in((*args, *kwargs.values()))
-    marks = [mark for mark in map(_mark_of, operands) if mark is not None]
-    if not marks or any(mark.draw is not marks[0].draw for mark in marks):
+    operands = _tensors_in(args[:1] if function in _ADAPTATIONS else (*args, *kwargs.values()))
+    marked = [(mark, operand) for operand in operands if (mark := _mark_of(operand)) is not None]
+    if not marked or function in _CONSTRUCTORS or function in _PARTS_OF_A_TENSOR:
         return function(*args, **kwargs)
-    draw = marks[0].draw
-    roles = {mark.role for mark in marks}
-    if Role.WEIGHTS in roles and th.is_grad_enabled() and any(operand.requires_grad for operand in operands):
-        draw.is_weighted_by_train = True
-    if Role.DIFFERENCE in roles:
-        return _continue_difference(function, args, kwargs, operands)
+    mark, source = max(marked, key=lambda pair: pair[0].role)
+    draw = mark.draw
+    if any(other.draw is not draw for other, _ in marked):
+        return function(*args, **kwargs)
+    if any(other.role is Role.WEIGHTS for other, _ in marked) and th.is_grad_enabled():
+        draw.is_weighted_by_train |= any(operand.requires_grad for operand in operands)
+    if mark.role is Role.DIFFERENCE:
+        return _continue_difference(function(*args, **kwargs), function, mark, source, operands)
     if (function in _LOSSES or function in _SUBTRACTIONS) and th.is_grad_enabled() and draw.accepts(function):
         compared = _compare(function, args, kwargs)
         if compared is not None:
             return compared
+
+    if function is th.Tensor.__setitem__:
+        return _set_rows(*args)
+    before = source.detach()  # the function may reshape it in place
     result = function(*args, **kwargs)
-    if _reorders_rows(function, args):
-        return result
-    role = max(roles)
-    if role is Role.REWARDS and any(operand.ndim and _mark_of(operand) is None for operand in operands):
-        role = Role.TARGET
-    return _with_mark(result, _Mark(draw, role))
+    if reorders_rows(function, args, kwargs, mark.row_axis):
+        mark = mark._replace(role=Role.REORDERED)
+    elif mark.role is Role.REWARDS and function in _WAYS_TO_BOOTSTRAP and _adds_other_rows(operands, draw):
+        mark = mark._replace(role=Role.TARGET)
+    return _with_mark(result, mark, before)
 
 
 def _tensors_in(arguments: Sequence[Any]) -> list[th.Tensor]:
@@ -189,20 +130,27 @@ def _tensors_in(arguments: Sequence[Any]) -> list[th.Tensor]:
     return found
 
 
-def _reorders_rows(function: Any, args: Sequence[Any]) -> bool:
-    """Such a result loses its mark, since weights and errors would go to the wrong rows."""
-    if function is not th.Tensor.__getitem__:
-        return function in _REORDERINGS
-    first = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
-    return not (first is None or first is Ellipsis or isinstance(first, (int, slice)))
+def _adds_other_rows(operands: list[th.Tensor], draw: Draw) -> bool:
+    """A mean that is taken off the rewards leaves them rewards."""
+    others = [operand for operand in operands if _mark_of(operand) is None and operand.is_floating_point()]
+    return any(len(draw.weights) in operand.shape for operand in others)
 
 
-def _with_mark(result: Any, mark: _Mark) -> Any:
+def _set_rows(tensor: th.Tensor, index: Any, values: Any) -> None:
+    """As in ``target[goes_on] += next_values``."""
+    tensor[index] = values
+    mark = _mark_of(tensor)
+    if mark is not None and mark.role is Role.REWARDS and isinstance(values, th.Tensor) and values.ndim:
+        _marked(tensor, mark._replace(role=Role.TARGET))
+
+
+def _with_mark(result: Any, mark: _Mark, source: th.Tensor) -> Any:
     """A sum or a part of the rows is no target, and may outlive the batch, as in a running mean."""
     if isinstance(result, th.Tensor):
-        return _marked(result, mark) if len(mark.draw.weights) in result.shape else result
+        axis = axis_of_rows(result, len(mark.draw.weights), source, mark.row_axis)
+        return result if axis is None else _marked(result, _Mark(mark.draw, mark.role, axis))
     if isinstance(result, (list, tuple)) and result and isinstance(result[0], th.Tensor):
-        return type(result)([_with_mark(part, mark) for part in result])
+        return type(result)([_with_mark(part, mark, source) for part in result])
     return result
 
 
@@ -213,19 +161,11 @@ def _place_of_target(function: Any, pair: Sequence[Any]) -> int | None:
     places = []
     for place in (1, 0):
         mark = _mark_of(pair[place])
-        if mark is not None and mark.role is not Role.WEIGHTS and pair[1 - place].requires_grad:
+        if mark is not None and mark.role in (Role.REWARDS, Role.TARGET) and pair[1 - place].requires_grad:
             places.append(place)
     if function not in _LOSSES:
         places = [place for place in places if not pair[place].requires_grad]
     return places[0] if places else None
-
-
-def _axis_of_rows(target: th.Tensor, values: th.Tensor, rows: int) -> int | None:
-    """Counted from the end, as broadcasting does. An ensemble's members may come before it."""
-    for axis in range(-target.ndim, 0):
-        if target.shape[axis] == rows and (target.stride(axis) or rows == 1):
-            return axis if values.ndim >= -axis and values.shape[axis] == rows else None
-    return None
 
 
 def _compare(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> th.Tensor | None:
@@ -235,9 +175,8 @@ def _compare(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> th.T
         return None
     target = args[place]
     values = args[1 - place]
-    draw, role, _ = target.mark
-    axis = _axis_of_rows(target, values, len(draw.weights))
-    if axis is None:
+    draw, role, axis, _ = target.mark
+    if values.ndim < -axis or values.shape[axis] != len(draw.weights):
         return None
     is_loss = function in _LOSSES
     if draw.huber_threshold is not None and not is_loss:
@@ -246,45 +185,52 @@ def _compare(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> th.T
 
     comparison = Comparison(
         difference=values.detach() - target.detach() if is_loss else None,
-        row_axis=max(target.ndim, values.ndim) + axis,
-        is_pairwise=axis <= -3 and any(target.shape[last] > values.shape[last] for last in (-2, -1)),
+        row_axis=axis,
+        quantile_axes=() if target.numel() == len(draw.weights) else quantile_axes(target, values, axis),
         is_bootstrapped=role is Role.TARGET,
     )
     draw.is_compared = True
     draw.habits.bootstraps |= comparison.is_bootstrapped
     weights = draw.weights.reshape(-1, *[1] * (-1 - axis))
     pair = [draw.watched(one, comparison, weights, function) if one.requires_grad else one for one in args[:2]]
-    if not is_loss:
-        difference = function(*pair, *args[2:], **kwargs)
-        comparison.difference = difference.detach()
-        return _marked(difference, _Mark(draw, Role.DIFFERENCE, comparison))
-    if not draw.counts(comparison):
-        return function(*pair, *args[2:], **kwargs)
+    if is_loss and draw.counts(comparison):
+        return _weighted_loss(function, pair, kwargs, draw, weights)
+    result = function(*pair, *args[2:], **kwargs)
+    if is_loss:
+        return result
+    comparison.difference = result.detach()
+    return _marked(result, _Mark(draw, Role.DIFFERENCE, axis, comparison))
+
+
+def _weighted_loss(
+    function: Any, pair: list[th.Tensor], kwargs: dict[str, Any], draw: Draw, weights: th.Tensor
+) -> th.Tensor:
+    """Its gradient is weighted already. Its value is made to match, for the log."""
     if draw.huber_threshold is not None:
         function = functional.huber_loss
         kwargs = {"reduction": kwargs.get("reduction", "mean"), "delta": draw.huber_threshold}
     loss = function(*pair, **kwargs)
-    if loss.ndim == 0 and not draw.is_weighted_by_train:  # the gradient is weighted already; this is for the log
+    if loss.ndim == 0 and not draw.is_weighted_by_train:
         with th.no_grad():
             by_row = function(*pair, **kwargs | {"reduction": "none"}) * weights
             loss.copy_(by_row.sum() if kwargs.get("reduction") == "sum" else by_row.mean())
     return loss
 
 
-def _continue_difference(function: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: list[th.Tensor]) -> Any:
+def _continue_difference(result: Any, function: Any, mark: _Mark, source: th.Tensor, operands: list[th.Tensor]) -> Any:
     """In ``values - rewards - discounted``, the error is known only after the last term."""
-    result = function(*args, **kwargs)
-    if not (function in _SUBTRACTIONS or function in _ADDITIONS) or len(operands) != 2 or not result.requires_grad:
+    comparison = mark.comparison
+    if comparison is None or comparison.difference is None or not (function in _SUMS or function in _RESHAPINGS):
         return result
-    for own, other in (operands, operands[::-1]):
-        mark = _mark_of(own)
-        if mark is None or mark.comparison is None or other.ndim == 0 or result.shape != own.shape:
-            continue
-        if other.requires_grad:
-            mark.comparison.difference = None
-            return _marked(result, _Mark(mark.draw, Role.TARGET))
-        mark.comparison.difference = result.detach()
-        mark.comparison.is_bootstrapped = True
+    if not result.requires_grad or result.numel() != source.numel():
+        return result
+    others = [operand for operand in operands if operand is not source and operand.ndim]
+    if any(other.requires_grad for other in others):
+        comparison.difference = None
+        return _with_mark(result, mark._replace(role=Role.TARGET), source)
+    if others:
+        comparison.difference = result.detach().reshape(comparison.difference.shape)
+        comparison.is_bootstrapped = True
         mark.draw.habits.bootstraps = True
-        return _marked(result, mark)
-    return result
+    axis = axis_of_rows(result, len(mark.draw.weights), source, mark.row_axis)
+    return result if axis is None else _marked(result, mark._replace(row_axis=axis))

@@ -11,9 +11,10 @@ import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers.batches import SequenceSamples, check_has_weights
-from sb3_per._buffers.serving.callers import Caller, Site, calling
+from sb3_per._buffers.serving.callers import Caller, Site, training
+from sb3_per._buffers.serving.draws import Draw, Habits
 from sb3_per._buffers.serving.handover import Served
-from sb3_per._buffers.serving.marks import Draw, Habits, Role
+from sb3_per._buffers.serving.marks import Role, marked_column
 from sb3_per._util import checks
 
 _FEEDS_ERRORS = "_sb3_per_feeds_errors"  # an attribute of the model, so that a resumed run still knows
@@ -42,8 +43,17 @@ def check_can_take_errors(model: OffPolicyAlgorithm) -> None:
         )
 
 
+def unseen_training(model: OffPolicyAlgorithm) -> TypeError:
+    return TypeError(
+        f"this {type(model).__name__} takes gradient steps on batches that its train() does not draw itself, as in "
+        f"another thread, so the replay buffer cannot weight them or read their errors. There, {_OWN_WAY}. "
+        f"Or {_UNIFORM}"
+    )
+
+
 class _Drawn(NamedTuple):
     indices: np.ndarray
+    train: str | None  # the name of the one that drew it, unless that is a library's
     draw: Draw | None = None  # if it was marked
 
 
@@ -53,6 +63,7 @@ class Training:
     def __init__(self, buffer: Served) -> None:
         self._buffer = weakref.ref(buffer)
         self._newest: dict[Site, _Drawn] = {}
+        self._before_newest: dict[Site, _Drawn] = {}  # errors may come back a step late
         self._unanswered: dict[Site, set[int]] = {}  # the steps at which each has drawn since errors last came in
         self._habits = Habits()
         self._first_step: int | None = None
@@ -78,23 +89,26 @@ class Training:
         if self._first_step is None:
             self._first_step = model.num_timesteps
         # One that seems to give its errors itself gets a rollout to show that, so that its first step stays its own.
-        is_on_trial = model.num_timesteps == self._first_step and caller.mentions("update_priorities")
-        self._is_trusted |= is_on_trial
-        is_addition = caller.mentions("super", "train")  # its own batches are beside those of the algorithm
-        self._check_is_answered(model, site, is_addition, earlier)
+        is_on_trial = (
+            model.num_timesteps == self._first_step and caller.is_users and caller.mentions("update_priorities")
+        )
+        is_addition = caller.calls_its_base()  # its own batches are beside those of the algorithm
+        if not is_on_trial:
+            self._check_is_answered(model, site, is_addition, earlier)
+        name = _name_of(caller) if caller.is_users else None
         if is_on_trial or isinstance(batch, SequenceSamples):
-            self._newest[site] = _Drawn(batch.indices)
+            self._newest[site] = _Drawn(batch.indices, name)
             return batch
         draw = Draw(
             weights=batch.weights,
             huber_threshold=buffer._huber_threshold(),
             habits=Habits(bootstraps=True) if is_addition else self._habits,
             feed_back=functools.partial(_feed_back, weakref.ref(self), batch.indices),
-            is_training=_is_training,
+            is_training=functools.partial(_is_training, weakref.ref(model)),
         )
-        self._newest[site] = _Drawn(batch.indices, draw)
-        rewards = draw.marked(batch.rewards, Role.REWARDS)
-        return batch._replace(rewards=rewards, weights=draw.marked(batch.weights, Role.WEIGHTS))
+        self._newest[site] = _Drawn(batch.indices, name, draw)
+        rewards = marked_column(batch.rewards, draw, Role.REWARDS)
+        return batch._replace(rewards=rewards, weights=marked_column(batch.weights, draw, Role.WEIGHTS))
 
     def feed_back(self, indices: np.ndarray, errors: th.Tensor) -> None:
         self.note_errors()
@@ -107,24 +121,33 @@ class Training:
         finally:
             self._is_feeding = False
 
-    def note_update(self, indices: Any) -> None:
+    def note_update(self, model: OffPolicyAlgorithm, indices: Any) -> None:
         """A ``train()`` that gives the errors of a batch that it drew is left alone from now on."""
-        caller = None if self._is_feeding or not self._newest else calling("train")
-        if caller is None:
+        if self._is_feeding or not self._newest:
             return
-        sites = [site for site in self._newest if site[-1][0] is caller.frame.f_code]
-        if not any(_is_given_back(self._newest[site], indices) for site in sites):
-            return
-        vars(caller.model)[_FEEDS_ERRORS] = _name_of(caller)
-        for site in sites:
-            draw = self._newest.pop(site).draw
-            if draw is not None:
-                draw.is_open = False
-                draw.is_left_alone = True
+        given = checks.column("indices", indices, np.int64)
+        caller = training(model)
+        for site, drawn in (*self._newest.items(), *self._before_newest.items()):
+            is_in_its_train = caller is not None and caller.frame.f_code is site[-1][0]
+            if drawn.train is not None and _is_given_back(drawn, given, is_in_its_train):
+                self._leave_alone(model, drawn.train)
+                return
+
+    def _leave_alone(self, model: OffPolicyAlgorithm, train: str) -> None:
+        vars(model)[_FEEDS_ERRORS] = train
+        for drawn in self._newest.values():
+            if drawn.train == train and drawn.draw is not None:
+                drawn.draw.is_open = False
+                drawn.draw.is_left_alone = True
+        self._newest = {site: drawn for site, drawn in self._newest.items() if drawn.train != train}
+        self._before_newest.clear()
 
     def _close(self, site: Site, buffer: Served) -> Draw | None:
         """The site's last draw, whose marks now end."""
-        draw = self._newest[site].draw if site in self._newest else None
+        if site not in self._newest:
+            return None
+        self._before_newest[site] = self._newest[site]
+        draw = self._newest[site].draw
         if draw is not None:
             draw.is_open = False
             if draw.is_weighted_by_train and not buffer._takes_errors():
@@ -152,8 +175,8 @@ def _feed_back(reference: weakref.ref[Training], indices: np.ndarray, errors: th
         training.feed_back(indices, errors)
 
 
-def _is_training() -> bool:
-    return calling("train") is not None
+def _is_training(model: weakref.ref[OffPolicyAlgorithm]) -> bool:
+    return training(model()) is not None
 
 
 def _name_of(caller: Caller) -> str:
@@ -161,9 +184,11 @@ def _name_of(caller: Caller) -> str:
     return f"{type(caller.model).__qualname__} in {caller.module}"
 
 
-def _is_given_back(drawn: _Drawn, indices: Any) -> bool:
-    """A part of a batch's errors will do, if the buffer has read none itself."""
-    is_given = np.isin(drawn.indices, checks.column("indices", indices, np.int64))
+def _is_given_back(drawn: _Drawn, given: np.ndarray, is_in_its_train: bool) -> bool:
+    """From elsewhere, only the very batch counts. In its ``train()`` a part will do, if the buffer has read none."""
+    if not is_in_its_train:
+        return np.array_equal(drawn.indices, given)
+    is_given = np.isin(drawn.indices, given)
     is_read = drawn.draw is not None and drawn.draw.function is not None
     return bool(is_given.all() if is_read else is_given.any())
 

@@ -13,7 +13,7 @@ import cloudpickle
 import gymnasium as gym
 import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_per._buffers import saving
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, meet, store_of
@@ -23,7 +23,7 @@ from sb3_per._training import generators
 from sb3_per._training.checkpoints import folders
 from sb3_per._training.checkpoints.folders import ALGORITHM, BUFFER, MODEL, NORMALIZER, STATE
 from sb3_per._training.checkpoints.state import RunState
-from sb3_per._training.normalizers import OF_OBSERVATIONS
+from sb3_per._training.normalizers import OF_OBSERVATIONS, with_statistics
 from sb3_per._training.weights import save_portably
 from sb3_per._util import atomic, checks
 from sb3_per._util.public import public
@@ -70,8 +70,7 @@ def load_checkpoint(directory: str | os.PathLike[str], env: gym.Env | VecEnv, de
     try:
         algorithm = pickle.loads((folder / ALGORITHM).read_bytes())
         if (folder / NORMALIZER).exists():
-            vec_env = env if isinstance(env, VecEnv) else algorithm._wrap_env(env)
-            env = vec_env if unwrap_vec_normalize(vec_env) else VecNormalize.load(str(folder / NORMALIZER), vec_env)
+            env = with_statistics(algorithm._wrap_env(env), (folder / NORMALIZER).read_bytes())
         elif isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None:
             raise ValueError(
                 f"the run in {str(directory)!r} had no VecNormalize, which would change what observations and rewards "

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_per._buffers import state
 from sb3_per._buffers.attributes import StockAttributes
 from sb3_per._buffers.serving import handover
-from sb3_per._buffers.serving.callers import calling
 from sb3_per._datasets.actions import are_stored_alike
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._datasets.loading import load_from
@@ -24,37 +23,6 @@ from sb3_per._store.routing import StreamSettings
 from sb3_per._store.store import Store
 
 _NEED_NO_COPY = (*SCHEDULED, "n_steps", "gamma", "seed")
-_REPLACED: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by model, while SB3 loads another
-
-
-def _stock_model_that_loads() -> Any:
-    caller = calling("load_replay_buffer")
-    if caller is None or isinstance(caller.model, handover.OwnsReplay):
-        return None
-    return caller.model if caller.module.startswith("stable_baselines3.") else None
-
-
-def note_unpickling() -> None:
-    """SB3 is about to drop the model's buffer, which the model must keep if the new one is refused."""
-    model = _stock_model_that_loads()
-    if model is not None:
-        _REPLACED[model] = model.replay_buffer
-
-
-class Device:
-    """The buffer's attribute. Assigning it is the last thing that SB3's ``load_replay_buffer`` does."""
-
-    def __set__(self, buffer: Any, device: Any) -> None:
-        vars(buffer)["device"] = device
-        model = _stock_model_that_loads() if _REPLACED else None
-        if model is None or model.replay_buffer is not buffer or model not in _REPLACED:
-            return
-        replaced = _REPLACED.pop(model)
-        try:
-            adopt(model, buffer)
-        except BaseException:
-            model.replay_buffer = replaced
-            raise
 
 
 def asks_for_ours(model: Any) -> bool:
@@ -77,7 +45,19 @@ def new_buffer(model: Any, other_size: int = 0) -> Any:
     size = model.buffer_size + model.n_envs if is_rounded else model.buffer_size
     settings = {name: getattr(model, name) for name in ("device", "n_envs", "optimize_memory_usage")}
     spaces = model.observation_space, model.action_space
-    return model.replay_buffer_class(size, *spaces, **settings, **handover.keywords_of(model))
+    keywords = handover.first_options(model, handover.keywords_of(model))
+    return model.replay_buffer_class(size, *spaces, **settings, **keywords)
+
+
+def copy_of_stock_buffer(model: Any, stock: ReplayBuffer) -> Any:
+    buffer = new_buffer(model, stock.buffer_size * stock.n_envs)
+    buffer._link.meet(model, buffer)
+    store: Store = buffer._store
+    if store.router.fallback is None:
+        raise ValueError("a stock buffer has no streams: unpickle it, and call replay_buffer.add_from(it, stream=...)")
+    load_from(stock, store, store.router.names[store.router.fallback], is_restoring=True)
+    store.was_loaded = True
+    return buffer
 
 
 def adopt(model: Any, buffer: Any) -> None:
@@ -106,23 +86,34 @@ def _become(model: Any, buffer: Any, template: Any) -> None:
         store = loaded if loaded.n_envs == model.n_envs else _with_n_envs(buffer, model.n_envs)
         _assign(store, wanted, keywords)
 
-    # What a subclass's constructor has set is kept, unless it was made for other keywords or other indices.
-    fresh = state.added_attributes(template)
-    kept = state.added_attributes(buffer)
-    is_changed = any(_differ(fresh[name], kept[name]) for name in keywords.keys() & fresh.keys() & kept.keys())
-    is_outdated = needs_copy or is_changed or type(buffer).__name__ != type(template).__name__
+    attributes = _merged_attributes(buffer, template, keywords)
     store.is_newly_loaded = True
     store.was_loaded = True
     store.pickled_device = loaded.pickled_device
     buffer.__class__ = type(template)
     vars(buffer).pop("sample", None)
-    vars(buffer).update(kept | fresh if is_outdated else fresh | kept)
+    vars(buffer).update(attributes)
+    buffer._keywords = handover.plain_keywords(keywords)
     buffer._attach(store, model.device, buffer.optimize_memory_usage)
 
 
-def _differ(one: object, other: object) -> bool:
-    plain = (int, float, str, type(None))
-    return isinstance(one, plain) and isinstance(other, plain) and one != other
+def _merged_attributes(buffer: Any, template: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """A subclass's attributes are kept, unless its constructor made them for other keywords or another size."""
+    fresh = state.added_attributes(template)
+    kept = state.added_attributes(buffer)
+    asked = handover.plain_keywords(keywords)
+    # A buffer that no model of this version has built shows its keywords only in attributes of their names.
+    had = handover.plain_keywords(kept) if buffer._keywords is None else buffer._keywords
+    is_changed = any(had[name] != asked[name] for name in (had.keys() & asked.keys()) - set(OPTION_NAMES))
+    if is_changed or type(buffer).__name__ != type(template).__name__:
+        return kept | fresh
+    resized = {
+        name: value
+        for name, value in fresh.items()
+        if getattr(value, "shape", ()) != getattr(kept.get(name), "shape", ())
+    }
+    is_resized = buffer._store.capacities != template._store.capacities
+    return fresh | kept | (resized if is_resized else {})
 
 
 def _asked_options(template: Any, keywords: Mapping[str, Any]) -> set[str]:
@@ -193,13 +184,18 @@ def _with_n_envs(buffer: Any, n_envs: int) -> Store:
 def _copied(model: Any, loaded: Store, wanted: Blueprint) -> Store:
     store = Store(wanted)
     store.random.bit_generator.state = loaded.random.bit_generator.state
+    for name in SCHEDULED:
+        schedule = getattr(store.options, name)
+        if schedule.setting == getattr(loaded.options, name).setting:
+            schedule.calls = getattr(loaded.options, name).calls
+    store.set_progress(loaded.progress_remaining)
     if isinstance(model, handover.OwnsReplay):
         model._equip_buffer(store)
     # Streams go by their names. One without a name in the model's buffer is taken for played steps.
     is_unnamed = len(loaded.router.takers) == 1 and loaded.router.takers[0] not in store.router.takers
     fallback = store.router.fallback if is_unnamed and len(store.router.takers) > 1 else None
     try:
-        load_from(loaded, store, None if fallback is None else store.router.names[fallback], with_priorities=True)
+        load_from(loaded, store, None if fallback is None else store.router.names[fallback], is_restoring=True)
     except ValueError as error:
         raise ValueError(f"the saved data does not go into the buffer that this model asks for: {error}") from error
     if loaded.blueprint.has_assigned_shares and loaded.router.names == store.router.names:
