@@ -210,14 +210,19 @@ class SumTreeReplayBuffer(StockAttributes):
         :param stream: a stream's name, or one per env
         :param extras: arrays by name, in place of those in ``infos``
         """
-        caller = None
-        if is_called_by("_store_transition") or self._link.is_known or type(self).add is not SumTreeReplayBuffer.add:
-            caller = self._link.catch_up("_store_transition", self)
-        if caller is not None and self._link.is_false_step(caller.model, self):
-            return
+        link = self._link
+        model = link.model()
+        if model is None or not link.is_next_step(model, obs):
+            may_be_a_models = link.is_known or is_called_by("_store_transition")
+            is_overridden = type(self).add is not SumTreeReplayBuffer.add
+            model = link.catch_up("_store_transition", self) if may_be_a_models or is_overridden else None
+            if model is not None and link.is_false_step(model, self):
+                return
         self._store.add(obs, next_obs, action, reward, done, infos, truncated, mask, errors, stream, extras)
-        if caller is not None:
-            self._link.after_step(caller.model, self, done)
+        if model is None:
+            self._store.has_outside_data = True
+        else:
+            link.after_step(model, self, done)
 
     def add_rollout(
         self,

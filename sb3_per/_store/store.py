@@ -70,6 +70,7 @@ class Store:
         forks.call_in_children(self.renew_lock)
         self.is_newly_loaded = False  # until a model has taken it over
         self.was_loaded = False  # from a file or a pickle
+        self.has_outside_data = False  # any but a model's own steps
         self.only_stream: str | None = None  # for draws that name none
         self.pickled_device: str | None = None  # of the tensors that came with it
         self._exponents, self._advice = Exponents(options), Advice(options)
@@ -247,6 +248,7 @@ class Store:
         self, steps: Steps, stream: int, source: int, infos: Sequence[Any] = (), is_offered: bool = True
     ) -> None:
         with self.lock:
+            self.has_outside_data = True
             if self._core.steps_until_review < steps.count:
                 self._review(steps.count)
             if self.infos is None:
@@ -550,6 +552,7 @@ class Store:
                 store.assign(name, replacements[name])
         store.is_newly_loaded = True
         store.was_loaded = True
+        store.has_outside_data = True
         return store
 
     def unpickle_infos(self) -> None:

@@ -56,6 +56,8 @@ class Caller(NamedTuple):
         return self.frame.f_locals.get(name)
 
     def site(self) -> Site:
+        if not self.is_users:
+            return ((self.frame.f_code, 0),)
         calls = []
         frame = sys._getframe(1)
         while frame is not self.frame and frame.f_back is not None:

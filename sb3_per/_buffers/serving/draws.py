@@ -7,11 +7,13 @@ stays as in the stock algorithm.
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch as th
+
+from sb3_per._util import checks
 
 
 @dataclasses.dataclass
@@ -23,16 +25,17 @@ class Comparison:
     quantile_axes: tuple[int, ...]
     is_bootstrapped: bool  # whether the target is more than the rewards
 
-    def errors(self) -> th.Tensor:
+    def errors(self) -> np.ndarray:
         """Each row's largest absolute error. That of quantiles is the error of their means."""
         difference = self.difference
         assert difference is not None
         if self.quantile_axes:
             difference = difference.mean(dim=self.quantile_axes, keepdim=True)
-        n_rows = difference.shape[self.row_axis]
-        if difference.numel() == n_rows:
-            return difference.abs().reshape(n_rows)
-        return difference.abs().movedim(self.row_axis, 0).flatten(1).amax(dim=1)
+        sizes = np.abs(checks.numeric_array("errors", difference))  # on so few numbers, NumPy is the quicker
+        n_rows = sizes.shape[self.row_axis]
+        if sizes.size == n_rows:
+            return sizes.reshape(n_rows)
+        return np.moveaxis(sizes, self.row_axis, 0).reshape(n_rows, -1).max(axis=1)
 
 
 @dataclasses.dataclass
@@ -47,9 +50,10 @@ class Draw:
     """One batch of a ``train()``, while that computes with it."""
 
     weights: th.Tensor
+    n_rows: int
     huber_threshold: float | None  # with LAP
     habits: Habits
-    feed_back: Callable[[th.Tensor], None]
+    feed_back: Callable[[np.ndarray], None]
     is_training: Callable[[], bool]
     is_open: bool = True
     is_left_alone: bool = False
@@ -93,6 +97,6 @@ class Draw:
     def _feed(self) -> None:
         self._is_feed_queued = False
         errors = [comparison.errors() for comparison in self._learned if self.counts(comparison)]
-        largest = errors[0] if len(errors) == 1 else th.stack(errors).amax(dim=0)
-        # An infinite value marks a forbidden action, and teaches nothing.
-        self.feed_back(largest.nan_to_num(nan=math.nan, posinf=0))
+        largest = errors[0] if len(errors) == 1 else np.max(errors, axis=0)
+        largest[largest == np.inf] = 0  # an infinite value marks a forbidden action, and teaches nothing
+        self.feed_back(largest)

@@ -1,4 +1,4 @@
-"""Keeps a NaN in the stored observations from reaching a stock model's weights. With priorities, the errors do that."""
+"""Keeps a NaN in loaded observations from reaching a stock model's weights. With priorities, the errors do that."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers.overrides import AfterOverrides
 from sb3_per._buffers.serving import gaps, handover, logs
-from sb3_per._buffers.serving.callers import Caller, calling, training
+from sb3_per._buffers.serving.callers import calling, training
 from sb3_per._buffers.serving.handover import OwnsReplay, Served
 from sb3_per._buffers.serving.training import Training, check_can_take_errors, unseen_training
 from sb3_per._util.warn import warn
@@ -38,6 +38,8 @@ class Link:
         self._n_updates = 0  # the model's, when this call of learn() began
         self._is_heard = False  # whether, in this call, its train() has drawn or anything has set priorities
         self._has_unserved_draws = False
+        self._logs_itself = False
+        self._stats: dict[str, float] | None = None  # those that were logged since the last draw
         self._is_drawing = False
         self._guards_weights = False
 
@@ -45,6 +47,7 @@ class Link:
         if self.model() is not model:
             self.model = weakref.ref(model)
             self.is_known = True
+            self._logs_itself = isinstance(model, OwnsReplay)
             self._training = Training(buffer)
             self._start_time = None
             self._stored_until = None
@@ -88,13 +91,22 @@ class Link:
         if not isinstance(model, OwnsReplay):  # ours first fill it
             _warn_if_empty(model, buffer)
 
-    def catch_up(self, method: str, buffer: Served) -> Caller | None:
-        """The running call of this method of the buffer's model, if there is one. Its ``learn()`` is then served."""
+    def catch_up(self, method: str, buffer: Served) -> Any:
+        """The buffer's model, if this method of it is running. Its ``learn()`` is then served."""
         caller = calling(method)
         if caller is None or getattr(caller.model, "replay_buffer", None) is not buffer:
             return None
         self.start_learning(caller.model, buffer)
-        return caller
+        return caller.model
+
+    def is_next_step(self, model: Any, obs: Any) -> bool:
+        """Whether this is plainly the model's step after its last, which spares a look at the call stack."""
+        return (
+            obs is model._last_original_obs
+            and model.start_time == self._start_time
+            and model.num_timesteps - model.n_envs == self._stored_until
+            and model._last_episode_starts is self._episode_starts
+        )
 
     def is_false_step(self, model: OffPolicyAlgorithm, buffer: Served) -> bool:
         """SB3 drops the step at which a callback stops training, and starts the next from the observation before."""
@@ -107,16 +119,21 @@ class Link:
 
     def after_step(self, model: Any, buffer: Served, dones: Any) -> None:
         """Refuse training that has passed the buffer by, and record its figures if SB3 is about to write its log."""
+        self._stored_until = model.num_timesteps
         if self._has_unserved_draws and not self._is_heard and model._n_updates > self._n_updates + 1:
             self._is_heard = True
             if buffer._takes_errors():
                 raise unseen_training(model)
-        if isinstance(model, OwnsReplay) or not (ended := np.count_nonzero(dones)):
+        if self._logs_itself:
+            return
+        ended = dones.tolist().count(True) if type(dones) is np.ndarray and dones.ndim else np.count_nonzero(dones)
+        if not ended:
             return
         rollout = calling("collect_rollouts")
         interval: Any = None if rollout is None else rollout.variable("log_interval")
         if interval and (model._episode_num + ended) // interval > model._episode_num // interval:
-            logs.log_stats(model.logger, buffer.stats())
+            self._stats = buffer.stats()
+            logs.log_stats(model.logger, self._stats)
 
     def draw(self, buffer: Served, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """What ``sample`` gives. If the model's ``train()`` asked for it, it is served."""
@@ -141,12 +158,14 @@ class Link:
             self.last_batch = sample(*args, **kwargs)
         finally:
             self._is_drawing = False
-        if not (self._guards_weights or buffer._takes_errors()) and gaps.has_gaps(self.last_batch):
+        may_have_gaps = buffer._store.has_outside_data and not (self._guards_weights or buffer._takes_errors())
+        if may_have_gaps and gaps.has_gaps(self.last_batch):
             self._guards_weights = True
             gaps.guard_optimizers(model)
         logger = getattr(model, "_logger", None)
         if logger is not None and not logs.has_stats(logger):
-            logs.log_stats(logger, buffer.stats())
+            logs.log_stats(logger, self._stats or buffer.stats())  # for whoever writes the log next
+        self._stats = None
         return self._training.serve(caller, buffer, self.last_batch)
 
     def note_progress(self) -> None:

@@ -28,7 +28,7 @@ _CONSTRUCTORS = functions_named(
     *(f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn")),
     *(f"new_{kind}" for kind in ("zeros", "ones", "empty", "full", "tensor")),
 )
-_PARTS_OF_A_TENSOR = th.overrides.get_default_nowrap_functions()  # its gradient, and the base of a view
+_UNRELATED = _CONSTRUCTORS | th.overrides.get_default_nowrap_functions()  # a tensor's gradient, and a view's base
 
 
 class Role(enum.IntEnum):
@@ -55,7 +55,8 @@ class Marked(th.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return _call_uncompiled(function, args, kwargs or {})
+        call = _call_uncompiled if th.compiler.is_compiling() else _call_unmarked
+        return call(function, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _plain(self).__reduce_ex__(protocol)
@@ -85,23 +86,22 @@ def _mark_of(thing: object) -> _Mark | None:
     return mark if mark is not None and mark.draw.is_open else None
 
 
-@th._disable_dynamo  # torch.compile cannot trace the hooks. The public form of this would import it at once.
-def _call_uncompiled(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call_unmarked(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with th._C.DisableTorchFunctionSubclass():
         return _call(function, args, kwargs)
 
 
+# torch.compile cannot trace the hooks. The public form of this decorator would import it at once.
+_call_uncompiled = th._disable_dynamo(_call_unmarked)
+
+
 def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = _tensors_in(args[:1] if function in _ADAPTATIONS else (*args, *kwargs.values()))
-    marked = [(mark, operand) for operand in operands if (mark := _mark_of(operand)) is not None]
-    if not marked or function in _CONSTRUCTORS or function in _PARTS_OF_A_TENSOR:
+    found = None if function in _UNRELATED else _greatest_mark(operands)
+    if found is None:
         return function(*args, **kwargs)
-    mark, source = max(marked, key=lambda pair: pair[0].role)
+    mark, source = found
     draw = mark.draw
-    if any(other.draw is not draw for other, _ in marked):
-        return function(*args, **kwargs)
-    if any(other.role is Role.WEIGHTS for other, _ in marked) and th.is_grad_enabled():
-        draw.is_weighted_by_train |= any(operand.requires_grad for operand in operands)
     if mark.role is Role.DIFFERENCE:
         return _continue_difference(function(*args, **kwargs), function, mark, source, operands)
     if (function in _LOSSES or function in _SUBTRACTIONS) and th.is_grad_enabled() and draw.accepts(function):
@@ -111,13 +111,29 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     if function is th.Tensor.__setitem__:
         return _set_rows(*args)
-    before = source.detach()  # the function may reshape it in place
+    stride = source.stride(mark.row_axis)  # first, since the function may reshape it in place
     result = function(*args, **kwargs)
     if reorders_rows(function, args, kwargs, mark.row_axis):
         mark = mark._replace(role=Role.REORDERED)
     elif mark.role is Role.REWARDS and function in _WAYS_TO_BOOTSTRAP and _adds_other_rows(operands, draw):
         mark = mark._replace(role=Role.TARGET)
-    return _with_mark(result, mark, before)
+    return _with_mark(result, mark, source, stride)
+
+
+def _greatest_mark(operands: list[th.Tensor]) -> tuple[_Mark, th.Tensor] | None:
+    """With its tensor. Those of two batches cancel. Weights that meet a gradient show that ``train()`` applies them."""
+    found = None
+    for operand in operands:
+        mark = _mark_of(operand)
+        if mark is None:
+            continue
+        if found is not None and mark.draw is not found[0].draw:
+            return None
+        if mark.role is Role.WEIGHTS and th.is_grad_enabled():
+            mark.draw.is_weighted_by_train |= any(other.requires_grad for other in operands)
+        if found is None or mark.role > found[0].role:
+            found = mark, operand
+    return found
 
 
 def _tensors_in(arguments: Sequence[Any]) -> list[th.Tensor]:
@@ -133,7 +149,7 @@ def _tensors_in(arguments: Sequence[Any]) -> list[th.Tensor]:
 def _adds_other_rows(operands: list[th.Tensor], draw: Draw) -> bool:
     """A mean that is taken off the rewards leaves them rewards."""
     others = [operand for operand in operands if _mark_of(operand) is None and operand.is_floating_point()]
-    return any(len(draw.weights) in operand.shape for operand in others)
+    return any(draw.n_rows in operand.shape for operand in others)
 
 
 def _set_rows(tensor: th.Tensor, index: Any, values: Any) -> None:
@@ -144,13 +160,13 @@ def _set_rows(tensor: th.Tensor, index: Any, values: Any) -> None:
         _marked(tensor, mark._replace(role=Role.TARGET))
 
 
-def _with_mark(result: Any, mark: _Mark, source: th.Tensor) -> Any:
+def _with_mark(result: Any, mark: _Mark, source: th.Tensor, stride: int) -> Any:
     """A sum or a part of the rows is no target, and may outlive the batch, as in a running mean."""
     if isinstance(result, th.Tensor):
-        axis = axis_of_rows(result, len(mark.draw.weights), source, mark.row_axis)
-        return result if axis is None else _marked(result, _Mark(mark.draw, mark.role, axis))
+        axis = axis_of_rows(result, mark.draw.n_rows, source, mark.row_axis, stride)
+        return result if axis is None else _marked(result, _Mark(mark.draw, mark.role, axis, mark.comparison))
     if isinstance(result, (list, tuple)) and result and isinstance(result[0], th.Tensor):
-        return type(result)([_with_mark(part, mark, source) for part in result])
+        return type(result)([_with_mark(part, mark, source, stride) for part in result])
     return result
 
 
@@ -176,7 +192,7 @@ def _compare(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> th.T
     target = args[place]
     values = args[1 - place]
     draw, role, axis, _ = target.mark
-    if values.ndim < -axis or values.shape[axis] != len(draw.weights):
+    if values.ndim < -axis or values.shape[axis] != draw.n_rows:
         return None
     is_loss = function in _LOSSES
     if draw.huber_threshold is not None and not is_loss:
@@ -186,12 +202,12 @@ def _compare(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> th.T
     comparison = Comparison(
         difference=values.detach() - target.detach() if is_loss else None,
         row_axis=axis,
-        quantile_axes=() if target.numel() == len(draw.weights) else quantile_axes(target, values, axis),
+        quantile_axes=() if target.numel() == draw.n_rows else quantile_axes(target, values, axis),
         is_bootstrapped=role is Role.TARGET,
     )
     draw.is_compared = True
     draw.habits.bootstraps |= comparison.is_bootstrapped
-    weights = draw.weights.reshape(-1, *[1] * (-1 - axis))
+    weights = draw.weights if draw.weights.ndim == -axis else draw.weights.reshape(-1, *[1] * (-1 - axis))
     pair = [draw.watched(one, comparison, weights, function) if one.requires_grad else one for one in args[:2]]
     if is_loss and draw.counts(comparison):
         return _weighted_loss(function, pair, kwargs, draw, weights)
@@ -227,10 +243,9 @@ def _continue_difference(result: Any, function: Any, mark: _Mark, source: th.Ten
     others = [operand for operand in operands if operand is not source and operand.ndim]
     if any(other.requires_grad for other in others):
         comparison.difference = None
-        return _with_mark(result, mark._replace(role=Role.TARGET), source)
-    if others:
+        mark = _Mark(mark.draw, Role.TARGET, mark.row_axis)
+    elif others:
         comparison.difference = result.detach().reshape(comparison.difference.shape)
         comparison.is_bootstrapped = True
         mark.draw.habits.bootstraps = True
-    axis = axis_of_rows(result, len(mark.draw.weights), source, mark.row_axis)
-    return result if axis is None else _marked(result, mark._replace(row_axis=axis))
+    return _with_mark(result, mark, source, source.stride(mark.row_axis))

@@ -27,13 +27,15 @@ def reorders_rows(function: Any, args: Sequence[Any], kwargs: dict[str, Any], ax
     return not (first is None or first is Ellipsis or isinstance(first, (int, slice)))
 
 
-def axis_of_rows(result: th.Tensor, n_rows: int, source: th.Tensor, source_axis: int) -> int | None:
-    """In a tensor computed from ``source``. There may be as many critics or quantiles as there are rows."""
-    candidates = [axis for axis in range(-result.ndim, 0) if result.shape[axis] == n_rows]
-    if len(candidates) < 2:
-        return candidates[0] if candidates else None
+def axis_of_rows(result: th.Tensor, n_rows: int, source: th.Tensor, source_axis: int, stride: int) -> int | None:
+    """In a tensor computed from ``source``, whose rows were ``stride`` apart."""
+    shape = tuple(result.shape)
+    if shape.count(n_rows) < 2:
+        return shape.index(n_rows) - len(shape) if n_rows in shape else None
+    # There are as many critics or quantiles as rows.
+    candidates = [axis for axis in range(-len(shape), 0) if shape[axis] == n_rows]
     if n_rows > 1 and result.data_ptr() == source.data_ptr():  # a view, whose rows lie as far apart as before
-        alike = [axis for axis in candidates if result.stride(axis) == source.stride(source_axis)]
+        alike = [axis for axis in candidates if result.stride(axis) == stride]
         candidates = alike or candidates
     return source_axis if source_axis in candidates and n_rows > 1 else candidates[0]
 

@@ -84,23 +84,23 @@ class Training:
         feeding = vars(model).get(_FEEDS_ERRORS)
         if (feeding is not None and feeding == _name_of(caller)) or not _needs_serving(buffer, batch):
             return batch
+        is_users = caller.is_users
         site = caller.site()
         earlier = self._close(site, buffer)
         if self._first_step is None:
             self._first_step = model.num_timesteps
         # One that seems to give its errors itself gets a rollout to show that, so that its first step stays its own.
-        is_on_trial = (
-            model.num_timesteps == self._first_step and caller.is_users and caller.mentions("update_priorities")
-        )
-        is_addition = caller.calls_its_base()  # its own batches are beside those of the algorithm
+        is_on_trial = model.num_timesteps == self._first_step and is_users and caller.mentions("update_priorities")
+        is_addition = is_users and caller.calls_its_base()  # its own batches are beside those of the algorithm
         if not is_on_trial:
             self._check_is_answered(model, site, is_addition, earlier)
-        name = _name_of(caller) if caller.is_users else None
+        name = _name_of(caller) if is_users else None
         if is_on_trial or isinstance(batch, SequenceSamples):
             self._newest[site] = _Drawn(batch.indices, name)
             return batch
         draw = Draw(
             weights=batch.weights,
+            n_rows=len(batch.indices),
             huber_threshold=buffer._huber_threshold(),
             habits=Habits(bootstraps=True) if is_addition else self._habits,
             feed_back=functools.partial(_feed_back, weakref.ref(self), batch.indices),
@@ -110,14 +110,14 @@ class Training:
         rewards = marked_column(batch.rewards, draw, Role.REWARDS)
         return batch._replace(rewards=rewards, weights=marked_column(batch.weights, draw, Role.WEIGHTS))
 
-    def feed_back(self, indices: np.ndarray, errors: th.Tensor) -> None:
+    def feed_back(self, indices: np.ndarray, errors: np.ndarray) -> None:
         self.note_errors()
         buffer = self._buffer()
         if buffer is None or not buffer._takes_errors():
             return
         self._is_feeding = True
         try:
-            buffer.update_priorities(indices, errors)
+            buffer.update_priorities(indices, th.from_numpy(errors))
         finally:
             self._is_feeding = False
 
@@ -168,7 +168,7 @@ class Training:
         steps.add(model.num_timesteps)
 
 
-def _feed_back(reference: weakref.ref[Training], indices: np.ndarray, errors: th.Tensor) -> None:
+def _feed_back(reference: weakref.ref[Training], indices: np.ndarray, errors: np.ndarray) -> None:
     """A draw is held by its ``Training``, so it must not hold that in turn."""
     training = reference()
     if training is not None:
