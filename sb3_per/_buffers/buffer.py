@@ -31,10 +31,11 @@ from sb3_per._buffers.batches import (
     reward_normalizer,
 )
 from sb3_per._buffers.serving import handover, logs
-from sb3_per._buffers.serving.callers import calling, is_called_by
+from sb3_per._buffers.serving.callers import calling
 from sb3_per._buffers.serving.link import Link
 from sb3_per._buffers.transfer import in_one_copy
 from sb3_per._core import Transitions
+from sb3_per._core.engine import is_running
 from sb3_per._datasets.loading import load_from
 from sb3_per._datasets.rollouts import load_rollout
 from sb3_per._datasets.to_minari import write_dataset
@@ -211,13 +212,13 @@ class SumTreeReplayBuffer(StockAttributes):
         :param extras: arrays by name, in place of those in ``infos``
         """
         link = self._link
-        model = link.model()
-        if model is None or not link.is_next_step(model, obs):
-            may_be_a_models = link.is_known or is_called_by("_store_transition")
-            is_overridden = type(self).add is not SumTreeReplayBuffer.add
-            model = link.catch_up("_store_transition", self) if may_be_a_models or is_overridden else None
-            if model is not None and link.is_false_step(model, self):
-                return
+        model = None
+        if is_running("_store_transition"):
+            model = link.model()
+            if model is None or not link.is_next_step(model, obs):
+                model = link.catch_up("_store_transition", self)
+                if model is not None and link.is_false_step(model, self):
+                    return
         self._store.add(obs, next_obs, action, reward, done, infos, truncated, mask, errors, stream, extras)
         if model is None:
             self._store.has_outside_data = True
@@ -305,6 +306,8 @@ class SumTreeReplayBuffer(StockAttributes):
         :param uniform: ignore priorities and reward balance; all weights are then 1
         :param newest: draw as if each stream held only its last so many transitions. Not with rank priorities.
         """
+        if not (self._link.is_known or is_running("train")):
+            return self._sample(batch_size, env, stream, uniform, newest)
         return self._link.draw(self, self._sample, batch_size, env, stream, uniform, newest)
 
     def _sample(

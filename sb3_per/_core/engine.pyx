@@ -10,6 +10,7 @@ callers. Nothing here locks: the store does.
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.ref cimport Py_XDECREF, PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.float cimport DBL_MIN
 from libc.math cimport INFINITY, fabs, fabsf, isfinite, isnan, pow
@@ -24,6 +25,7 @@ import lz4.block
 import numpy as np
 
 include "arrays.pxi"
+include "call_stack.pxi"
 include "pages.pxi"
 
 # Where are the bytes?

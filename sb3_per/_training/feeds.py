@@ -57,23 +57,23 @@ class EnvFeed(Feed):
 
     def rollout(self, loop: Loop) -> RolloutReturn:
         model = self.model
-        settings = RolloutSettings(
-            env=model.env,
-            callback=loop.callback,
-            train_freq=model.train_freq,
-            replay_buffer=model.replay_buffer,
-            action_noise=model.action_noise,
-            learning_starts=model.learning_starts,
-            log_interval=loop.log_interval,
-        )
+        keywords = {
+            "callback": loop.callback,
+            "train_freq": model.train_freq,
+            "replay_buffer": model.replay_buffer,
+            "action_noise": model.action_noise,
+            "learning_starts": model.learning_starts,
+            "log_interval": loop.log_interval,
+        }
         interruption = loop.run.interruption
         if interruption is not None:
             loop.run.interruption = None
-            return _finish_rollout(model, settings, interruption)
-        if is_sb3s(model.collect_rollouts) and settings.are_usual(model):
-            return play_rollout(model, settings)
-        keywords = settings._asdict()
-        return model.collect_rollouts(keywords.pop("env"), **keywords)
+            return _finish_rollout(model, RolloutSettings(model.env, **keywords), interruption)
+        if is_sb3s(model.collect_rollouts):
+            settings = RolloutSettings(model.env, **keywords)
+            if settings.are_usual(model):
+                return play_rollout(model, settings)
+        return model.collect_rollouts(model.env, **keywords)
 
     def prepare_step(self, steps: int, episodes: int) -> bool:
         known = self.locals

@@ -92,8 +92,3 @@ def training(known: OffPolicyAlgorithm | None) -> Caller | None:
     while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     return None if frame is None else Caller(known, frame)
-
-
-def is_called_by(method: str) -> bool:
-    """Whether a function of this name has called the caller directly. It takes far less time than ``calling``."""
-    return sys._getframe(2).f_code.co_name == method

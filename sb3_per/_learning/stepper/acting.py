@@ -31,17 +31,23 @@ def best_actions(network: Any, obs: Any) -> np.ndarray | None:
         and are_unhooked(*parts, *layers._modules.values())
     ):
         return None
-    with np.errstate(all="ignore"):  # as torch does
-        values = obs.numpy().astype(np.float32)
-        for layer in layers._modules.values():
-            if type(layer) is nn.ReLU:
-                np.maximum(values, _ZERO, out=values)
-                continue
-            weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-            if not (type(layer) is nn.Linear and type(weight) is type(bias) is nn.Parameter):
-                return None
-            if weight.dtype is not th.float32 or len(values) * weight.numel() > _MOST_WORK:
-                return None
-            values = values.dot(weight.data.numpy().T)
-            values += bias.data.numpy()
+    return _through_layers(layers, obs.numpy().astype(np.float32))
+
+
+@np.errstate(all="ignore")  # as torch does
+def _through_layers(layers: nn.Module, values: np.ndarray) -> np.ndarray | None:
+    for layer in layers._modules.values():
+        if type(layer) is nn.ReLU:
+            np.maximum(values, _ZERO, out=values)
+            continue
+        if type(layer) is not nn.Linear:
+            return None
+        weight = layer._parameters.get("weight")
+        bias = layer._parameters.get("bias")
+        if not (type(weight) is nn.Parameter and type(bias) is nn.Parameter):
+            return None
+        if weight.dtype is not th.float32 or len(values) * weight.numel() > _MOST_WORK:
+            return None
+        values = values.dot(weight.numpy(force=True).T)
+        values += bias.numpy(force=True)
     return values.argmax(1)

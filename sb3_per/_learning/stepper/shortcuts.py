@@ -54,12 +54,12 @@ class FastStepper(Stepper):
 
     def as_input(self, policy: DQNPolicy, predict: Any, obs: Any) -> th.Tensor | None:
         space, network = policy.observation_space, modules.child(policy, "q_net")
+        skipped = () if predict is None else (predict, policy.predict, policy._predict, network._predict)
         if (
             type(obs) is np.ndarray
             and type(space) is spaces.Box
             and obs.shape[1:] == space.shape != ()
-            and modules.are_stock(policy.obs_to_tensor)
-            and (predict is None or modules.are_stock(predict, policy.predict, policy._predict, network._predict))
+            and modules.are_stock(policy.obs_to_tensor, *skipped)
             and policy.optimizer.param_groups[0]["params"][0].is_cpu  # quicker to ask than policy.device
         ):
             return th.from_numpy(np.array(obs))  # a network may write to its input
