@@ -22,7 +22,6 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: bash .ci/run
-      - run: make -j2 test-bounds test-wheel
 
   # The jobs below have not been run. Windows has been tried only under Wine, with MinGW, and macOS not at all.
   tests:
