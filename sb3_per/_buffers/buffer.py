@@ -34,8 +34,7 @@ from sb3_per._buffers.serving import handover, logs
 from sb3_per._buffers.serving.callers import calling
 from sb3_per._buffers.serving.link import Link
 from sb3_per._buffers.transfer import in_one_copy
-from sb3_per._core import Transitions
-from sb3_per._core.engine import is_running
+from sb3_per._core import Transitions, is_running
 from sb3_per._datasets.loading import load_from
 from sb3_per._datasets.rollouts import load_rollout
 from sb3_per._datasets.to_minari import write_dataset

@@ -74,7 +74,7 @@ class CloningCallback(BaseCallback):
         return True
 
     def _on_training_end(self) -> None:
-        run_if_not_entered(self.model, self.locals.get("callback", self))
+        run_if_not_entered(self)
 
     def _add(self, *_: object) -> None:
         """Adds the term's gradient to that of the algorithm's own loss, just before the actor's step."""

@@ -45,11 +45,17 @@ def _run_loop(model: Any, callback: BaseCallback, log_interval: int | None, memb
         loop.train(model._total_timesteps)
 
 
-def run_if_not_entered(model: Any, callback: BaseCallback) -> None:
-    """For a member's ``_on_training_end``: in a call of no steps, SB3 has never called the stand-in."""
+def run_if_not_entered(callback: BaseCallback) -> None:
+    """For a member's ``_on_training_end``: in a call of no steps, SB3 has never called the stand-in.
+
+    RL Zoo also ends training after an exception, which may have come before the callback was given its model.
+    """
+    model = getattr(callback, "model", None)
+    if model is None:
+        return
     members = take_members(model)
-    if members and model.num_timesteps >= model._total_timesteps:  # RL Zoo also ends training after an exception
-        _run_loop(model, callback, None, members)
+    if members and model.num_timesteps >= model._total_timesteps:
+        _run_loop(model, callback.locals.get("callback", callback), None, members)
 
 
 def has_own_loop(model: object) -> TypeError:

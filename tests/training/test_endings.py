@@ -205,3 +205,10 @@ def test_an_info_that_cannot_be_pickled_costs_only_exactness(tmp_path):
     resumed = load_checkpoint(tmp_path, Locking(cart_pole()))
     assert (resumed.num_timesteps, resumed.replay_buffer.n_transitions) == (6, 6)
     assert resumed.learn(8, reset_num_timesteps=False).replay_buffer.n_transitions == 14
+
+
+def test_a_callback_that_never_began_may_be_ended(tmp_path):
+    """RL Zoo does that after an error, which a second one would hide."""
+    for callback in (AtomicCheckpointCallback(9, tmp_path), CloningCallback()):
+        callback.on_training_end()
+    assert not list(tmp_path.iterdir())

@@ -106,7 +106,7 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
             self._try_to_save()
 
     def _on_training_end(self) -> None:
-        run_if_not_entered(self.model, self.locals.get("callback", self))
+        run_if_not_entered(self)
 
     def _try_to_save(self) -> None:
         """Unless the loop's phase makes it wait."""
