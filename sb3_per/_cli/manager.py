@@ -66,15 +66,9 @@ class _EnvKeywords(dict[str, Any]):
         return repr(credentials.hidden(self))
 
 
-def _fit_loaded_buffer(model: Any, settings: dict[str, Any]) -> None:
+def _give_returns_to_buffer(model: Any, settings: dict[str, Any]) -> None:
+    """A loaded one would keep those that it was saved with. To ours, a model's ``n_steps`` of 1 changes nothing."""
     buffer = model.replay_buffer
-    if model.replay_buffer_class is SumTreeReplayBuffer and not isinstance(buffer, SumTreeReplayBuffer):
-        # A stock run has saved SB3's buffer, and this one needs ours.
-        shape = (model.buffer_size, model.observation_space, model.action_space, model.device, model.n_envs)
-        model.replay_buffer = SumTreeReplayBuffer(*shape, **model.replay_buffer_kwargs)
-        model.replay_buffer.add_from(buffer)
-        buffer = model.replay_buffer
-    # SB3's buffer would keep the returns that it was saved with. To ours, a model's n_steps of 1 changes nothing.
     is_ours = isinstance(buffer, SumTreeReplayBuffer)
     for name in settings.keys() & {"n_steps", "gamma"}:
         if isinstance(buffer, NStepReplayBuffer) or (is_ours and name not in model.replay_buffer_kwargs):
@@ -336,7 +330,7 @@ class Manager(exp_manager.ExperimentManager):
         elif model.num_timesteps:
             generators.move_on(model)
         if isinstance(model, OffPolicyAlgorithm):
-            _fit_loaded_buffer(model, hyperparams)
+            _give_returns_to_buffer(model, hyperparams)
         return model
 
     # Training
