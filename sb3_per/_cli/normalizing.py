@@ -14,15 +14,12 @@ from stable_baselines3.common.preprocessing import is_image_space, is_image_spac
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_per._store.layout import subspaces
-
-
-def _shapes(space: spaces.Space) -> dict[Any, Any]:
-    return {key: part.shape for key, part in subspaces(space).items()}
+from sb3_per._training.normalizers import fits_around
 
 
 def belongs_around(statistics: bytes, env: VecEnv) -> bool:
     """A saved ``VecNormalize`` goes back to where observations have the shape that it saw."""
-    return _shapes(pickle.loads(statistics).observation_space) == _shapes(env.observation_space)
+    return fits_around(pickle.loads(statistics), env)
 
 
 def restored(statistics: bytes, env: VecEnv, is_training: bool) -> VecNormalize:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -15,13 +14,12 @@ import gymnasium as gym
 import yaml
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.save_util import json_to_data
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._cli import runs
 from sb3_per._cli.settings import evaluated
 from sb3_per._training.checkpoints.folders import NORMALIZER
-from sb3_per._training.normalizers import STATISTICS
+from sb3_per._training.normalizers import STATISTICS, saved_attribute
 from sb3_per._util import credentials
 from sb3_per._util.warn import warn
 
@@ -57,7 +55,7 @@ class Origin:
         return self.settings is not None and "policy" in self.settings
 
     def attribute(self, name: str) -> Any:
-        return json_to_data(json.dumps({name: self.data.get(name)})).get(name)
+        return saved_attribute(self.data, name)
 
 
 class Stamp:

@@ -20,7 +20,7 @@ from sb3_per._store.layout import subspaces
 STATISTICS = "_sb3_per_statistics"
 # Another, for a model whose file did not say: how many gradient steps it had taken by then.
 _UNKNOWN_UPDATES = "_sb3_per_unknown_updates"
-OF_OBSERVATIONS = ("obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
+_COPIED = ("ret_rms", "obs_rms", "norm_obs", "norm_obs_keys", "clip_obs", "epsilon")
 _ADDED: weakref.WeakSet[VecEnv] = weakref.WeakSet()  # the normalizers that we have put around a bare env
 
 
@@ -44,14 +44,18 @@ def note_unknown(model: Any) -> None:
     vars(model)[_UNKNOWN_UPDATES] = model._n_updates
 
 
+def saved_attribute(data: dict[str, Any], name: str) -> Any:
+    """One entry of a saved model's data, or None. No other is unpickled."""
+    return json_to_data(json.dumps({name: data.get(name)})).get(name)
+
+
 def statistics_in(path: Any) -> bytes | None:
     """Those of a saved model. SB3's ``load`` says what is wrong with a file that has none."""
     file: Any = open_path(path, "r", suffix="zip")
     start = file.tell()
     try:
         with contextlib.suppress(zipfile.BadZipFile, KeyError, ValueError), zipfile.ZipFile(file) as archive:
-            saved = json.loads(archive.read("data")).get(STATISTICS)
-            return json_to_data(json.dumps({STATISTICS: saved}))[STATISTICS]
+            return saved_attribute(json.loads(archive.read("data")), STATISTICS)
         return None
     finally:
         if file is path:
@@ -65,6 +69,11 @@ def has_own_statistics(env: VecEnv) -> bool:
     return normalizer is not None and has_statistics(normalizer)
 
 
+def copy_statistics(source: VecNormalize, target: VecNormalize) -> None:
+    """With the settings that say how observations are scaled by them."""
+    vars(target).update({name: value for name, value in vars(source).items() if name in _COPIED})
+
+
 def with_statistics(env: VecEnv, statistics: bytes | None) -> VecEnv:
     """An env whose observations mean to the model what they did. One with statistics of its own keeps them."""
     if statistics is None:
@@ -76,9 +85,7 @@ def with_statistics(env: VecEnv, statistics: bytes | None) -> VecEnv:
     if given.venv in _ADDED:  # the user has wrapped model.get_env() in SB3's way, which would normalise twice
         given.venv = cast(VecNormalize, given.venv).venv
     if saved is not None and not has_statistics(given):
-        vars(given).update(
-            {name: value for name, value in vars(saved).items() if name in ("ret_rms", *OF_OBSERVATIONS)}
-        )
+        copy_statistics(saved, given)
     elif given.norm_obs and (saved is None or not saved.norm_obs):
         raise ValueError(
             "this model has learned from observations that were not normalised, so a VecNormalize would change "
@@ -91,7 +98,7 @@ def _wrapped(env: VecEnv, normalizer: VecNormalize) -> VecEnv:
     """SB3 adds a ``VecTransposeImage`` itself, and does so again if the normalizer belongs inside that."""
     candidates = [env, env.venv] if isinstance(env, VecTransposeImage) else [env]
     for candidate in candidates:
-        if _shapes_of(candidate.observation_space) == _shapes_of(normalizer.observation_space):
+        if fits_around(normalizer, candidate):
             normalizer.set_venv(candidate)
             _ADDED.add(normalizer)
             return normalizer
@@ -100,6 +107,11 @@ def _wrapped(env: VecEnv, normalizer: VecNormalize) -> VecEnv:
         f"env of {env.observation_space}. Wrap the env as in training, with a new VecNormalize in its place, "
         "which then gets the statistics"
     )
+
+
+def fits_around(normalizer: VecNormalize, env: VecEnv) -> bool:
+    """Whether the env's observations have the shape that a saved normalizer saw."""
+    return _shapes_of(normalizer.observation_space) == _shapes_of(env.observation_space)
 
 
 def _shapes_of(space: spaces.Space) -> dict[Any, Any]:

@@ -23,7 +23,7 @@ from sb3_per._training import generators
 from sb3_per._training.checkpoints import folders
 from sb3_per._training.checkpoints.folders import ALGORITHM, BUFFER, MODEL, NORMALIZER, STATE
 from sb3_per._training.checkpoints.state import RunState
-from sb3_per._training.normalizers import OF_OBSERVATIONS, with_statistics
+from sb3_per._training.normalizers import copy_statistics, with_statistics
 from sb3_per._training.weights import save_portably
 from sb3_per._util import atomic, checks
 from sb3_per._util.public import public
@@ -88,8 +88,7 @@ def restore_run(model: OffPolicyAlgorithm, folder: Path) -> None:
     _restore_buffer(model, folder / BUFFER)
     normalizer = model.get_vec_normalize_env()
     if normalizer is not None and (folder / NORMALIZER).exists():
-        saved = vars(pickle.loads((folder / NORMALIZER).read_bytes()))
-        vars(normalizer).update({name: saved[name] for name in ("ret_rms", *OF_OBSERVATIONS) if name in saved})
+        copy_statistics(pickle.loads((folder / NORMALIZER).read_bytes()), normalizer)
     run = RunState(model)
     run.note_checkpoint(folder.name)
     generators.move_on(model)
