@@ -10,8 +10,11 @@ from benchmarks.timing import microseconds
 from sb3_per import PrioritizedReplayBuffer, SumTreeReplayBuffer
 
 SETTINGS = {"learning_starts": 500, "seed": 0, "device": "cpu"}
-BUFFERS = {"SB3's buffer": None, "`SumTreeReplayBuffer`": SumTreeReplayBuffer}
-BUFFERS |= {"`PrioritizedReplayBuffer`": PrioritizedReplayBuffer}
+BUFFERS = {
+    "SB3's buffer": None,
+    "`SumTreeReplayBuffer`": SumTreeReplayBuffer,
+    "`PrioritizedReplayBuffer`": PrioritizedReplayBuffer,
+}
 # Without a learning rate, all three play episodes of the same length, so they reset and log equally often.
 WORKLOADS = {
     "DQN on CartPole": (

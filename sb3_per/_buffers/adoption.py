@@ -67,7 +67,7 @@ def adopt(model: Any, buffer: Any) -> None:
         with _keeping_numpys_state():
             _become(model, buffer, new_buffer(model, buffer._store.blueprint.buffer_size))
     elif buffer.n_envs != model.n_envs:
-        buffer._attach(_with_n_envs(buffer, model.n_envs), model.device, buffer.optimize_memory_usage)
+        buffer._attach(state.store_with_n_envs(buffer, model.n_envs), model.device, buffer.optimize_memory_usage)
     buffer._link.meet(model, buffer)
     for name, value in handover.returns_of(model).items():
         buffer._store.assign(name, value)
@@ -83,7 +83,7 @@ def _become(model: Any, buffer: Any, template: Any) -> None:
     if needs_copy:
         store = _copied(model, loaded, wanted)
     else:
-        store = loaded if loaded.n_envs == model.n_envs else _with_n_envs(buffer, model.n_envs)
+        store = loaded if loaded.n_envs == model.n_envs else state.store_with_n_envs(buffer, model.n_envs)
         _assign(store, wanted, keywords)
 
     attributes = _merged_attributes(buffer, template, keywords)
@@ -175,10 +175,6 @@ def _assign(store: Store, wanted: Blueprint, keywords: Mapping[str, Any]) -> Non
     store.blueprint.handle_timeout_termination = wanted.handle_timeout_termination
     for name in keywords.keys() & set(ASSIGNABLE):
         store.assign(name, keywords[name])
-
-
-def _with_n_envs(buffer: Any, n_envs: int) -> Store:
-    return state.with_n_envs(buffer, n_envs)._store
 
 
 def _copied(model: Any, loaded: Store, wanted: Blueprint) -> Store:

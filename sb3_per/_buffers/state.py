@@ -6,7 +6,7 @@ import inspect
 import io
 import pickle
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import cloudpickle
 import torch as th
@@ -17,8 +17,6 @@ from sb3_per._buffers.attributes import StockAttributes
 from sb3_per._buffers.overrides import AfterOverrides
 from sb3_per._store.files.saved import SavedStore
 from sb3_per._store.store import Store
-
-_Buffer = TypeVar("_Buffer", bound=StockAttributes)
 
 
 def refill(buffer: StockAttributes, saved: SavedStore, device: th.device | str, changes: Mapping[str, Any]) -> None:
@@ -37,10 +35,10 @@ def added_attributes(buffer: StockAttributes) -> dict[str, Any]:
     return {name: value for name, value in attributes if name not in own and not isinstance(value, AfterOverrides)}
 
 
-def with_n_envs(buffer: _Buffer, n_envs: int) -> _Buffer:
+def store_with_n_envs(buffer: StockAttributes, n_envs: int) -> Store:
     twin = object.__new__(type(buffer))
     restore(twin, state_of(buffer), n_envs=n_envs, **buffer._store.functions())
-    return twin
+    return twin._store
 
 
 def state_of(buffer: StockAttributes) -> dict[str, Any]:

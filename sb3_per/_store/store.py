@@ -376,10 +376,9 @@ class Store:
         """Each stream that has a terminal step among those that ``goal_evidence`` lacks, with all of their indices."""
         found = []
         for number, stream in enumerate(self._core.streams):
-            if stream.past_terminals > self.goal_evidence.examined[number]:
-                start = max(self.goal_evidence.examined[number], stream.first_index)
-                if stream.past_terminals > start:
-                    found.append((number, range(start, stream.first_index + stream.ring.count)))
+            start = max(self.goal_evidence.examined[number], stream.first_index)
+            if stream.past_terminals > start:
+                found.append((number, range(start, stream.first_index + stream.ring.count)))
         return found
 
     def get(self, indices: Any, normalize: Normalize) -> Arrays:

@@ -100,7 +100,7 @@ class Link:
         return caller.model
 
     def is_next_step(self, model: Any, obs: Any) -> bool:
-        """Whether this is plainly the model's step after its last, which spares a look at the call stack."""
+        """Whether this is plainly the model's step after its last, which spares the search for its caller."""
         return (
             obs is model._last_original_obs
             and model.start_time == self._start_time
