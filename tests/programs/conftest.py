@@ -1,6 +1,7 @@
 import pytest
 
 from sb3_per._cli.main import main
+from sb3_per._cli.manager import Manager
 
 
 @pytest.fixture
@@ -17,3 +18,11 @@ def run(tmp_path, monkeypatch, capsys):
         return output.err if status else output.out + output.err
 
     return run
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The manager and the model of each run."""
+    seen, learn = [], Manager.learn
+    monkeypatch.setattr(Manager, "learn", lambda self, model: seen.append((self, model)) or learn(self, model))
+    return seen

@@ -24,13 +24,6 @@ ALGORITHMS = {
 }
 
 
-@pytest.fixture
-def started(monkeypatch):
-    seen, learn = [], Manager.learn
-    monkeypatch.setattr(Manager, "learn", lambda self, model: seen.append((self, model)) or learn(self, model))
-    return seen
-
-
 @pytest.mark.parametrize("is_moved", [False, True])
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_a_finished_run_keeps_its_settings_but_for_those_given(run, started, algo, is_moved):

@@ -12,19 +12,11 @@ from rl_zoo3.utils import create_test_env
 
 from sb3_per import DataEfficientCNN
 from sb3_per._cli import enjoying, evaluation
-from sb3_per._cli.manager import Manager
 from sb3_per._cli.settings import read_settings
 from sb3_per._cli.settings_yaml import read_yaml
 
 QUICK = ["--eval-freq", -1, "--seed", 0, "--verbose", 0, "--device", "cpu", "-n", 4]
 TINY = ["--hyperparams", "buffer_size:50", "policy_kwargs:dict(features_extractor_class=DataEfficientCNN)"]
-
-
-@pytest.fixture
-def started(monkeypatch):
-    seen, learn = [], Manager.learn
-    monkeypatch.setattr(Manager, "learn", lambda self, model: seen.append((self, model)) or learn(self, model))
-    return seen
 
 
 def write(*lines):
