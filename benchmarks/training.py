@@ -17,7 +17,7 @@ from benchmarks.learning.settings import ZOO_DQN
 from benchmarks.report import at_least, at_most, publish, show_targets, table
 from benchmarks.timing import microseconds
 from sb3_per import PrioritizedDQN, Resumable
-from sb3_per._learning.stepper.precision import has_fast_bfloat16
+from sb3_per._dqn.stepper.precision import has_fast_bfloat16
 
 # The exploration rate has reached its end, as in most of a run, so the network chooses the actions.
 STEADY = {"learning_starts": 500, "exploration_fraction": 1e-9, "seed": 0, "device": "cpu"}

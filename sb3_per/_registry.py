@@ -9,7 +9,6 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_per._util.checks import suggestion
-from sb3_per._util.public import public
 
 BUFFERS = "sb3_per.buffers"
 ALGORITHMS = "sb3_per.algorithms"
@@ -21,13 +20,11 @@ def registered(group: str) -> dict[str, EntryPoint]:
     return {point.name: point for point in points}
 
 
-@public
 def get_buffer_class(name: str) -> type[ReplayBuffer]:
     """The class registered under ``name`` in the entry-point group ``sb3_per.buffers``."""
     return _load(BUFFERS, "buffer", name, ReplayBuffer)
 
 
-@public
 def get_algorithm_class(name: str) -> type[BaseAlgorithm]:
     """The class registered under ``name`` in the entry-point group ``sb3_per.algorithms``."""
     return _load(ALGORITHMS, "algorithm", name, BaseAlgorithm)

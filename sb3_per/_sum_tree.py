@@ -9,10 +9,8 @@ from numpy.typing import ArrayLike
 
 from sb3_per._core import Tree
 from sb3_per._util import checks
-from sb3_per._util.public import public
 
 
-@public
 class SumTree:
     """Non-negative float64 values with a running total, searchable by prefix sum.
 

@@ -8,7 +8,13 @@ import sb3_per
 
 package = files("sb3_per")
 assert "site-packages" in str(package), package
-for name in ("py.typed", "_core/engine.pyi", "_cli/hyperparams/per-dqn.yml", "_cli/presets.yml"):
+for name in (
+    "py.typed",
+    "__init__.pyi",
+    "_core/engine.pyi",
+    "_cli/zoo/hyperparams/per-dqn.yml",
+    "_cli/zoo/presets.yml",
+):
     assert (package / name).is_file(), name
 
 algorithm = sb3_per.get_algorithm_class("per-dqn")

@@ -57,9 +57,9 @@ def test_each_include_says_what_it_needs_and_needs_only_earlier_ones():
             assert {name.partition("/")[0] for name in needs} <= {"arrays", "pages", include.partition("/")[0]}
 
 
-def test_type_checkers_see_the_same_exports():
-    seen = re.findall(r"(\w+) as \1\b", inspect.getsource(sb3_per))
-    assert sorted(seen) == sb3_per.__all__
+@pytest.mark.parametrize("name", sb3_per.__all__)
+def test_an_editor_finds_the_source(name):
+    assert name in inspect.getsource(getattr(sb3_per, name))
 
 
 def test_the_options_are_typed_and_documented():

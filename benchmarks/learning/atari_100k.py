@@ -10,7 +10,7 @@ import torch as th
 from benchmarks.learning import simulated_bfloat16
 from benchmarks.learning.runs import Curve, Job, complete, run_measured
 from benchmarks.report import publish, table
-from sb3_per._learning.stepper.precision import has_fast_bfloat16
+from sb3_per._dqn.stepper.precision import has_fast_bfloat16
 
 UNFINISHED = Path(__file__).parents[2] / "runs" / "atari_100k"
 MIXED, SIMULATED = "der-bfloat16", "der-simulated-bfloat16"

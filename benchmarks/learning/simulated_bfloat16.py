@@ -14,7 +14,7 @@ import torch as th
 from torch.nn import functional
 
 from sb3_per._cli.main import main
-from sb3_per._learning.stepper import precision
+from sb3_per._dqn.stepper import precision
 
 
 def through_float32(product: Callable[..., th.Tensor]) -> Callable[..., th.Tensor]:

@@ -24,8 +24,8 @@ from sb3_per._actors.messages import Briefing, Chunk, EnvCall, Failure, Orders
 from sb3_per._actors.weights import load_acting_weights
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._datasets.blocks import steps_per_block
-from sb3_per._training.hidden_states import STATE
-from sb3_per._training.playing import load_to_play
+from sb3_per._loop.playing import load_to_play
+from sb3_per._networks.hidden_states import STATE
 
 MOST_ENVS = 4_096  # of one actor, and so the distance between two actors' seeds
 

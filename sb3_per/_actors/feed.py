@@ -15,12 +15,12 @@ from sb3_per._actors.team import Delivery, Team
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._core import Steps
 from sb3_per._datasets.blocks import for_each_key, steps_per_block
+from sb3_per._loop.feeds import is_unfinished
+from sb3_per._loop.loop import Feed, Loop, collect_rollout, is_refilling
+from sb3_per._loop.runs import Position, Source, Step
 from sb3_per._store.inputs import with_played_actions
 from sb3_per._store.routing import source_of
 from sb3_per._store.store import Store
-from sb3_per._training.feeds import is_unfinished
-from sb3_per._training.loop import Feed, Loop, collect_rollout, is_refilling
-from sb3_per._training.runs import Position, Source, Step
 from sb3_per._util import checks
 
 

@@ -24,20 +24,18 @@ from sb3_per._actors.team import Team
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, our_buffer, store_of
 from sb3_per._buffers.serving.handover import WAS_NORMALIZED
 from sb3_per._buffers.stacking import stack_depth
-from sb3_per._training.checkpoints.state import RunState
-from sb3_per._training.joining import take_members
-from sb3_per._training.loop import Loop, set_up_without_env
-from sb3_per._training.normalizers import STATISTICS
-from sb3_per._training.own_algorithm import OwnAlgorithm
-from sb3_per._training.statistics import check_has_statistics
-from sb3_per._training.weights import save_portably
+from sb3_per._checkpoints.state import RunState
+from sb3_per._envs.normalizers import STATISTICS
+from sb3_per._envs.statistics import check_has_statistics
+from sb3_per._loop.joining import take_members
+from sb3_per._loop.loop import Loop, set_up_without_env
+from sb3_per._loop.own_algorithm import OwnAlgorithm
+from sb3_per._networks.weights import save_portably
 from sb3_per._util import checks
-from sb3_per._util.public import public
 
 _Model = TypeVar("_Model", bound=OffPolicyAlgorithm)
 
 
-@public
 def learn_with_actors(
     model: _Model,
     make_env: Callable[[int], gym.Env | VecEnv],

@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_per._training.weights import plain_keys
+from sb3_per._networks.weights import plain_keys
 
 # A policy's networks that only learning uses, by SB3's and sb3-contrib's names
 _CRITICS = ("critic", "critic_target")

@@ -8,7 +8,6 @@ import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_per._store.reading import Arrays, Normalize
-from sb3_per._util.public import public
 
 Observations = Any  # a tensor, or a dict of them for a Dict space
 ToTensor = Callable[[np.ndarray], th.Tensor]
@@ -16,7 +15,6 @@ Batch = TypeVar("Batch")
 Builder = Callable[[Any, VecNormalize | None, ToTensor], Batch]  # from what a store has read
 
 
-@public
 class OneStep(NamedTuple):
     """What differs in the 1-step view of a batch."""
 
@@ -26,7 +24,6 @@ class OneStep(NamedTuple):
     extras: dict[str, th.Tensor]
 
 
-@public
 class ReplaySamples(NamedTuple):
     """A batch of ``B`` transitions. Read it by name. The first six fields are SB3's.
 
@@ -56,7 +53,6 @@ class ReplaySamples(NamedTuple):
     one_step: OneStep | None
 
 
-@public
 class SequenceSamples(NamedTuple):
     """``B`` sequences of 1-step rows, each ending at a drawn transition.
 

@@ -47,13 +47,11 @@ from sb3_per._store.schedule import ScheduleLike
 from sb3_per._store.store import Store
 from sb3_per._util import checks, switches
 from sb3_per._util.memory import readable
-from sb3_per._util.public import public
 
 _CPU = th.device("cpu")
 _STOCK_TO_TORCH = BaseBuffer.to_torch
 
 
-@public
 class SumTreeReplayBuffer(StockAttributes):
     """A replay buffer for SB3's off-policy algorithms, whose options all combine.
 

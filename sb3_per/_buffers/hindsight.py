@@ -21,7 +21,6 @@ from sb3_per._store.hindsight import read_relabelled
 from sb3_per._store.options import Keywords
 from sb3_per._store.reading import Arrays, Normalize
 from sb3_per._util import checks
-from sb3_per._util.public import public
 
 _SB3S_STEPS = ("_get_real_samples", "_get_virtual_samples", "_sample_goals", "_compute_episode_length")
 
@@ -38,7 +37,6 @@ def _setting(name: str, doc: str, shown: Any = lambda value: None if value is LO
     )
 
 
-@public
 class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: ignore[misc]
     """Hindsight experience replay. It takes ``HerReplayBuffer``'s arguments, then those of ``SumTreeReplayBuffer``.
 

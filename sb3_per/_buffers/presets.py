@@ -7,38 +7,32 @@ from typing import Any, ClassVar
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._store.options import Options
-from sb3_per._util.public import public
 
 
-@public
 class PrioritizedReplayBuffer(SumTreeReplayBuffer):
     """Prioritized replay: ``prioritization="proportional"``."""
 
     _defaults: ClassVar[dict[str, Any]] = {"prioritization": "proportional"}
 
 
-@public
 class MultiStepReplayBuffer(SumTreeReplayBuffer):
     """n-step returns: ``n_steps=3``."""
 
     _defaults: ClassVar[dict[str, Any]] = {"n_steps": 3}
 
 
-@public
 class FrameStackReplayBuffer(SumTreeReplayBuffer):
     """Each frame of a stack stored once: ``frame_stack=4``."""
 
     _defaults: ClassVar[dict[str, Any]] = {"frame_stack": 4}
 
 
-@public
 class RewardBalancedReplayBuffer(SumTreeReplayBuffer):
     """Half of each batch from steps with a reward: ``rewarded_share=0.5``."""
 
     _defaults: ClassVar[dict[str, Any]] = {"rewarded_share": 0.5}
 
 
-@public
 class MultiStreamReplayBuffer(SumTreeReplayBuffer):
     """Prioritized replay with one stream per env: ``env0``, ``env1``, and so on."""
 

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from stable_baselines3.common.buffers import ReplayBuffer
 
+import sb3_per
 from sb3_per._store.exponents import SCHEDULED
 from sb3_per._store.files.saved import Label, SavedStore
 from sb3_per._store.options import OPTION_NAMES
@@ -22,7 +23,10 @@ _Buffer = TypeVar("_Buffer", bound=ReplayBuffer)
 
 
 def _class_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    """Our exports go by their public names, so that a file does not depend on the package's layout."""
+    is_exported = cls.__module__.startswith("sb3_per.") and cls.__name__ in dir(sb3_per)
+    module = "sb3_per" if is_exported else cls.__module__
+    return f"{module}.{cls.__qualname__}"
 
 
 def label_of(buffer: ReplayBuffer) -> Label:

@@ -30,7 +30,8 @@ def refill(buffer: StockAttributes, saved: SavedStore, device: th.device | str, 
 
 def added_attributes(buffer: StockAttributes) -> dict[str, Any]:
     """Those that a subclass or a user has set."""
-    own = {name for cls in type(buffer).__mro__ if cls.__module__ == "sb3_per" for name in inspect.get_annotations(cls)}
+    our_classes = [cls for cls in type(buffer).__mro__ if cls.__module__.startswith("sb3_per.")]
+    own = {name for cls in our_classes for name in inspect.get_annotations(cls)}
     attributes = vars(buffer).items()
     return {name: value for name, value in attributes if name not in own and not isinstance(value, AfterOverrides)}
 

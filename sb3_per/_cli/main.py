@@ -139,12 +139,12 @@ def _run(args: argparse.Namespace, zoo_flags: list[str]) -> None:
             f"Wrote {dataset.total_steps:,} steps in {dataset.total_episodes:,} episodes to {dataset.storage.data_path}"
         )
     elif args.command == "inspect" and args.episode is not None:
-        from sb3_per._cli.episode import show_episode
+        from sb3_per._cli.inspect.episode import show_episode
 
         with _reader_may_leave():
             show_episode(args.file, args.episode, args.json, args.plot)
     elif args.command == "inspect":
-        from sb3_per._cli.inspection import inspect
+        from sb3_per._cli.inspect.summary import inspect
 
         with _reader_may_leave():
             inspect(args.file, args.json, args.plot)
@@ -153,9 +153,9 @@ def _run(args: argparse.Namespace, zoo_flags: list[str]) -> None:
 
         require("rl_zoo3", "zoo")
         require("ruamel.yaml", "zoo")
-        from sb3_per._cli import zoo
+        from sb3_per._cli.zoo import commands
 
-        zoo.run(args.command, ["--help"] if args.zoo_help else zoo_flags, _Parser)
+        commands.run(args.command, ["--help"] if args.zoo_help else zoo_flags, _Parser)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

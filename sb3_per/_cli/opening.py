@@ -15,10 +15,10 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
+from sb3_per._checkpoints.folders import BUFFER, newest_whole
 from sb3_per._cli.runs import CHECKPOINTS, checkpoints_in
 from sb3_per._store.files.saved import SavedStore
 from sb3_per._store.store import Store
-from sb3_per._training.checkpoints.folders import BUFFER, newest_whole
 from sb3_per._util import checks
 from sb3_per._util.optional import require
 from sb3_per._util.warn import warn

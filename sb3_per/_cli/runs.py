@@ -17,9 +17,9 @@ from typing import Any
 
 import cloudpickle
 
+from sb3_per._checkpoints import folders
+from sb3_per._checkpoints.folders import MODEL, Checkpoint
 from sb3_per._store.disk import sweep_workspaces
-from sb3_per._training.checkpoints import folders
-from sb3_per._training.checkpoints.folders import MODEL, Checkpoint
 from sb3_per._util import atomic, credentials, scratch
 from sb3_per._util.warn import warn
 

@@ -11,7 +11,6 @@ import numpy as np
 from sb3_per._core import Ending, Shifter, Transitions
 from sb3_per._store.layout import subspaces
 from sb3_per._store.options import Blueprint, Options
-from sb3_per._util.public import public
 
 Normalize = Callable[[np.ndarray], np.ndarray] | None  # maps rewards, before they are summed
 Shifters = dict[Any, Shifter] | None  # by observation key
@@ -66,7 +65,6 @@ def read_sequences(
     return *rows, mask, *ends.identities()
 
 
-@public
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Episode:
     """``T`` steps as NumPy arrays of raw 1-step data. An episode that is still open ends with neither flag.

@@ -98,4 +98,3 @@ def test_a_subclass_may_override_to_torch():
 
 def test_the_public_names():
     assert [name for name in dir(sb3_per) if not name.startswith("_")] == sorted(sb3_per.__all__)
-    assert {getattr(sb3_per, name).__module__ for name in sb3_per.__all__} == {"sb3_per"}

@@ -1,7 +1,7 @@
 import pytest
 
 from sb3_per._cli.main import main
-from sb3_per._cli.manager import Manager
+from sb3_per._cli.zoo.manager import Manager
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_per import AtomicCheckpointCallback, PrioritizedDQN, PrioritizedReplayBuffer, SumTreeReplayBuffer
-from sb3_per._cli import history, runs
-from sb3_per._cli.manager import Manager
+from sb3_per._cli import runs
+from sb3_per._cli.zoo import history
+from sb3_per._cli.zoo.manager import Manager
 
 QUICK = ["--eval-freq", -1, "--seed", 0, "--verbose", 0, "--device", "cpu"]
 FIRST = Path("logs/per-dqn/CartPole-v1_1")

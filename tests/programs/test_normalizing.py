@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_per._cli.manager import Manager
+from sb3_per._cli.zoo.manager import Manager
 
 QUICK = ["--seed", 0, "--verbose", 0, "--device", "cpu", "--eval-freq", 8, "--eval-episodes", 1, "-n", 16]
 SETTINGS = ["normalize:True", "frame_stack:4", "learning_starts:8", "buffer_size:99", "batch_size:4", "train_freq:4"]

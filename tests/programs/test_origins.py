@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_per import PrioritizedDQN, Rainbow
-from sb3_per._cli.manager import Manager
+from sb3_per._cli.zoo.manager import Manager
 
 QUICK = ["--eval-freq", -1, "--seed", 0, "--verbose", 0, "--device", "cpu"]
 NORMALIZED = ["--hyperparams", "normalize:True", "train_freq:4"]

@@ -57,7 +57,7 @@ def run_until(command, place, step, calls, is_warned):
             sys.settrace(None)
             signal.raise_signal(signal.SIGTERM) if is_warned else psutil.Process().kill()
 
-    importlib.import_module("sb3_per._cli.zoo")  # which is slow to trace
+    importlib.import_module("sb3_per._cli.zoo.commands")  # which is slow to trace
     sys.settrace(count)
     sys.exit(main(command))
 

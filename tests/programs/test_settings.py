@@ -11,9 +11,9 @@ import yaml
 from rl_zoo3.utils import create_test_env
 
 from sb3_per import DataEfficientCNN
-from sb3_per._cli import enjoying, evaluation
-from sb3_per._cli.settings import read_settings
-from sb3_per._cli.settings_yaml import read_yaml
+from sb3_per._cli.zoo import enjoying, evaluation
+from sb3_per._cli.zoo.settings import read_settings
+from sb3_per._cli.zoo.settings_yaml import read_yaml
 
 QUICK = ["--eval-freq", -1, "--seed", 0, "--verbose", 0, "--device", "cpu", "-n", 4]
 TINY = ["--hyperparams", "buffer_size:50", "policy_kwargs:dict(features_extractor_class=DataEfficientCNN)"]

@@ -19,7 +19,7 @@ from stable_baselines3.common.monitor import Monitor
 
 import sb3_per
 from sb3_per import DQfD, FlattenNesting, PlaceholderEnv, PrioritizedDQN, Rainbow, learn_offline
-from sb3_per._policies.backup import rescaled, unscaled
+from sb3_per._networks.backup import rescaled, unscaled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*targets lie outside", "ignore:DQfD is learning without")
 VECTOR, GAMMA, N_ATOMS = spaces.Box(-1, 1, (3,)), 0.9, 5

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_per
 from sb3_per import DQfD, PrioritizedDQN, Rainbow
-from sb3_per._learning.stepper import precision
+from sb3_per._dqn.stepper import precision
 
 CHOICES = {
     "algorithm": ["PrioritizedDQN", "Rainbow", "DQfD"],

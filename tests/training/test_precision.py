@@ -14,7 +14,7 @@ from models import build, priorities
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sb3_per import DataEfficientCNN, DQfD, PrioritizedDQN, Rainbow
-from sb3_per._learning.stepper import precision, products
+from sb3_per._dqn.stepper import precision, products
 
 VECTOR, PICTURE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (4, 68, 68), np.uint8)
 WIDE = {"net_arch": [1024, 1024]}

@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_per
 from sb3_per import DQfD, HindsightReplayBuffer, PrioritizedDQN, PrioritizedReplayBuffer, Rainbow
-from sb3_per._learning import sequences
+from sb3_per._dqn.update import sequences
 from sb3_per._store.inputs import sequence_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*targets lie outside", "ignore:DQfD is learning without")

@@ -21,8 +21,8 @@ from torch.optim import optimizer as optimizers
 
 from sb3_per import DataEfficientCNN, DQfD, PrioritizedDQN, Rainbow, SumTreeReplayBuffer
 from sb3_per._core import interleaved
-from sb3_per._learning.stepper import modules, shortcuts
-from sb3_per._learning.stepper.plain import Stepper
+from sb3_per._dqn.stepper import modules, shortcuts
+from sb3_per._dqn.stepper.plain import Stepper
 
 VECTOR, PICTURE = spaces.Box(-1, 1, (3,), np.float64), spaces.Box(0, 255, (36, 36, 4), np.uint8)
 SMALL = {"batch_size": 8, "learning_rate": 1e-2, "target_update_interval": 20, "exploration_final_eps": 0.3}

@@ -1,0 +1,1 @@
+"""``inspect``: what a saved buffer holds, as text and as pictures."""

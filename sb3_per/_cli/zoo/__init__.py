@@ -1,0 +1,1 @@
+"""``train`` and ``enjoy``: all that reaches into RL Zoo."""

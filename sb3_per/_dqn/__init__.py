@@ -1,0 +1,1 @@
+"""Our three algorithms, and the parts that they act and learn with."""

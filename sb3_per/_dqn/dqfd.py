@@ -1,0 +1,222 @@
+"""Deep Q-learning from demonstrations (Hester et al. 2018)."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar, cast
+
+import gymnasium as gym
+import torch as th
+from stable_baselines3.common.utils import configure_logger, polyak_update
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_per._buffers.batches import ReplaySamples
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, log_stats, store_of
+from sb3_per._buffers.serving import handover
+from sb3_per._dqn.dqn import PrioritizedDQN, with_defaults
+from sb3_per._dqn.update.terms import LargeMargin, OnTarget, Term
+from sb3_per._envs.statistics import prepare_normalizer
+from sb3_per._loop.feeds import OfflineFeed
+from sb3_per._loop.loop import Loop
+from sb3_per._loop.runs import run_of
+from sb3_per._networks.weights import copy_buffers
+from sb3_per._store.routing import parse_streams
+from sb3_per._util import checks
+from sb3_per._util.patching import temporarily
+from sb3_per._util.settings import setting
+from sb3_per._util.warn import warn
+
+_Model = TypeVar("_Model", bound="DQfD")
+
+DEMONSTRATIONS = "demonstrations"
+# Random play at the start would undo what pretraining gives.
+_DEFAULTS = {"n_steps": 10, "learning_starts": 0, "exploration_initial_eps": 0.01, "exploration_final_eps": 0.01}
+_LOG_INTERVAL = 1_000
+
+
+class _Pretraining(OfflineFeed):
+    """It moves no schedule, and no count that ``learn`` goes by."""
+
+    def after_step(self) -> None:
+        model = self.model
+        if model.num_timesteps % model.target_update_interval == 0 or not self.has_more(model._total_timesteps):
+            polyak_update(model.q_net.parameters(), model.q_net_target.parameters(), model.tau)
+            copy_buffers(model.q_net, model.q_net_target)
+
+    def write_log(self) -> None:
+        log_stats(self.model)
+        self.model.logger.dump(self.model._n_updates)
+
+
+class DQfD(PrioritizedDQN):
+    """``PrioritizedDQN`` that also learns from demonstrations, which it never evicts.
+
+    Load them with ``model.replay_buffer.add_rollout(..., stream="demonstrations")`` or ``add_from``, then call
+    ``pretrain`` and ``learn``. These defaults differ from ``DQN``'s: ``n_steps=10``, ``learning_starts=0``, an
+    exploration rate of 0.01 throughout, and in the buffer ``alpha=0.4`` and ``beta=0.6``.
+
+    :param policy: as for ``PrioritizedDQN``
+    :param env: the environment, or its id
+    :param demo_size: room for demonstrations, on top of ``buffer_size``
+    :param demo_share: their share of each batch
+    :param margin: by how much the demonstrated action's value should exceed all others
+    :param n_step_weight: the weight of the n-step loss, beside 1 for the 1-step loss
+    :param margin_weight: the weight of the large-margin loss
+    :param l2_weight: the weight of the sum of squared parameters
+    """
+
+    replay_buffer: SumTreeReplayBuffer
+    demo_size: int = setting(checks.size, is_fixed=True)
+    margin: float = setting(checks.number)
+    n_step_weight: float = setting(checks.number)
+    margin_weight: float = setting(checks.number)
+    l2_weight: float = setting(checks.number)
+    _lacks_demonstrations = False  # whether it has learned without any from the start
+    _proportional_defaults: ClassVar[dict[str, float]] = {"alpha": 0.4, "beta": 0.6}
+
+    def __init__(
+        self,
+        policy: str | type[DQNPolicy],
+        env: gym.Env | VecEnv | str,
+        *args: Any,
+        demo_size: int = 1_000_000,
+        demo_share: float = 0.25,
+        margin: float = 0.8,
+        n_step_weight: float = 1.0,
+        margin_weight: float = 1.0,
+        l2_weight: float = 1e-5,
+        **kwargs: Any,
+    ) -> None:
+        self.demo_size, self.demo_share, self.margin = demo_size, demo_share, margin
+        self.n_step_weight, self.margin_weight, self.l2_weight = n_step_weight, margin_weight, l2_weight
+        super().__init__(policy, env, *args, **with_defaults(_DEFAULTS, args, kwargs))
+
+    @property
+    def demo_share(self) -> float:
+        """The demonstrations' share of each batch. Assign it, or the buffer's ``shares``, at any time."""
+        shares = getattr(vars(self).get("replay_buffer"), "shares", {})
+        return shares.get(DEMONSTRATIONS, vars(self)["demo_share"])
+
+    @demo_share.setter
+    def demo_share(self, share: float) -> None:
+        share = checks.number("demo_share", share, 0, 1)
+        if vars(self).get("replay_buffer") is not None:
+            self._prepare_buffer(self.replay_buffer)
+            store_of(self.replay_buffer).set_share(DEMONSTRATIONS, share)
+            self._remember_share()
+        else:
+            vars(self)["demo_share"] = share
+
+    def _remember_share(self) -> None:
+        """A loaded model builds its buffer with it, so it must fit any shares in ``replay_buffer_kwargs``."""
+        with contextlib.suppress(ValueError):
+            parse_streams(self._streams(self.demo_share), checks.MAX_ENVS)
+            vars(self)["demo_share"] = self.demo_share
+
+    def save(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        """As in SB3."""
+        if self.replay_buffer is not None:
+            self._remember_share()
+        super().save(path, *args, **kwargs)
+
+    def _check_options(self) -> None:
+        checks.number("demo_share", self.demo_share, 0, 1)  # load() does not go through the property
+        if not issubclass(cast(type, self.replay_buffer_class), SumTreeReplayBuffer):
+            raise TypeError(f"DQfD needs one of sb3-per's buffers for its streams, got {self.replay_buffer_class}")
+        super()._check_options()
+
+    def _buffer_keywords(self) -> dict[str, Any]:
+        return {**super()._buffer_keywords(), "one_step": True, "streams": self._streams(vars(self)["demo_share"])}
+
+    def _streams(self, share: float) -> dict[str, Any]:
+        given = super()._buffer_keywords().get("streams") or ["agent"]
+        streams = dict(given) if isinstance(given, Mapping) else {name: {} for name in given}
+        own = {"size": self.demo_size, "share": share, **(streams.get(DEMONSTRATIONS) or {})}
+        return {**streams, DEMONSTRATIONS: own}
+
+    def _prepare_buffer(self, buffer: Any) -> None:
+        if not (
+            isinstance(buffer, SumTreeReplayBuffer)
+            and DEMONSTRATIONS in buffer.stream_names
+            and store_of(buffer).options.one_step
+        ):
+            raise ValueError(
+                f"DQfD needs a buffer with one_step=True and a stream {DEMONSTRATIONS!r}. To use another buffer's "
+                "data, call model.replay_buffer.add_from(it, stream=...)"
+            )
+        super()._prepare_buffer(buffer)
+
+    def _check_loaded_buffer(self, buffer: Any) -> None:
+        if isinstance(buffer, SumTreeReplayBuffer) and DEMONSTRATIONS not in buffer.stream_names:
+            raise ValueError(
+                f"DQfD needs a buffer with a stream {DEMONSTRATIONS!r}, and cannot tell whether this one's steps are "
+                "demonstrations. Open it yourself, and call model.replay_buffer.add_from(it, stream=...)"
+            )
+
+    def _check_before_learning(self) -> None:
+        if len(self.replay_buffer.stored_indices(DEMONSTRATIONS, newest=1)):
+            self._lacks_demonstrations = False
+        elif self.demo_share == 0:
+            return
+        elif self._n_updates and not self._lacks_demonstrations:
+            raise ValueError(
+                "this DQfD would go on without its demonstrations, since a model's file does not hold them. Call "
+                f"load_replay_buffer(), add them to the stream {DEMONSTRATIONS!r} again, or resume with "
+                "load_checkpoint(). To do without them, assign model.demo_share = 0"
+            )
+        else:
+            self._lacks_demonstrations = True
+            warn(f"DQfD is learning without demonstrations: add some to the stream {DEMONSTRATIONS!r}.")
+
+    def pretrain(self: _Model, gradient_steps: int) -> _Model:
+        """Learn from the demonstrations alone, without the env.
+
+        The target network follows every ``target_update_interval`` gradient steps, and at the end. Unlike
+        ``learn_offline``, this leaves ``num_timesteps`` and the schedules where they are.
+        """
+        gradient_steps = checks.integer("gradient_steps", gradient_steps, 0, 2**62)
+        self._prepare_buffer(self.replay_buffer)
+        if not len(self.replay_buffer.stored_indices(DEMONSTRATIONS)):
+            raise ValueError(
+                "pretrain() needs demonstrations: load them with "
+                f"model.replay_buffer.add_rollout(..., stream={DEMONSTRATIONS!r}) or add_from()"
+            )
+        self._lacks_demonstrations = False
+        handover.hand_over(self, self.replay_buffer)
+        prepare_normalizer(self, store_of(self.replay_buffer))
+        is_in_learn = self._is_learning or run_of(self) is not None  # as when a callback calls this
+        if not (self._custom_logger or is_in_learn):
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, "pretrain")
+        with temporarily(self, num_timesteps=0, _total_timesteps=gradient_steps):
+            nobody = self._init_callback(None)
+            Loop(_Pretraining(self, nobody, DEMONSTRATIONS, _LOG_INTERVAL), nobody).learn(
+                {"total_timesteps": gradient_steps}
+            )
+        return self
+
+    def compute_target(self, batch: ReplaySamples) -> th.Tensor:
+        """``(B, 2)``: the 1-step target, then the n-step one."""
+        one_step = batch._replace(discounts=None, **cast(Any, batch.one_step)._asdict())
+        return th.cat((super().compute_target(one_step), super().compute_target(batch)), dim=1)
+
+    def compute_loss(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        """The 1-step and n-step losses, and on demonstrations the large-margin loss."""
+        first, *others = (term(batch, q_values, targets) for term in self._make_loss_terms())
+        return sum(others, first)
+
+    def _make_loss_terms(self) -> list[Term]:
+        demonstrations = store_of(self.replay_buffer).router.number(DEMONSTRATIONS)
+        return [
+            LargeMargin(self._branches, demonstrations, self.margin, self.margin_weight),
+            OnTarget(super().compute_loss, 0, 1.0),
+            OnTarget(super().compute_loss, 1, self.n_step_weight),
+        ]
+
+    def compute_priority(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        """The error of the 1-step target."""
+        return self._priority_signal(batch, q_values, targets[:, :1], super().compute_loss)
+
+    def _with_penalty(self, loss: th.Tensor) -> th.Tensor:
+        return loss + self.l2_weight * sum(parameter.square().sum() for parameter in self.q_net.parameters())

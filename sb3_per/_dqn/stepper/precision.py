@@ -1,0 +1,152 @@
+"""Mixed precision: while a gradient step lasts, the layers that gain by it multiply in bfloat16.
+
+Each of them takes and gives float32, so the code around it, which may be the user's, need not know. torch's autocast
+would also cast the small layers, where that is slower, and a small last one, whose rounding would reach the targets.
+Weights are cast at each use, since SB3 and users' hooks can change them without a trace.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
+
+import torch as th
+from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.dqn.policies import QNetwork
+from torch import nn
+from torch.nn import functional
+
+from sb3_per._dqn.stepper import modules
+from sb3_per._dqn.stepper.products import LARGE_LAYER
+from sb3_per._networks.encoders import DataEfficientCNN
+from sb3_per._networks.noisy import NoisyLinear
+from sb3_per._util.warn import warn
+
+# On a CPU, the casts of a smaller hidden layer pay from so many weights and multiplications.
+_LEAST_WEIGHTS, _LEAST_WORK = 2**16, 2**22
+
+_Method = tuple[nn.Module, str, Callable[..., th.Tensor]]  # a module, a method's name, and what takes its place
+
+
+def has_fast_bfloat16(device: th.device) -> bool:
+    if device.type == "cuda":
+        return th.cuda.get_device_capability(device) >= (8, 0)
+    # Without the instructions, torch emulates it slowly. A torch that lacks these private functions cannot tell.
+    has_instructions = any(getattr(th.cpu, f"_is_{name}_supported", bool)() for name in ("avx512_bf16", "amx_tile"))
+    is_possible = device.type == "cpu" and has_instructions and th.backends.mkldnn.is_available()
+    return is_possible and th.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+class MixedPrecision:
+    """A context for each gradient step. Those modules have other methods in it, and their hooks still run."""
+
+    def __init__(self, device: th.device) -> None:
+        self._device, self._is_fast = device, has_fast_bfloat16(device)
+        self._networks: tuple[nn.Module, ...] = ()
+        self._methods: list[_Method] = []
+        self._is_active = False
+        if not self._is_fast:
+            warn(
+                f"torch finds no fast bfloat16 on {device}, so mixed_precision=True trains in float32. It needs a CPU "
+                "with avx512_bf16 or AMX and torch 2.5 or later, or a GPU of compute capability 8 or higher."
+            )
+
+    def of(self, *networks: nn.Module) -> MixedPrecision:
+        if self._is_fast and networks != self._networks:
+            found = self._find_methods(nn.ModuleList(networks))
+            self._networks = networks
+            self._methods = [(one, name, functools.partial(self._call, one, name, new)) for one, name, new in found]
+        return self
+
+    def _call(
+        self, module: nn.Module, name: str, method: Callable[..., th.Tensor], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        return (method if self._is_active else getattr(type(module), name))(module, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_is_active": False}  # a hook has copied a network, and nothing will take the copy's methods back
+
+    def _find_methods(self, network: nn.Module) -> Iterator[_Method]:
+        sequences = [list(module) for module in network.modules() if isinstance(module, nn.Sequential)]
+        hidden = {layer for layers in sequences for layer in layers[:-1] if self._device.type == "cpu"}
+        for module in cast(Iterator[Any], network.modules()):
+            forward = type(module).forward
+            if forward in (nn.Linear.forward, NoisyLinear.forward):
+                if module.weight.numel() >= (_LEAST_WEIGHTS if module in hidden else LARGE_LAYER):
+                    yield module, "forward", self._linear_layer
+            elif forward is nn.Sequential.forward and any(map(_is_usual_convolution, module.children())):
+                yield module, "forward", self._sequence
+            elif (
+                isinstance(module, QNetwork)
+                and modules.are_stock(module.extract_features)
+                and modules.scales_images(module)
+            ):
+                yield module, "extract_features", self._features
+
+    def __enter__(self) -> None:
+        self._is_active = True
+        for module, name, method in self._methods:
+            vars(module).setdefault(name, method)
+
+    def __exit__(self, *_: object) -> None:
+        self._is_active = False
+        for module, name, method in self._methods:
+            if vars(module).get(name) is method:
+                del vars(module)[name]
+
+    def _linear_layer(self, layer: Any, input: th.Tensor) -> th.Tensor:
+        if isinstance(layer, NoisyLinear):
+            return layer._outputs(input, self._linear)
+        return self._linear(input, layer.weight, layer.bias)
+
+    def _linear(self, inputs: th.Tensor, weight: th.Tensor, bias: th.Tensor | None) -> th.Tensor:
+        is_worth_it = weight.numel() >= LARGE_LAYER or inputs.numel() * len(weight) >= _LEAST_WORK
+        if not (is_worth_it and inputs.dtype is th.float32):
+            return functional.linear(inputs, weight, bias)
+        products = functional.linear(inputs.bfloat16(), weight.bfloat16())
+        return products.float() if bias is None else products + bias
+
+    def _features(self, network: QNetwork, obs: th.Tensor, features_extractor: Any) -> th.Tensor:
+        """A known CNN takes the bytes as they are, which bfloat16 holds exactly, and its first weights are scaled."""
+        extractor = features_extractor
+        if not (
+            type(extractor) in (NatureCNN, DataEfficientCNN)
+            and modules.is_unhooked(extractor)
+            and not modules.has_hooks(extractor.cnn)
+            and _is_worth_convolving(first := extractor.cnn[0], obs, th.uint8)
+        ):
+            return QNetwork.extract_features(network, obs, extractor)
+        features = self._after(list(extractor.cnn)[1:], self._convolved(first, first.weight / 255, obs), True)
+        return extractor.linear(features) if type(extractor) is NatureCNN else features
+
+    def _sequence(self, layers: nn.Sequential, input: Any) -> Any:
+        return self._after(layers, input, False)
+
+    def _after(self, layers: Iterable[Any], features: Any, are_ours: bool) -> Any:
+        """From one convolution to the next, the features are our own, in bfloat16."""
+        for layer in layers:
+            if _is_worth_convolving(layer, features, th.bfloat16 if are_ours else th.float32):
+                features, are_ours = self._convolved(layer, layer.weight, features), True
+            elif are_ours and type(layer) in (nn.ReLU, nn.Flatten) and modules.is_unhooked(layer):
+                features = features.relu_() if type(layer) is nn.ReLU else layer.forward(features)
+            else:
+                features, are_ours = layer(features.float() if are_ours else features), False
+        return features.float() if are_ours else features
+
+    def _convolved(self, layer: Any, weight: th.Tensor, images: th.Tensor) -> th.Tensor:
+        bias = None if layer.bias is None else layer.bias.bfloat16()
+        return functional.conv2d(
+            images.bfloat16(), weight.bfloat16(), bias, layer.stride, layer.padding, layer.dilation
+        )
+
+
+def _is_usual_convolution(layer: nn.Module) -> bool:
+    return type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
+
+
+def _is_worth_convolving(layer: Any, images: th.Tensor, dtype: th.dtype) -> bool:
+    if not (_is_usual_convolution(layer) and modules.is_unhooked(layer) and images.dtype is dtype):
+        return False
+    n_places = images.numel() // (layer.in_channels * layer.stride[0] * layer.stride[1])
+    return dtype is th.bfloat16 or n_places * layer.weight.numel() >= _LEAST_WORK

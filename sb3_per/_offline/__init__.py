@@ -1,0 +1,1 @@
+"""Learning from the buffer alone, and judging what was learned."""
