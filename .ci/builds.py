@@ -18,6 +18,15 @@ ROOT = Path(__file__).resolve().parents[1]
 TORCH = os.environ.get("TORCH", "torch")
 OLDEST = ("stable-baselines3==2.7.0", "sb3-contrib==2.7.0", "rl_zoo3==2.7.0", "numpy==1.26.0")
 OLDEST_GYMNASIUM = "gymnasium==1.1.1"
+# The tests that drive the core directly. Those of serving and Minari only add time.
+OF_THE_CORE = (
+    "tests/core",
+    "tests/store",
+    "tests/datasets",
+    "tests/buffers",
+    "--ignore=tests/buffers/serving",
+    "--ignore=tests/datasets/test_minari.py",
+)
 
 
 def run(*command: str | Path, cwd: Path, **variables: str) -> None:
@@ -69,7 +78,7 @@ def bounds(folder: Path) -> None:
     install(programs, "--no-deps", "--ignore-installed", project, CFLAGS="-O1 -g0 -DSB3_PER_CHECK_BOUNDS")
     shutil.rmtree(project / "sb3_per")
     # A failed check in a noexcept function is reported as unraisable, which the tests treat as an error.
-    run(programs / "python", "-m", "pytest", "-q", "tests/buffer", cwd=project)
+    run(programs / "python", "-m", "pytest", "-q", *OF_THE_CORE, cwd=project)
 
 
 def wheel(folder: Path) -> None:

@@ -1,12 +1,15 @@
 """The one way in which tests build a model: small, seeded and on the CPU."""
 
+import runpy
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from helpers import ROOT
 from stable_baselines3 import DQN
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_per import PrioritizedDQN
+from sb3_per import DQfD, PrioritizedDQN
 
 PICTURE = spaces.Box(0, 255, (2, 36, 36), np.uint8)
 SPACES = {  # one for each policy
@@ -27,6 +30,16 @@ def build(env="CartPole-v1", cls=PrioritizedDQN, policy=None, replay=None, **set
 def exploring(env="CartPole-v1", cls=PrioritizedDQN, **settings):
     """A DQN's exploration rate then falls through the whole run, and so shows how far that has come."""
     return build(env, cls, **({"exploration_fraction": 1} if issubclass(cls, DQN) else {}) | settings)
+
+
+def record_expert(model, **settings):
+    return runpy.run_path(str(ROOT / "examples" / "dqfd_mountain_car.py"))["record_expert"](model, **settings)
+
+
+def taught(**settings):
+    model = build("MountainCar-v0", DQfD, buffer_size=100, learning_starts=0, **settings)
+    record_expert(model, seed=0, episodes=3)
+    return model
 
 
 def priorities(model):

@@ -10,8 +10,19 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from envs import Tagged, assert_exact, die, die_once, fail, hang, living_actors, model_of, wait_for, with_a_simulator
 from helpers import ROOT, Every, python, succeeds
+from telltale import (
+    Tagged,
+    assert_exact,
+    die,
+    die_once,
+    fail,
+    hang,
+    living_actors,
+    model_of,
+    wait_for,
+    with_a_simulator,
+)
 
 from sb3_per import learn_with_actors
 from sb3_per._actors.team import Team
@@ -142,7 +153,7 @@ def test_an_env_is_closed_even_in_mid_chunk(backend, tmp_path, monkeypatch, endi
 LEARNER = """
     import sys
     sys.path.insert(0, sys.argv[1])
-    from envs import Tagged, hang_with_the_gil, model_of, with_a_simulator
+    from telltale import Tagged, hang_with_the_gil, model_of, with_a_simulator
     from sb3_per import learn_with_actors
     folder, backend, address = sys.argv[2:]
     if backend == "ray":

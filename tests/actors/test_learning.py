@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from envs import Tagged, assert_exact, model_of, wait_for
 from gymnasium import spaces
 from helpers import IN_PROCESSES, Every, atari, everything, flat, make, rollout
 from sb3_contrib import TQC
@@ -18,6 +17,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
+from telltale import Tagged, assert_exact, model_of, wait_for
 
 from sb3_per import (
     AtomicCheckpointCallback,

@@ -10,7 +10,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from envs import Levels, Tagged, assert_exact, die, model_of
 from gymnasium import spaces
 from helpers import Every, everything, flat
 from models import build
@@ -20,6 +19,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from telltale import Levels, Tagged, assert_exact, die, model_of
 
 from sb3_per import PrioritizedDQN, Rainbow, SumTreeReplayBuffer, learn_with_actors
 from sb3_per._actors.calls import CallHistory

@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import pkgutil
 import shutil
 
 import numpy as np
@@ -109,16 +108,11 @@ def test_checkpoints_load_and_are_pruned(name, make_env, tmp_path):
     assert not released & set(os.listdir(folder))
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        *(f"_algorithms.dueling:{name}" for name in ("_blank_policy", "DuelingQNetwork", "DuelingHead")),
-        "_samples:OneStep",
-        "_core.engine:UnknownIndexError",
-    ],
-)
-def test_private_paths_that_released_files_name(path):
-    assert callable(pkgutil.resolve_name(f"sb3_per.{path}"))
+@pytest.mark.parametrize("name", (ROOT / "tests/released/pickled_names.txt").read_text().split())
+def test_a_name_that_pickles_hold_can_be_found(name):
+    """If this fails after a move, add the old place to ``_former_homes.py``."""
+    module, _, attribute = name.partition(":")
+    assert callable(pickle.loads(f"c{module}\n{attribute}\n.".encode()))
 
 
 def test_frames_packed_one_by_one():

@@ -147,13 +147,12 @@ def test_every_way_to_save_it(policy, tmp_path):
     networks = [
         getattr(sb3_per, f"Rainbow{policy}").load(tmp_path / "policy", "cpu").q_net,
         type(model.q_net).load(tmp_path / "network", "cpu"),
-        pickle.loads(data := pickle.dumps(model.policy)).q_net,
+        pickle.loads(pickle.dumps(model.policy)).q_net,
         (resumed := load_checkpoint(tmp_path, env(), "cpu")).q_net,
     ]
     obs = model.replay_buffer.sample(3).observations
     for network in networks:
         assert_same(network(obs), model.q_net(obs))
-    assert b"sb3_per._" not in data
     assert Rainbow.load(tmp_path / "best_model").q_net.support.tolist()[-1] == 4
     assert resumed.learn(8, reset_num_timesteps=False)._n_updates == model._n_updates + 2
 

@@ -276,7 +276,6 @@ def test_dueling_heads(policy, tmp_path):
     assert_same(type(network).load(tmp_path / "network", "cpu")(obs), network(obs))
     assert_same(pickle.loads(pickle.dumps(model.policy)).q_net(obs), network(obs))
     assert_same(getattr(sb3_per, f"Dueling{policy}").load(tmp_path / "policy", "cpu").q_net(obs), network(obs))
-    assert b"sb3_per._" not in pickle.dumps(model.policy)
 
 
 class OwnPolicy(DQNPolicy):

@@ -1,23 +1,14 @@
 import copy
-import runpy
 
 import gymnasium as gym
 import pytest
 import torch as th
-from helpers import ROOT, assert_same, everything, record_batches
-from models import build
+from helpers import assert_same, everything, record_batches
+from models import taught
 from stable_baselines3.common.buffers import ReplayBuffer
 from torch.nn.functional import huber_loss
 
 from sb3_per import AtomicCheckpointCallback, DQfD, PrioritizedDQN, load_checkpoint
-
-record_expert = runpy.run_path(str(ROOT / "examples" / "dqfd_mountain_car.py"))["record_expert"]
-
-
-def taught(**settings):
-    model = build("MountainCar-v0", DQfD, buffer_size=100, learning_starts=0, **settings)
-    record_expert(model, seed=0, episodes=3)
-    return model
 
 
 def test_loss_and_priorities_against_a_calculation_by_hand():

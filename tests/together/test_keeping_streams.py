@@ -4,16 +4,16 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from helpers import Every, assert_same, everything
-from models import build
+from models import build, taught
 from stable_baselines3 import DQN
-from test_dqfd import taught
-from test_exact_resuming import cart_pole, envs
+from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_per import (
     AtomicCheckpointCallback,
     DQfD,
     PrioritizedDQN,
     PrioritizedReplayBuffer,
+    Resumable,
     learn_with_actors,
     load_checkpoint,
 )
@@ -23,6 +23,14 @@ STREAMS = {
     "sample": {"size": 50, "keep": "reservoir"},
     "tilted": {"size": 50, "keep": lambda episode: episode.observations[-1, 2]},
 }
+
+
+def cart_pole():
+    return gym.make("CartPole-v1", max_episode_steps=15)
+
+
+def envs():
+    return make_vec_env(cart_pole, 2, seed=0, wrapper_class=Resumable)
 
 
 @pytest.mark.parametrize("cls", [PrioritizedDQN, DQN])
