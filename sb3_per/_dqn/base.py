@@ -1,0 +1,52 @@
+"""The settings and attributes that all sides of our DQN share."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from stable_baselines3 import DQN
+
+from sb3_per._dqn import replay
+from sb3_per._dqn.stepper.plain import Stepper
+from sb3_per._dqn.stepper.precision import MixedPrecision
+from sb3_per._envs import masks
+from sb3_per._loop import evaluation
+from sb3_per._loop.own_algorithm import OwnAlgorithm
+from sb3_per._networks.branches import Branches
+from sb3_per._util import checks
+from sb3_per._util.settings import setting
+
+SEQUENCE_LENGTH = 20
+BURN_IN = 10
+
+
+class DQNBase(DQN, OwnAlgorithm):
+    """``PrioritizedDQN`` is made of this class's subclasses ``Learning``, ``Acting``, ``Building`` and ``Files``."""
+
+    # The defaults are for a whole model that a release pickled.
+    double_q: bool = setting(checks.flag)
+    priority_signal: str = setting(checks.choice, choices=("td", "reducible"))
+    action_masking: bool = setting(checks.flag, default=False, is_fixed=True)
+    augment_images: bool = setting(checks.flag, default=False, is_fixed=True)
+    conservative_weight: float = setting(checks.number, default=0.0)
+    munchausen_weight: float = setting(checks.number, default=0.0)
+    munchausen_temperature: float = setting(checks.number, default=0.03, low=1e-12)
+    value_rescaling: bool = setting(checks.flag, default=False)
+    sequence_length: int = setting(checks.integer, default=SEQUENCE_LENGTH, low=1, high=checks.MAX_SEQUENCE_LENGTH)
+    burn_in: int = setting(checks.integer, default=BURN_IN, low=0, high=checks.MAX_SEQUENCE_LENGTH)
+    mixed_precision: bool = setting(checks.flag, default=False)
+    replay_buffer: Any = replay.ModelsBuffer()
+    _proportional_defaults: ClassVar[dict[str, float]] = {}  # for the buffer
+    _stack_depth = 1
+    _only_plays = False
+    _masks: masks.MaskReader | None = None
+    _precision: MixedPrecision | None = None
+    _follower: evaluation.Follower | None = None  # of the env that is being evaluated on
+    _state: Any = None  # the LSTM's, before the step under way
+    _next_state: Any = None
+    # What follows from the settings
+    _stepper: Stepper
+    _branches: Branches
+    _acts_unlike_sb3: bool
+    _lstm_hidden_size: int
+    _image_layouts: dict[Any, bool]
