@@ -1,0 +1,97 @@
+"""The layers that make the default network indifferent to a task's units. Saved models name these classes."""
+
+from __future__ import annotations
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+from stable_baselines3.common.type_aliases import TensorDict
+from torch import nn
+from torch.nn import functional
+
+_WIDEST_SPAN = 6.0  # of a standardised feature's values, so that a rare flag does not drown the other features
+
+
+class NormedReLU(nn.Module):
+    """A layer norm without parameters (Ba et al. 2016), then a ReLU. It serves as SB3's ``activation_fn``.
+
+    The outputs are multiplied by ``gain``. Before a network's last layer, that is the unit in which values are learned.
+    """
+
+    gain: th.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("gain", th.ones(1))
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        shape = inputs.shape[-1:]
+        return functional.relu(functional.layer_norm(inputs, shape, self.gain.expand(shape)))
+
+
+class Standardizer(nn.Module):
+    """Centres and scales each feature, by the statistics of the rows that ``update`` has been shown."""
+
+    count: th.Tensor
+    mean: th.Tensor
+    variance: th.Tensor
+    low: th.Tensor
+    high: th.Tensor
+    scale: th.Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("count", th.zeros(1))  # of batches
+        self.register_buffer("mean", th.zeros(width))
+        self.register_buffer("variance", th.zeros(width))
+        self.register_buffer("low", th.zeros(width))
+        self.register_buffer("high", th.zeros(width))
+        self.register_buffer("scale", th.ones(width))
+
+    def forward(self, features: th.Tensor) -> th.Tensor:
+        return (features - self.mean) / self.scale
+
+    def update(self, features: th.Tensor) -> None:
+        """Take ``(B, width)`` features into the statistics. All batches count alike."""
+        if not self.count:
+            self.low.copy_(features[0])
+            self.high.copy_(features[0])
+        self.count += 1
+        share = 1 / self.count.item()
+        mean = features.mean(dim=0)
+        variance = (features - mean).square_().mean(dim=0)
+        self.variance.lerp_(variance + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+        th.minimum(self.low, features.amin(dim=0), out=self.low)
+        th.maximum(self.high, features.amax(dim=0), out=self.high)
+        span = self.high - self.low
+        th.maximum(self.variance.sqrt(), span / _WIDEST_SPAN, out=self.scale)
+        self.scale.masked_fill_(span == 0, 1)
+
+
+class StandardizingExtractor(FlattenExtractor):
+    """SB3's ``FlattenExtractor``, followed by a ``Standardizer``."""
+
+    def __init__(self, observation_space: spaces.Space) -> None:
+        super().__init__(observation_space)
+        self.standardizer = Standardizer(self.features_dim)
+
+    def raw_features(self, observations: th.Tensor) -> th.Tensor:
+        return super().forward(observations)
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.standardizer(self.raw_features(observations))
+
+
+class StandardizingDictExtractor(CombinedExtractor):
+    """SB3's ``CombinedExtractor`` for a Dict without images, followed by a ``Standardizer``."""
+
+    def __init__(self, observation_space: spaces.Dict) -> None:
+        super().__init__(observation_space)
+        self.standardizer = Standardizer(self.features_dim)
+
+    def raw_features(self, observations: TensorDict) -> th.Tensor:
+        return super().forward(observations)
+
+    def forward(self, observations: TensorDict) -> th.Tensor:
+        return self.standardizer(self.raw_features(observations))
