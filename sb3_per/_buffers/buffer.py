@@ -30,7 +30,7 @@ from sb3_per._buffers.batches import (
     as_transitions,
     reward_normalizer,
 )
-from sb3_per._buffers.serving import handover, logs
+from sb3_per._buffers.serving import handover
 from sb3_per._buffers.serving.callers import calling
 from sb3_per._buffers.serving.link import Link
 from sb3_per._buffers.transfer import in_one_copy
@@ -568,63 +568,9 @@ class SumTreeReplayBuffer(StockAttributes):
         return twin
 
 
-# What the layers above may do with a buffer, beyond what its users may.
-
-
 def store_of(buffer: SumTreeReplayBuffer) -> Store:
+    """Return the buffer's store, for the layers above. ``access.py`` has the rest of what they may do."""
     return buffer._store
-
-
-def on_device(buffer: SumTreeReplayBuffer, build: Builder[Batch], read: Any, env: VecNormalize | None) -> Batch:
-    return buffer._on_device(build, read, env)
-
-
-def our_buffer(model: object, caller: str) -> SumTreeReplayBuffer:
-    buffer = getattr(model, "replay_buffer", None)
-    if not isinstance(buffer, SumTreeReplayBuffer):
-        raise TypeError(
-            f"{caller} needs an off-policy model with one of sb3-per's buffers, such as "
-            f"replay_buffer_class=sb3_per.SumTreeReplayBuffer; this {type(model).__name__} has {type(buffer).__name__}"
-        )
-    return buffer
-
-
-# These do nothing for a model whose buffer is not ours.
-
-
-def meet(model: Any) -> None:
-    """Give the buffer what it needs to take the model's data."""
-    if isinstance(model.replay_buffer, SumTreeReplayBuffer):
-        model.replay_buffer._link.meet(model, model.replay_buffer)
-
-
-def start_learning(model: Any) -> None:
-    """Give the buffer the model's settings too, once training has set itself up."""
-    if isinstance(model.replay_buffer, SumTreeReplayBuffer):
-        model.replay_buffer._link.start_learning(model, model.replay_buffer)
-
-
-def log_stats(model: Any) -> None:
-    if isinstance(model.replay_buffer, SumTreeReplayBuffer):
-        logs.log_stats(model.logger, model.replay_buffer.stats())
-
-
-def last_batch(buffer: object) -> Any:
-    """The newest that a stock ``train()`` has drawn."""
-    return buffer._link.last_batch if isinstance(buffer, SumTreeReplayBuffer) else None
-
-
-def lap_threshold(buffer: object) -> float | None:
-    """The threshold of the Huber loss that LAP calls for, if the buffer uses LAP."""
-    return buffer._huber_threshold() if isinstance(buffer, SumTreeReplayBuffer) else None
-
-
-def reads_in_its_own_way(buffer: SumTreeReplayBuffer) -> bool:
-    return buffer._changes_batches()
-
-
-def uses_errors(buffer: SumTreeReplayBuffer) -> bool:
-    return buffer._takes_errors()
 
 
 def _model_that_builds(buffer: SumTreeReplayBuffer) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_per._buffers.buffer import our_buffer, start_learning
+from sb3_per._buffers.access import our_buffer, start_learning
 from sb3_per._buffers.serving.handover import OwnsReplay
 
 

@@ -16,7 +16,7 @@ def layers_of(env: VecEnv) -> list[VecEnv]:
     return [env, *layers_of(env.venv)] if isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv) else [env]
 
 
-def transposed_keys(env: VecEnv | None) -> list[Any]:
+def keys_transposed_by(env: VecEnv | None) -> list[Any]:
     """The images whose channels SB3 has moved to the front. The key is ``None`` if the whole observation is one."""
     for layer in [] if env is None else layers_of(env):
         if isinstance(layer, VecTransposeImage) and not layer.skip:

@@ -10,7 +10,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
 from sb3_per._buffers.pickles import BufferAttributes, Pickles
-from sb3_per._buffers.stacking import stack_depth, transposed_keys
+from sb3_per._buffers.stacking import keys_transposed_by, stack_depth
 from sb3_per._store.exponents import SCHEDULED
 from sb3_per._store.goals import FUNCTIONS
 from sb3_per._store.keeping import scored_by_function
@@ -125,7 +125,7 @@ def equip(model: OffPolicyAlgorithm, buffer: Served) -> None:
         if hindsight.env is not model.env:
             hindsight.set_env(model.env)
     if store.shifts.shifters:
-        store.shifts.note_transposed(transposed_keys(model.env))
+        store.shifts.note_transposed(keys_transposed_by(model.env))
     if isinstance(model, OwnsReplay):
         model._equip_buffer(store)
 

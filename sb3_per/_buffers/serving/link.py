@@ -10,10 +10,10 @@ import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers.overrides import AfterOverrides
-from sb3_per._buffers.serving import gaps, handover, logs
+from sb3_per._buffers.serving import gaps, handover, logs, refusals
 from sb3_per._buffers.serving.callers import calling, training
 from sb3_per._buffers.serving.handover import OwnsReplay, Served
-from sb3_per._buffers.serving.training import Training, check_can_take_errors, unseen_training
+from sb3_per._buffers.serving.training import Training
 from sb3_per._util.warn import warn
 
 
@@ -74,7 +74,7 @@ class Link:
         handover.check_has_normalizer(model)
         handover.hand_over(model, buffer)
         if buffer._takes_errors():
-            check_can_take_errors(model)
+            refusals.check_can_give_errors(model)
         has_dropped_a_step = self._stored_until is not None and model._num_timesteps_at_start > self._stored_until
         self._stored_until = None
         self._has_old_observation |= has_dropped_a_step
@@ -123,7 +123,7 @@ class Link:
         if self._has_unserved_draws and not self._is_heard and model._n_updates > self._n_updates + 1:
             self._is_heard = True
             if buffer._takes_errors():
-                raise unseen_training(model)
+                raise refusals.unseen_training(model)
         if self._logs_itself:
             return
         ended = dones.tolist().count(True) if type(dones) is np.ndarray and dones.ndim else np.count_nonzero(dones)

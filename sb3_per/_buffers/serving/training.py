@@ -11,6 +11,7 @@ import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers.batches import SequenceSamples, check_has_weights
+from sb3_per._buffers.serving import refusals
 from sb3_per._buffers.serving.callers import Caller, Site, training
 from sb3_per._buffers.serving.draws import Draw, Habits
 from sb3_per._buffers.serving.handover import Served
@@ -19,36 +20,6 @@ from sb3_per._util import checks
 
 _FEEDS_ERRORS = "_sb3_per_feeds_errors"  # an attribute of the model, so that a resumed run still knows
 _MOST_ROLLOUTS_WITHOUT_ERRORS = 100  # for a train() that has given some, and so may merely skip a batch
-_OWN_WAY = "multiply each row's loss by batch.weights and call replay_buffer.update_priorities(batch.indices, errors)"
-_UNIFORM = "use replay_buffer_class=sb3_per.SumTreeReplayBuffer, which needs neither weights nor errors"
-
-
-def check_trains_itself(model: OffPolicyAlgorithm, needed_by: str) -> None:
-    """RL Zoo's ``ParallelTrainCallback`` trains a copy of the model on a copy of the buffer."""
-    if getattr(vars(model).get("train"), "__globals__", {}).get("__name__") == "rl_zoo3.callbacks":
-        raise TypeError(
-            f"{needed_by} cannot serve this {type(model).__name__}: its train() has been replaced by RL Zoo's "
-            "ParallelTrainCallback, which trains a copy. Use only one of them"
-        )
-
-
-def check_can_take_errors(model: OffPolicyAlgorithm) -> None:
-    """Refuses at the start of training what would otherwise be refused only after ``learning_starts``, or never."""
-    check_trains_itself(model, "prioritized replay")
-    if type(model).train.__module__.startswith("sbx."):
-        raise TypeError(
-            f"SBX's {type(model).__name__} trains in JAX, where the buffer cannot weight the loss or read the errors "
-            f"for priorities. For n-step returns, stacks and streams without priorities, {_UNIFORM}. Or override "
-            f"train(), and there {_OWN_WAY}"
-        )
-
-
-def unseen_training(model: OffPolicyAlgorithm) -> TypeError:
-    return TypeError(
-        f"this {type(model).__name__} takes gradient steps on batches that its train() does not draw itself, as in "
-        f"another thread, so the replay buffer cannot weight them or read their errors. There, {_OWN_WAY}. "
-        f"Or {_UNIFORM}"
-    )
 
 
 class _Drawn(NamedTuple):
@@ -164,7 +135,9 @@ class Training:
             is_overdue = bool(steps)
         if is_overdue:
             steps.clear()
-            raise _refusal(model, earlier)
+            if earlier is not None and earlier.has_bare_subtraction:
+                raise refusals.lap_without_loss_function(model)
+            raise refusals.no_td_error(model)
         steps.add(model.num_timesteps)
 
 
@@ -200,23 +173,3 @@ def _needs_serving(buffer: Served, batch: Any) -> bool:
     elif not (buffer._changes_batches() and hasattr(batch, "weights") and hasattr(batch, "indices")):
         return False
     return takes_errors or bool((batch.weights != 1).any())
-
-
-def _refusal(model: OffPolicyAlgorithm, draw: Draw | None) -> Exception:
-    name = type(model).__name__
-    if draw is not None and draw.has_bare_subtraction:
-        return ValueError(
-            f"prioritization='lap' needs the Huber loss on one value, and {name}.train() subtracts its targets itself, "
-            f"as critics of quantiles do. Use 'proportional' or 'rank', call one of torch's losses, or {_OWN_WAY}"
-        )
-    in_jax = any(cls.__module__.startswith("sbx.") for cls in type(model).__mro__)
-    reason = (
-        "it trains in JAX"
-        if in_jax
-        else "no gradient came from comparing values with a target made from all of batch.rewards, in their order, by "
-        "mse_loss, smooth_l1_loss, huber_loss or l1_loss, or by subtracting the detached target"
-    )
-    return TypeError(
-        f"the replay buffer cannot weight the loss of {name}.train() or read its errors, since {reason}. In train(), "
-        f"{_OWN_WAY}. Or {_UNIFORM}"
-    )
