@@ -21,7 +21,8 @@ from sb3_per._actors.messages import Briefing
 from sb3_per._actors.orders import OrderWriter
 from sb3_per._actors.processes import ProcessActor
 from sb3_per._actors.team import Team
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, our_buffer, store_of
+from sb3_per._buffers.access import our_buffer
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.serving.handover import WAS_NORMALIZED
 from sb3_per._buffers.stacking import stack_depth
 from sb3_per._checkpoints.state import RunState

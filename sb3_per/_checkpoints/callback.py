@@ -13,7 +13,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._buffers import saving
-from sb3_per._buffers.buffer import our_buffer, store_of
+from sb3_per._buffers.access import our_buffer
+from sb3_per._buffers.buffer import store_of
 from sb3_per._checkpoints import contents, folders
 from sb3_per._checkpoints.moments import Moment, moment_of
 from sb3_per._checkpoints.resuming import envs

@@ -16,7 +16,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_per._buffers import saving
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, meet, store_of
+from sb3_per._buffers.access import meet
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.serving import handover
 from sb3_per._buffers.state import refill
 from sb3_per._checkpoints import folders, generators

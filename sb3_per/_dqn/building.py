@@ -8,12 +8,10 @@ from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_per._buffers import adoption
-from sb3_per._buffers.buffer import (
-    SumTreeReplayBuffer,
-    meet,
-)
+from sb3_per._buffers.access import meet
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._buffers.serving import handover
-from sb3_per._buffers.stacking import stack_depth, transposed_keys
+from sb3_per._buffers.stacking import keys_transposed_by, stack_depth
 from sb3_per._dqn import migration, replay
 from sb3_per._dqn.base import BURN_IN, SEQUENCE_LENGTH, DQNBase
 from sb3_per._dqn.stepper.plain import Stepper
@@ -100,7 +98,9 @@ class Building(DQNBase):
         self._image_layouts = {}
         if self.augment_images:
             self._image_layouts = image_layouts(
-                self.observation_space, not self.policy_kwargs.get("normalize_images", True), transposed_keys(self.env)
+                self.observation_space,
+                not self.policy_kwargs.get("normalize_images", True),
+                keys_transposed_by(self.env),
             )
 
     def _policy_settings(self) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from stable_baselines3.common.utils import configure_logger, polyak_update
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
+from sb3_per._buffers.access import log_stats
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, log_stats, store_of
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.serving import handover
 from sb3_per._dqn.dqn import PrioritizedDQN, with_defaults
 from sb3_per._dqn.update.terms import LargeMargin, OnTarget, Term

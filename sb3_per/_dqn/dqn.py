@@ -13,11 +13,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_per._buffers.buffer import (
-    SumTreeReplayBuffer,
-    log_stats,
-    start_learning,
-)
+from sb3_per._buffers.access import log_stats, start_learning
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._buffers.serving import handover
 from sb3_per._dqn import migration
 from sb3_per._dqn.acting import Acting

@@ -16,11 +16,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_per._buffers import opening
-from sb3_per._buffers.buffer import (
-    SumTreeReplayBuffer,
-    our_buffer,
-    store_of,
-)
+from sb3_per._buffers.access import our_buffer
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._checkpoints import generators
 from sb3_per._dqn import migration
 from sb3_per._dqn.building import Building

@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 import torch as th
 
+from sb3_per._buffers.access import lap_threshold, log_stats
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._buffers.buffer import (
-    SumTreeReplayBuffer,
-    lap_threshold,
-    log_stats,
-)
+from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._buffers.serving import logs
 from sb3_per._dqn.base import DQNBase
 from sb3_per._dqn.stepper.precision import MixedPrecision

@@ -14,7 +14,7 @@ from stable_baselines3.common import off_policy_algorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import RolloutReturn
 
-from sb3_per._buffers.buffer import log_stats, start_learning
+from sb3_per._buffers.access import log_stats, start_learning
 from sb3_per._buffers.serving.handover import OwnsReplay
 from sb3_per._loop.runs import Member, Phase, Position, Run, Source, Step, run_of, running
 from sb3_per._util.patching import temporarily

@@ -8,8 +8,9 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_per._buffers.buffer import last_batch, our_buffer, store_of
-from sb3_per._buffers.serving.training import check_trains_itself
+from sb3_per._buffers.access import last_batch, our_buffer
+from sb3_per._buffers.buffer import store_of
+from sb3_per._buffers.serving.refusals import check_trains_itself
 from sb3_per._loop.joining import has_own_loop, join, run_if_not_entered
 from sb3_per._loop.runs import Run, run_of
 from sb3_per._networks.modes import evaluating

@@ -11,7 +11,8 @@ from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, Pr
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, unwrap_vec_normalize
 
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, our_buffer, store_of
+from sb3_per._buffers.access import our_buffer
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._checkpoints.state import RunState
 from sb3_per._envs.normalizers import statistics_of, with_statistics
 from sb3_per._envs.placeholder import PlaceholderEnv

@@ -17,6 +17,7 @@ import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn.utils.rnn import pack_padded_sequence
 
+from sb3_per._buffers.access import on_device, reads_in_its_own_way
 from sb3_per._buffers.batches import (
     OneStep,
     ReplaySamples,
@@ -25,7 +26,7 @@ from sb3_per._buffers.batches import (
     check_has_weights,
     reward_normalizer,
 )
-from sb3_per._buffers.buffer import on_device, reads_in_its_own_way, store_of
+from sb3_per._buffers.buffer import store_of
 from sb3_per._core import Transitions
 from sb3_per._datasets.blocks import for_each_key
 from sb3_per._dqn.update.augmentation import on_each_image, shifted, with_random_intensity

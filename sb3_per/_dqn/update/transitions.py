@@ -13,8 +13,9 @@ import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
+from sb3_per._buffers.access import uses_errors
 from sb3_per._buffers.batches import ReplaySamples, check_has_weights
-from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of, uses_errors
+from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.serving.gaps import NOT_FINITE
 from sb3_per._dqn.stepper.plain import Stepper
 from sb3_per._dqn.update.augmentation import on_images, shifted, with_random_intensity
