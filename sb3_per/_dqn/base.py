@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from stable_baselines3 import DQN
 
 from sb3_per._dqn import replay
+from sb3_per._dqn.arguments import PrioritySignal
 from sb3_per._dqn.stepper.plain import Stepper
 from sb3_per._dqn.stepper.precision import MixedPrecision
 from sb3_per._envs import masks
@@ -25,7 +26,7 @@ class DQNBase(DQN, OwnAlgorithm):
 
     # The defaults are for a whole model that a release pickled.
     double_q: bool = setting(checks.flag)
-    priority_signal: str = setting(checks.choice, choices=("td", "reducible"))
+    priority_signal: PrioritySignal = setting(checks.choice, choices=get_args(PrioritySignal))
     action_masking: bool = setting(checks.flag, default=False, is_fixed=True)
     augment_images: bool = setting(checks.flag, default=False, is_fixed=True)
     conservative_weight: float = setting(checks.number, default=0.0)
@@ -35,7 +36,7 @@ class DQNBase(DQN, OwnAlgorithm):
     sequence_length: int = setting(checks.integer, default=SEQUENCE_LENGTH, low=1, high=checks.MAX_SEQUENCE_LENGTH)
     burn_in: int = setting(checks.integer, default=BURN_IN, low=0, high=checks.MAX_SEQUENCE_LENGTH)
     mixed_precision: bool = setting(checks.flag, default=False)
-    replay_buffer: Any = replay.ModelsBuffer()
+    replay_buffer = replay.ModelsBuffer()
     _proportional_defaults: ClassVar[dict[str, float]] = {}  # for the buffer
     _stack_depth = 1
     _only_plays = False

@@ -12,7 +12,7 @@ from sb3_per._buffers.access import meet
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._buffers.serving import handover
 from sb3_per._buffers.stacking import keys_transposed_by, stack_depth
-from sb3_per._dqn import migration, replay
+from sb3_per._dqn import defaults, migration, replay
 from sb3_per._dqn.base import BURN_IN, SEQUENCE_LENGTH, DQNBase
 from sb3_per._dqn.stepper.plain import Stepper
 from sb3_per._dqn.stepper.shortcuts import FastStepper
@@ -31,6 +31,7 @@ from sb3_per._networks.recurrent import (
     RecurrentPolicy,
     hidden_size_of,
 )
+from sb3_per._offline import exploration
 from sb3_per._store.store import Store
 from sb3_per._util import checks, switches
 from sb3_per._util.patching import temporarily
@@ -43,6 +44,17 @@ def _is_kind(policy_class: object, kind: type) -> bool:
 
 
 class Building(DQNBase):
+    def _published_defaults(self) -> dict[str, Any]:
+        """Give the defaults of SB3, or of the algorithm's paper."""
+        return dict(defaults.SB3S)
+
+    def _with_defaults(self, **arguments: Any) -> dict[str, Any]:
+        """Replace each ``None`` by its published default, and note which arguments those were."""
+        published = self._published_defaults()
+        left_out = {name: published[name] for name, value in arguments.items() if value is None}
+        vars(self)[exploration.LEFT_OUT] = left_out
+        return arguments | left_out
+
     def _setup_model(self) -> None:
         self.replay_buffer_class = replay.chosen_class(self.replay_buffer_class)
         if _is_kind(bare := getattr(self.policy_class, "func", None), RainbowPolicy):  # its file binds options to it

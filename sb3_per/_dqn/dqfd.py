@@ -8,6 +8,8 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import gymnasium as gym
 import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import configure_logger, polyak_update
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -16,7 +18,10 @@ from sb3_per._buffers.access import log_stats
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.serving import handover
-from sb3_per._dqn.dqn import PrioritizedDQN, with_defaults
+from sb3_per._dqn import defaults
+from sb3_per._dqn.arguments import PrioritySignal, explaining_misplaced
+from sb3_per._dqn.base import BURN_IN, SEQUENCE_LENGTH
+from sb3_per._dqn.dqn import PrioritizedDQN
 from sb3_per._dqn.update.terms import LargeMargin, OnTarget, Term
 from sb3_per._envs.statistics import prepare_normalizer
 from sb3_per._loop.feeds import OfflineFeed
@@ -33,7 +38,8 @@ _Model = TypeVar("_Model", bound="DQfD")
 
 DEMONSTRATIONS = "demonstrations"
 # Random play at the start would undo what pretraining gives.
-_DEFAULTS = {"n_steps": 10, "learning_starts": 0, "exploration_initial_eps": 0.01, "exploration_final_eps": 0.01}
+_DEFAULTS = {"learning_starts": 0, "exploration_initial_eps": 0.01, "exploration_final_eps": 0.01}
+_N_STEPS = 10
 _LOG_INTERVAL = 1_000
 
 
@@ -68,7 +74,6 @@ class DQfD(PrioritizedDQN):
     :param l2_weight: the weight of the sum of squared parameters
     """
 
-    replay_buffer: SumTreeReplayBuffer
     demo_size: int = setting(checks.size, is_fixed=True)
     margin: float = setting(checks.number)
     n_step_weight: float = setting(checks.number)
@@ -77,22 +82,102 @@ class DQfD(PrioritizedDQN):
     _lacks_demonstrations = False  # whether it has learned without any from the start
     _proportional_defaults: ClassVar[dict[str, float]] = {"alpha": 0.4, "beta": 0.6}
 
+    @explaining_misplaced
     def __init__(
         self,
         policy: str | type[DQNPolicy],
         env: gym.Env | VecEnv | str,
-        *args: Any,
+        learning_rate: float | Schedule | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int | None = None,
+        batch_size: int | None = None,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | str | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int | None = None,
+        target_update_interval: int | None = None,
+        exploration_fraction: float | None = None,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float | None = None,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
         demo_size: int = 1_000_000,
         demo_share: float = 0.25,
         margin: float = 0.8,
         n_step_weight: float = 1.0,
         margin_weight: float = 1.0,
         l2_weight: float = 1e-5,
-        **kwargs: Any,
+        double_q: bool = True,
+        priority_signal: PrioritySignal = "td",
+        action_masking: bool = False,
+        augment_images: bool = False,
+        conservative_weight: float = 0.0,
+        munchausen_weight: float = 0.0,
+        munchausen_temperature: float = 0.03,
+        value_rescaling: bool = False,
+        sequence_length: int = SEQUENCE_LENGTH,
+        burn_in: int = BURN_IN,
+        mixed_precision: bool = False,
     ) -> None:
-        self.demo_size, self.demo_share, self.margin = demo_size, demo_share, margin
-        self.n_step_weight, self.margin_weight, self.l2_weight = n_step_weight, margin_weight, l2_weight
-        super().__init__(policy, env, *args, **with_defaults(_DEFAULTS, args, kwargs))
+        self.demo_size = demo_size
+        self.demo_share = demo_share
+        self.margin = margin
+        self.n_step_weight = n_step_weight
+        self.margin_weight = margin_weight
+        self.l2_weight = l2_weight
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=defaults.n_steps_or(_N_STEPS, n_steps, replay_buffer_kwargs),
+            target_update_interval=target_update_interval,
+            exploration_fraction=exploration_fraction,
+            exploration_initial_eps=exploration_initial_eps,
+            exploration_final_eps=exploration_final_eps,
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            double_q=double_q,
+            priority_signal=priority_signal,
+            action_masking=action_masking,
+            augment_images=augment_images,
+            conservative_weight=conservative_weight,
+            munchausen_weight=munchausen_weight,
+            munchausen_temperature=munchausen_temperature,
+            value_rescaling=value_rescaling,
+            sequence_length=sequence_length,
+            burn_in=burn_in,
+            mixed_precision=mixed_precision,
+        )
+
+    def _published_defaults(self) -> dict[str, Any]:
+        return super()._published_defaults() | _DEFAULTS
 
     @property
     def demo_share(self) -> float:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 import gymnasium as gym
+import torch as th
 from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._buffers.access import log_stats, start_learning
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._buffers.serving import handover
-from sb3_per._dqn import migration
+from sb3_per._dqn import migration, replay
 from sb3_per._dqn.acting import Acting
+from sb3_per._dqn.arguments import PrioritySignal, explaining_misplaced
+from sb3_per._dqn.base import BURN_IN, SEQUENCE_LENGTH
 from sb3_per._dqn.files import Files
 from sb3_per._dqn.learning import Learning
 from sb3_per._envs import masks
@@ -27,32 +30,6 @@ from sb3_per._networks.recurrent import (
     MlpLstmPolicy,
     MultiInputLstmPolicy,
 )
-from sb3_per._offline import exploration
-from sb3_per._store.options import OPTION_NAMES
-
-
-def given_to_dqn(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """By name. ``args`` are those that follow the env."""
-    return dict(zip(list(inspect.signature(DQN.__init__).parameters)[3:], args, strict=False)) | dict(kwargs)
-
-
-def with_defaults(defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords for ``DQN``, with other defaults than its own. Those yield to ``replay_buffer_kwargs``."""
-    given = given_to_dqn(args, kwargs)
-    taken = given.keys() | ({"n_steps"} & (given.get("replay_buffer_kwargs") or {}).keys())
-    return {name: value for name, value in defaults.items() if name not in taken} | dict(kwargs)
-
-
-def _check_arguments(policy: Any, kwargs: Mapping[str, Any]) -> None:
-    misplaced = sorted(kwargs.keys() & set(OPTION_NAMES) - inspect.signature(DQN.__init__).parameters.keys())
-    if misplaced:
-        name = misplaced[0]
-        raise TypeError(
-            f"{name} is an option of the buffer: pass replay_buffer_kwargs={{{name!r}: {kwargs[name]!r:.80}}}"
-        )
-    if "dueling" in kwargs:
-        raise TypeError(f"dueling is an option of the policy: pass policy_kwargs={{'dueling': {kwargs['dueling']!r}}}")
-    migration.check_is_a_dqns(policy)
 
 
 class PrioritizedDQN(Learning, Acting, Files):
@@ -88,32 +65,91 @@ class PrioritizedDQN(Learning, Acting, Files):
         "MultiInputLstmPolicy": MultiInputLstmPolicy,
     }
 
+    @explaining_misplaced
     def __init__(
         self,
         policy: str | type[DQNPolicy],
         env: gym.Env | VecEnv | str,
-        *args: Any,
+        learning_rate: float | Schedule | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int | None = None,
+        batch_size: int | None = None,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | str | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int | None = None,
+        exploration_fraction: float | None = None,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float | None = None,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
         double_q: bool = True,
-        priority_signal: str = "td",
+        priority_signal: PrioritySignal = "td",
         action_masking: bool = False,
         augment_images: bool = False,
         conservative_weight: float = 0.0,
         munchausen_weight: float = 0.0,
         munchausen_temperature: float = 0.03,
         value_rescaling: bool = False,
-        sequence_length: int = 20,
-        burn_in: int = 10,
+        sequence_length: int = SEQUENCE_LENGTH,
+        burn_in: int = BURN_IN,
         mixed_precision: bool = False,
-        **kwargs: Any,
     ) -> None:
-        self.double_q, self.priority_signal = double_q, priority_signal
-        self.action_masking, self.augment_images = action_masking, augment_images
-        self.conservative_weight, self.value_rescaling = conservative_weight, value_rescaling
-        self.munchausen_weight, self.munchausen_temperature = munchausen_weight, munchausen_temperature
-        self.sequence_length, self.burn_in, self.mixed_precision = sequence_length, burn_in, mixed_precision
-        _check_arguments(policy, kwargs)
-        super().__init__(policy, env, *args, **kwargs)
-        exploration.note_left_out(self, given_to_dqn(args, kwargs))
+        migration.check_is_a_dqns(policy)
+        self.double_q = double_q
+        self.priority_signal = priority_signal
+        self.action_masking = action_masking
+        self.augment_images = augment_images
+        self.conservative_weight = conservative_weight
+        self.munchausen_weight = munchausen_weight
+        self.munchausen_temperature = munchausen_temperature
+        self.value_rescaling = value_rescaling
+        self.sequence_length = sequence_length
+        self.burn_in = burn_in
+        self.mixed_precision = mixed_precision
+        chosen = self._with_defaults(
+            learning_rate=learning_rate,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            target_update_interval=target_update_interval,
+            exploration_fraction=exploration_fraction,
+            exploration_initial_eps=exploration_initial_eps,
+            exploration_final_eps=exploration_final_eps,
+        )
+        super().__init__(
+            policy,
+            env,
+            buffer_size=buffer_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            replay_buffer_class=replay.chosen_class(replay_buffer_class),
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            **chosen,
+        )
 
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any

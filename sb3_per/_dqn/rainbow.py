@@ -7,17 +7,22 @@ import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import gymnasium as gym
 import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
-from sb3_per._dqn.dqn import PrioritizedDQN, given_to_dqn, with_defaults
+from sb3_per._dqn import defaults
+from sb3_per._dqn.arguments import Distribution, PrioritySignal, explaining_misplaced
+from sb3_per._dqn.base import BURN_IN, SEQUENCE_LENGTH
+from sb3_per._dqn.dqn import PrioritizedDQN
 from sb3_per._networks.branches import MOST_OUTPUTS
 from sb3_per._networks.heads import CategoricalHead, Head
 from sb3_per._networks.network import RainbowQNetwork
@@ -32,15 +37,14 @@ from sb3_per._networks.policies import (
     rainbow_options,
 )
 from sb3_per._networks.recurrent import RainbowCnnLstmPolicy, RainbowMlpLstmPolicy, RainbowMultiInputLstmPolicy
-from sb3_per._offline import exploration
 from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
 from sb3_per._util.settings import setting
 from sb3_per._util.warn import warn
 
-_DEFAULTS = {"learning_rate": 6.25e-5, "learning_starts": 20_000, "n_steps": 3, "target_update_interval": 8_000}
+_DEFAULTS = {"learning_rate": 6.25e-5, "learning_starts": 20_000, "target_update_interval": 8_000}
 _WITH_NOISE = {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
-_DISTRIBUTIONS = ("categorical", "quantile", "implicit")
+_N_STEPS = 3
 _MOST_ATOMS = 10_000
 _MOST_QUANTILES = 4_096
 _MOST_PAIRS = 2**29  # of quantiles in a batch, of which the loss makes several copies
@@ -83,31 +87,114 @@ class Rainbow(PrioritizedDQN):
     v_max: float = setting(checks.number, low=-math.inf)
     noisy: bool = setting(checks.flag, is_fixed=True)
     noise_std: float = setting(checks.number, is_fixed=True)
-    distribution: str = setting(checks.choice, default="categorical", is_fixed=True, choices=_DISTRIBUTIONS)
+    distribution: Distribution = setting(
+        checks.choice, default="categorical", is_fixed=True, choices=get_args(Distribution)
+    )
     q_net: RainbowQNetwork
     q_net_target: RainbowQNetwork
     _proportional_defaults: ClassVar[dict[str, float]] = {"alpha": 0.5}
 
+    @explaining_misplaced
     def __init__(
         self,
         policy: str | type[DQNPolicy],
         env: gym.Env | VecEnv | str,
-        *args: Any,
+        learning_rate: float | Schedule | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int | None = None,
+        batch_size: int | None = None,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | str | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int | None = None,
+        target_update_interval: int | None = None,
+        exploration_fraction: float | None = None,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float | None = None,
+        max_grad_norm: float = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
         n_atoms: int = 51,
         v_min: float = -10.0,
         v_max: float = 10.0,
         noisy: bool = True,
         noise_std: float = 0.5,
-        distribution: str = "categorical",
-        **kwargs: Any,
+        distribution: Distribution = "categorical",
+        double_q: bool = True,
+        priority_signal: PrioritySignal = "td",
+        action_masking: bool = False,
+        augment_images: bool = False,
+        conservative_weight: float = 0.0,
+        munchausen_weight: float = 0.0,
+        munchausen_temperature: float = 0.03,
+        value_rescaling: bool = False,
+        sequence_length: int = SEQUENCE_LENGTH,
+        burn_in: int = BURN_IN,
+        mixed_precision: bool = False,
     ) -> None:
-        self.n_atoms, self.v_min, self.v_max, self.noisy, self.noise_std = n_atoms, v_min, v_max, noisy, noise_std
+        self.n_atoms = n_atoms
+        self.v_min = v_min
+        self.v_max = v_max
+        self.noisy = noisy
+        self.noise_std = noise_std
         self.distribution = distribution
-        keywords = with_defaults(_DEFAULTS | (_WITH_NOISE if noisy else {}), args, kwargs)
-        self._may_start_too_late = "learning_starts" in keywords.keys() - kwargs.keys()
+        self._may_start_too_late = learning_starts is None
         self._target_means: list[th.Tensor] | None = []  # None once they have been warned about
-        super().__init__(policy, env, *args, **keywords)
-        exploration.note_left_out(self, given_to_dqn(args, kwargs))
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,
+            gradient_steps=gradient_steps,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=defaults.n_steps_or(_N_STEPS, n_steps, replay_buffer_kwargs),
+            target_update_interval=target_update_interval,
+            exploration_fraction=exploration_fraction,
+            exploration_initial_eps=exploration_initial_eps,
+            exploration_final_eps=exploration_final_eps,
+            max_grad_norm=max_grad_norm,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=_init_setup_model,
+            double_q=double_q,
+            priority_signal=priority_signal,
+            action_masking=action_masking,
+            augment_images=augment_images,
+            conservative_weight=conservative_weight,
+            munchausen_weight=munchausen_weight,
+            munchausen_temperature=munchausen_temperature,
+            value_rescaling=value_rescaling,
+            sequence_length=sequence_length,
+            burn_in=burn_in,
+            mixed_precision=mixed_precision,
+        )
+
+    def _published_defaults(self) -> dict[str, Any]:
+        published = super()._published_defaults() | _DEFAULTS
+        if self.noisy:
+            published |= _WITH_NOISE
+        return published
 
     def _check_options(self) -> None:
         super()._check_options()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -23,7 +23,11 @@ _REDUCIBLE_EPSILON = 0.01
 class ModelsBuffer:
     """The attribute ``replay_buffer``. Whichever buffer is assigned can take the model's data at once."""
 
-    def __set__(self, model: Any, buffer: Any) -> None:
+    if TYPE_CHECKING:  # without a __get__, reading the attribute is as quick as reading any other
+
+        def __get__(self, model: object, owner: type | None = None) -> SumTreeReplayBuffer: ...
+
+    def __set__(self, model: Any, buffer: ReplayBuffer | None) -> None:
         vars(model)["replay_buffer"] = buffer
         if isinstance(buffer, SumTreeReplayBuffer):
             equip(model, store_of(buffer))

@@ -3,40 +3,45 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection
-from typing import Any
 
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import LinearSchedule
 
 LEFT_OUT = "_sb3_per_left_out"  # a model's attribute: the defaults of the settings that its user did not give
-_SETTINGS = ("exploration_initial_eps", "exploration_fraction", "learning_starts")
 
 
-def note_left_out(model: Any, given: Collection[str]) -> None:
-    vars(model)[LEFT_OUT] = {name: getattr(model, name) for name in _SETTINGS if name not in given}
+def is_left_out(model: OffPolicyAlgorithm, name: str) -> bool:
+    """Tell whether a setting still has the default that its user left it with.
 
-
-def _is_default(model: Any, name: str) -> bool:
-    """A stock model does not note what it was given, so a value that equals the default counts as left out."""
+    A stock model does not note what it was given, so there a value that equals the default counts as left out.
+    """
+    value = getattr(model, name)
     if LEFT_OUT in vars(model):
-        return vars(model)[LEFT_OUT].get(name) == getattr(model, name)
+        return vars(model)[LEFT_OUT].get(name) == value
     for cls in type(model).__mro__:
-        parameter = inspect.signature(vars(cls).get("__init__", lambda: None)).parameters.get(name)
-        if parameter is not None:
-            return parameter.default == getattr(model, name)
+        if "__init__" not in vars(cls):
+            continue
+        parameters = inspect.signature(vars(cls)["__init__"]).parameters
+        if name in parameters and parameters[name].default is not None:
+            return parameters[name].default == value
     return False
 
 
-def end_exploration(model: Any) -> None:
-    """No warm-up of random actions, and the final exploration rate, unless the user has chosen otherwise."""
-    if _is_default(model, "learning_starts"):
+def end_exploration(model: OffPolicyAlgorithm) -> None:
+    """Drop the warm-up of random actions and start at the final exploration rate, unless the user has set them."""
+    if is_left_out(model, "learning_starts"):
         model.learning_starts = 0
-    schedule = getattr(model, "exploration_schedule", None)
+    settings = vars(model)  # only a DQN and its kin have an exploration rate
+    schedule = settings.get("exploration_schedule")
     if type(schedule) is not LinearSchedule:
         return
-    own = LinearSchedule(model.exploration_initial_eps, model.exploration_final_eps, model.exploration_fraction)
-    is_default = _is_default(model, "exploration_initial_eps") and _is_default(model, "exploration_fraction")
-    if is_default and vars(schedule) == vars(own):
-        final = min(model.exploration_initial_eps, model.exploration_final_eps)
-        model.exploration_initial_eps = final
-        model.exploration_schedule = LinearSchedule(final, model.exploration_final_eps, model.exploration_fraction)
+    initial = settings["exploration_initial_eps"]
+    final = settings["exploration_final_eps"]
+    fraction = settings["exploration_fraction"]
+    is_replaced = vars(schedule) != vars(LinearSchedule(initial, final, fraction))
+    if is_replaced or not (
+        is_left_out(model, "exploration_initial_eps") and is_left_out(model, "exploration_fraction")
+    ):
+        return
+    settings["exploration_initial_eps"] = min(initial, final)
+    settings["exploration_schedule"] = LinearSchedule(min(initial, final), final, fraction)
