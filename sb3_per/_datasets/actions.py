@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_per._datasets.doubts import Doubts, Kind
+from sb3_per._datasets.doubts import Doubts, Kind, RowLabels
 from sb3_per._store.inputs import can_be_scaled, needs_scaling
 
 # In stored units, where the bounds are -1 and 1.
@@ -38,7 +38,7 @@ def overshoots(stored: np.ndarray) -> bool:
     return bool(max(stored.max(initial=0), -stored.min(initial=0)) > _LARGEST_ROUNDED)
 
 
-def check_bounds(stored: np.ndarray, space: Any, rows: range | np.ndarray, doubts: Doubts, were_scaled: bool) -> None:
+def check_bounds(stored: np.ndarray, space: Any, rows: RowLabels, doubts: Doubts, were_scaled: bool) -> None:
     """Refuse flat actions that lie far outside their space, and note those that overshoot it as noise does.
 
     :param were_scaled: whether we scaled them. Otherwise a user's own loop may have stored the env's units.

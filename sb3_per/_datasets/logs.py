@@ -85,7 +85,7 @@ class Log:
             self.extras = {name: self._extra(name, value) for name, value in extras.items()}
         if own_masks is not None:
             with naming_rows(range(n_rows := len(obs[0].array))):
-                own_masks = masks.flat_rows(masks.KEY, own_masks, target)
+                own_masks = masks.flat_rows(masks.KEY, own_masks, self.action_space)
                 own_masks = target.extras[masks.NEXT].conform(own_masks, n_rows, masks.KEY)
             if masks.CURRENT in target.extras:
                 self.extras.setdefault(masks.CURRENT, own_masks if picks is None else own_masks[picks[0]])
@@ -95,7 +95,7 @@ class Log:
     def _extra(self, name: str, value: Any) -> np.ndarray:
         label = f"extras[{name!r}]"
         if masks.is_mask(name, self.target):
-            value = masks.flat_rows(label, value, self.target)
+            value = masks.flat_rows(label, value, self.action_space)
         return self.target.extras[name].conform(unboxed(value), len(self.endings), label)
 
     def check(self, doubts: Doubts) -> None:

@@ -11,6 +11,7 @@ from sb3_per._core import Ending
 from sb3_per._datasets.blocks import Load
 from sb3_per._datasets.doubts import Doubts
 from sb3_per._datasets.frames import frames_by_key, unboxed
+from sb3_per._datasets.last_rows import Remedies, check_dropped_rows
 from sb3_per._datasets.logs import Log, count_of, endings_of
 from sb3_per._datasets.masks import flat_rows, is_mask, names_for_own_masks
 from sb3_per._datasets.unread_keys import check_unread_keys
@@ -19,8 +20,12 @@ from sb3_per._store.store import Store
 from sb3_per._util import checks
 
 _NEEDED = ("observations", "actions", "rewards", "terminals")
-_FEWEST_TO_COMPARE = 3  # one or two rewards may be the log's extremes by chance
-_DROPPING = "without 'next_observations', an episode that does not terminate loses its last row"
+_REMEDIES = Remedies(
+    for_rows=(
+        "Sort the rows by episode and then by time, and mark only each episode's last, or give 'next_observations'"
+    ),
+    for_rewards="give 'next_observations', or set 'terminals' in those rows if nothing follows them",
+)
 
 
 def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) -> list[Load]:
@@ -39,7 +44,7 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
 
     def column(name: str) -> np.ndarray:
         if is_mask(name, target):
-            array = flat_rows(name, columns[name], target)
+            array = flat_rows(name, columns[name], target.blueprint.action_space)
         else:
             array = checks.numeric_array(name, unboxed(columns[name]))
         if array.shape[:1] != (count,):
@@ -51,39 +56,13 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
     masks = next((columns[name] for name in names_for_own_masks(target) if name in columns), None)
     log = Log(target, obs, next_obs, column("actions"), column("rewards"), endings, extras, scale, picks, masks)
     if picks is not None:
-        _check_dropped_rows(picks[0], columns["rewards"], log.rewards)
+        is_dropped = np.ones(count, bool)
+        is_dropped[picks[0]] = False
+        check_dropped_rows(is_dropped, columns["rewards"], range(count), _REMEDIES)
     doubts = Doubts()
     log.check(doubts)
     doubts.settle()
     return [Load(number, len(endings), log.blocks())]
-
-
-def _check_dropped_rows(kept_rows: np.ndarray, rewards: np.ndarray, kept_rewards: np.ndarray) -> None:
-    """Refuse to drop most of a log, or rewards of a kind that the rest of it lacks."""
-    if len(kept_rows) == len(rewards):
-        return
-    if 2 * len(kept_rows) < len(rewards):
-        raise ValueError(
-            f"{_DROPPING}. That would leave {len(kept_rows):,} of {len(rewards):,} rows. Sort the rows by episode and "
-            "then by time, and mark only each episode's last, or give 'next_observations'"
-        )
-    is_dropped = np.ones(len(rewards), bool)
-    is_dropped[kept_rows] = False
-    rows = np.flatnonzero(is_dropped)
-    dropped = rewards[rows].astype(np.float32).ravel()
-    # Logs pad a last row, which has only an observation, with 0 or NaN.
-    is_reward = (dropped != 0) & ~np.isnan(dropped)
-    low = kept_rewards.min()
-    high = kept_rewards.max()
-    margin = high - low if is_reward.sum() < _FEWEST_TO_COMPARE else 0
-    is_outside = is_reward & ((dropped < low - margin) | (dropped > high + margin))
-    if 2 * is_outside.sum() > is_reward.sum():
-        first = is_outside.argmax()
-        raise ValueError(
-            f"{_DROPPING}. That would drop rewards such as {dropped[first]:g} in row {rows[first]}, while all that "
-            f"stay lie between {low:g} and {high:g}. To keep them, give 'next_observations', or set 'terminals' in "
-            "those rows if nothing follows them. To drop them, set them to 0"
-        )
 
 
 def _columns(source: Mapping[Any, Any], target: Store) -> dict[str, Any]:

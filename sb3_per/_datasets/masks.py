@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from sb3_per._datasets.doubts import Doubts, Kind
+from sb3_per._datasets.doubts import Doubts, Kind, RowLabels
 from sb3_per._datasets.frames import unboxed
 from sb3_per._store.layout import range_of
 from sb3_per._store.store import Store
@@ -39,9 +40,9 @@ def is_mask(name: str, target: Store) -> bool:
     return name in (NEXT, CURRENT) and are_claimed(target)
 
 
-def flat_rows(name: str, value: Any, target: Store) -> np.ndarray:
+def flat_rows(name: str, value: Any, space: spaces.Space) -> np.ndarray:
     """One flat mask for each row. Several decisions may each have their own, padded to one length or not."""
-    sizes = _sizes_of(target.blueprint.action_space)
+    sizes = sizes_of(space)
     value = unboxed(value)
     if len(sizes) > 1 and isinstance(value, (list, tuple)):
         value = [np.hstack(row) if isinstance(row, (list, tuple)) else row for row in value]
@@ -55,19 +56,26 @@ def flat_rows(name: str, value: Any, target: Store) -> np.ndarray:
     return rows
 
 
-def _sizes_of(space: Any) -> np.ndarray:
-    """The number of choices in each decision."""
+def sizes_of(space: spaces.Space) -> np.ndarray:
+    """Return the number of choices in each decision."""
     low, high = range_of(space)
-    return np.broadcast_to(high - low + 1, space.shape).ravel()
+    return np.broadcast_to(high - low + 1, space.shape or ()).ravel()
+
+
+def forbidden_rows(masks: np.ndarray, actions: np.ndarray, space: spaces.Space) -> np.ndarray:
+    """Tell for each row whether its flat mask forbids a part of its flat action."""
+    sizes = sizes_of(space)
+    lowest_choices = np.ravel(range_of(space)[0])
+    first_flags = sizes.cumsum() - sizes
+    chosen_flags = actions - lowest_choices + first_flags
+    return np.asarray(np.take_along_axis(masks == 0, chosen_flags, axis=1).any(axis=1))
 
 
 def note_forbidden(
-    masks: np.ndarray, actions: np.ndarray, space: Any, rows: range | np.ndarray, doubts: Doubts
+    masks: np.ndarray, actions: np.ndarray, space: spaces.Space, rows: RowLabels, doubts: Doubts
 ) -> None:
     """Note the rows whose mask forbids a part of their action."""
-    sizes = _sizes_of(space)
-    chosen = actions - np.ravel(range_of(space)[0]) + sizes.cumsum() - sizes
-    is_forbidden = np.take_along_axis(masks == 0, chosen, axis=1).any(axis=1)
+    is_forbidden = forbidden_rows(masks, actions, space)
     if is_forbidden.any():
         row = rows[int(is_forbidden.argmax())]
         doubts.note(_FORBIDDEN, f"The action in row {row} is forbidden by that row's mask.", int(is_forbidden.sum()))

@@ -1,0 +1,129 @@
+"""Putting a table's rows in order, by episode and then by time, and finding where its episodes end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_per._datasets.cells import Column, ranked
+from sb3_per._datasets.times import time_ranks
+
+
+class Arrangement(NamedTuple):
+    """The table's rows in the log's order, and three flags for each of them.
+
+    :param ends_group: whether the row is the last of those that ``split`` keeps together
+    """
+
+    order: np.ndarray
+    terminals: np.ndarray
+    timeouts: np.ndarray
+    ends_group: np.ndarray
+
+
+def arrange(count: int, episode: Sequence[Column], time: Column | None, terminated: Column | bool) -> Arrangement:
+    """Sort the rows, and refuse a table whose order cannot be known."""
+    episodes = _episode_ranks(episode, count)
+    keys = episodes
+    if time is not None:
+        times = time_ranks(time)
+        keys = episodes * (times.max() + 1) + times
+    order = _stable_order(keys)
+    sorted_episodes = episodes[order]
+    is_last = np.append(sorted_episodes[1:] != sorted_episodes[:-1], True)
+
+    terminals = np.full(count, terminated is True)
+    if isinstance(terminated, Column):
+        terminals = terminated.single().flags()[order]
+        if episode:
+            _check_flags_mark_steps(terminated, terminals, order, is_last)
+    if terminated is not True:  # Independent decisions have no order that could be wrong.
+        if time is not None:
+            _check_times_differ(time, keys[order], order, episode)
+        elif episode:
+            _check_order_is_plain(episode[0], order, is_last)
+    ends_group = is_last if episode else is_last | terminals
+    return Arrangement(order, terminals, is_last & ~terminals, ends_group)
+
+
+def _episode_ranks(columns: Sequence[Column], count: int) -> np.ndarray:
+    """Number the episodes by their sorted labels, so that the order of the table's rows changes nothing."""
+    if not columns:
+        return np.zeros(count, np.int64)
+    episodes = _label_ranks(columns[0])
+    for column in columns[1:]:
+        ranks = _label_ranks(column)
+        episodes = ranked(episodes * (ranks.max() + 1) + ranks).ranks
+    return episodes
+
+
+def _label_ranks(column: Column) -> np.ndarray:
+    labels = column.single().labels()
+    if column.texts is None or not all(map(str.isdecimal, column.texts)):
+        return labels.ranks
+    # Numbers that were read as text sort as numbers, but "07" is not "7".
+    by_value = np.argsort([float(label) for label in labels.distinct], kind="stable")
+    return np.argsort(by_value)[labels.ranks]
+
+
+def _stable_order(keys: np.ndarray) -> np.ndarray:
+    if (keys[1:] >= keys[:-1]).all():
+        return np.arange(len(keys))
+    position_bits = len(keys).bit_length()
+    if int(keys.max()).bit_length() + position_bits > 63:
+        return np.argsort(keys, kind="stable")
+    # Sorting keys that carry their positions is several times faster than argsort.
+    packed = keys << position_bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    packed &= (1 << position_bits) - 1
+    return packed
+
+
+def _check_times_differ(time: Column, sorted_keys: np.ndarray, order: np.ndarray, episode: Sequence[Column]) -> None:
+    repeats = sorted_keys[1:] == sorted_keys[:-1]
+    if not repeats.any():
+        return
+    place = int(repeats.argmax())
+    is_bad = np.arange(len(order)) == order[place + 1]
+    remedy = "If the table holds several series, name the columns that tell them apart in episode="
+    if episode:
+        remedy = "Add the column that tells the two apart to episode=, or drop the row if it is a copy"
+    other_row = time.rows[order[place]]
+    raise time.single().error(is_bad, f"the same time as row {other_row} of the same episode. {remedy}")
+
+
+def _check_order_is_plain(episode: Column, order: np.ndarray, is_last: np.ndarray) -> None:
+    """Without times, each episode's rows must be together, or the episodes must take turns as in a table by date.
+
+    Anything else may be shuffled, or may use one label for several episodes.
+    """
+    is_apart = (np.diff(order) != 1) & ~is_last[:-1]
+    if not is_apart.any():
+        return
+    places = np.arange(len(order))
+    is_first = np.roll(is_last, 1)
+    turns = np.empty_like(order)
+    turns[order] = places - np.maximum.accumulate(np.where(is_first, places, 0))
+    if (np.diff(turns) >= 0).all():
+        return
+    raise episode.single().error(
+        places == order[1:][is_apart].min(),
+        "whose earlier rows lie elsewhere in the table, so their order is unknown. Name the column that orders them in "
+        "time=. If they are in order, number them: table.assign(step=range(len(table))), with time='step'",
+    )
+
+
+def _check_flags_mark_steps(terminated: Column, terminals: np.ndarray, order: np.ndarray, is_last: np.ndarray) -> None:
+    """Refuse a column that describes whole episodes, such as whether a customer left in the end."""
+    goes_on = ~is_last[:-1]
+    is_early = terminals[:-1] & goes_on
+    changes_within_episodes = (terminals[:-1] != terminals[1:]) & goes_on
+    if is_early.any() and not changes_within_episodes.any():
+        raise terminated.single().error(
+            np.arange(len(order)) == order[is_early.argmax()],
+            "like every row of that episode, so each step would end it. Set the flag only in the row after which the "
+            "episode was over. If the rows are independent decisions, pass terminated=True",
+        )
