@@ -1,4 +1,4 @@
-"""A checkpoint on disk: its name, its list of files, and whether it is whole."""
+"""A checkpoint on disk: its folder's name, its list of files, and whether those are whole."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import pickletools
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple, TypedDict
 
 from sb3_per._store.files.container import check_blocks, last_checksum
 from sb3_per._util import atomic
@@ -21,8 +21,12 @@ ALGORITHM = "algorithm.pkl"
 NORMALIZER = "vecnormalize.pkl"
 STATE = "state.pkl"  # the first release wrote neither this nor the manifest
 _MANIFEST = "manifest.json"
-_NAME = re.compile(r"checkpoint-(\d+)-(\d+)-steps")
+
+_FOLDER_NAME = re.compile(r"checkpoint-(?P<number>\d+)-(?P<steps>\d+)-steps")
 _SIGNS_OF_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)
+
+
+# The folders
 
 
 class Checkpoint(NamedTuple):
@@ -32,88 +36,147 @@ class Checkpoint(NamedTuple):
 
 
 def list_checkpoints(directory: Path) -> list[Checkpoint]:
-    """Oldest first. A checkpoint's own folder stands for itself."""
-    folders = [directory] if _NAME.fullmatch(directory.name) else directory.glob("checkpoint-*")
-    matches = ((_NAME.fullmatch(folder.name), folder) for folder in folders if folder.is_dir())
-    return sorted(Checkpoint(int(match[1]), int(match[2]), folder) for match, folder in matches if match)
+    """Return the checkpoints in a directory, oldest first. A checkpoint's own folder gives just that checkpoint."""
+    candidates = [directory] if _FOLDER_NAME.fullmatch(directory.name) else directory.glob("checkpoint-*")
+    checkpoints = []
+    for folder in candidates:
+        match = _FOLDER_NAME.fullmatch(folder.name)
+        if match and folder.is_dir():
+            checkpoints.append(Checkpoint(int(match["number"]), int(match["steps"]), folder))
+    return sorted(checkpoints)
 
 
 def next_folder(directory: Path, steps: int) -> Path:
-    number = max((one.number for one in list_checkpoints(directory)), default=0) + 1
-    return directory / f"checkpoint-{number:06d}-{steps}-steps"
+    """Return the path for a new checkpoint of a run that has taken so many steps."""
+    last_number = max((checkpoint.number for checkpoint in list_checkpoints(directory)), default=0)
+    return directory / f"checkpoint-{last_number + 1:06d}-{steps}-steps"
 
 
-def fingerprint(path: Path) -> dict[str, int]:
-    """The two large files have checksums of their own for their data, which spares reading it again at each save."""
-    with path.open("rb") as file:
-        checksum = last_checksum(file) if path.name == BUFFER else 0
-        if path.name == MODEL:
-            archive = zipfile.ZipFile(file)
-            ends = [member.header_offset for member in archive.infolist()[1:]] + [archive.start_dir]
-            for member, end in zip(archive.infolist(), ends, strict=False):
-                file.seek(member.header_offset)
-                checksum = zlib.crc32(file.read(max(end - member.compress_size - member.header_offset, 0)), checksum)
-            file.seek(archive.start_dir)
-        return {"crc32": zlib.crc32(file.read(), checksum), "bytes": file.tell()}
+# The manifest
 
 
-def _checksum_of(content: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+class Fingerprint(TypedDict):
+    crc32: int
+    bytes: int
 
 
-def write_manifest(folder: Path, run: str, files: dict[str, dict[str, int]]) -> None:
-    content = {"run": run, "files": files}
+class Manifest(NamedTuple):
+    """Says which run a checkpoint belongs to, and which files it has."""
+
+    run: str
+    files: dict[str, Fingerprint]  # by name
+
+
+def write_manifest(folder: Path, run: str, names: Iterable[str]) -> None:
+    """Write the manifest of the files with these names, with a checksum of its own."""
+    content = Manifest(run, {name: _fingerprint(folder / name) for name in names})._asdict()
+    text = json.dumps({**content, "crc32": _checksum_of_json(content)}, indent=2)
     with atomic.synced(folder / _MANIFEST) as file:
-        file.write(json.dumps({**content, "crc32": _checksum_of(content)}, indent=2).encode())
+        file.write(text.encode())
 
 
-def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """None if it is missing or damaged."""
+def read_manifest(folder: Path) -> Manifest | None:
+    """Return a checkpoint's manifest, or None if that is missing or damaged."""
     try:
         content = json.loads((folder / _MANIFEST).read_bytes())
-        return content if content.pop("crc32") == _checksum_of(content) else None
+        checksum = content.pop("crc32")
+        if checksum != _checksum_of_json(content):
+            return None
+        return Manifest(content["run"], content["files"])
     except (OSError, ValueError, KeyError, AttributeError, TypeError):
         return None
 
 
-def _check_contents(path: Path) -> None:
-    """As far as the file itself can tell."""
+def _checksum_of_json(content: Mapping[str, object]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _fingerprint(path: Path) -> Fingerprint:
+    """Return a file's checksum and size.
+
+    The two large files hold checksums of their data. Only those and the bytes around the data are read here, so a
+    save does not have to read all that it has written.
+    """
+    with path.open("rb") as file:
+        if path.name == BUFFER:
+            checksum = last_checksum(file)
+        elif path.name == MODEL:
+            checksum = _checksum_of_zip_headers(file)
+        else:
+            checksum = 0
+        checksum = zlib.crc32(file.read(), checksum)  # whatever follows
+        return Fingerprint(crc32=checksum, bytes=file.tell())
+
+
+def _checksum_of_zip_headers(file: BinaryIO) -> int:
+    """Return a checksum of the header before each member's data, and leave the file at the archive's directory."""
+    archive = zipfile.ZipFile(file)
+    members = archive.infolist()
+    ends = [member.header_offset for member in members[1:]] + [archive.start_dir]
+    checksum = 0
+    for member, end in zip(members, ends, strict=False):  # a damaged archive may have no member
+        header_size = end - member.compress_size - member.header_offset
+        file.seek(member.header_offset)
+        checksum = zlib.crc32(file.read(max(header_size, 0)), checksum)
+    file.seek(archive.start_dir)
+    return checksum
+
+
+# Damage
+
+
+def newest_whole(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    """Return the newest checkpoint that is not damaged, with a warning if a newer one is."""
+    damages: list[str] = []
+    for checkpoint in reversed(checkpoints):
+        damage = damage_of(checkpoint.folder)
+        if damage is None:
+            if damages:
+                warn(f"Using an older checkpoint, that of step {checkpoint.steps:,}, since {'; '.join(damages)}.")
+            return checkpoint
+        damages.append(damage)
+    # This must be no FileNotFoundError, on which a script would start again from step 0.
+    raise ValueError(
+        f"no checkpoint is whole: {'; '.join(damages)}. Restore the files or, to go on without the rest, "
+        f"load a {MODEL} with its algorithm's load()"
+    )
+
+
+def damage_of(folder: Path) -> str | None:
+    """Return a text that says what is wrong with a checkpoint, or None if it is whole."""
+    manifest = read_manifest(folder)
+    expected: Mapping[str, Fingerprint | None]
+    if manifest is not None:
+        expected = manifest.files
+    elif (folder / _MANIFEST).exists() or (folder / STATE).exists():
+        return f"{folder / _MANIFEST} is missing or damaged"
+    else:
+        expected = dict.fromkeys(_files_of_first_release(folder))
+    for name, fingerprint in expected.items():
+        try:
+            _check_file(folder / name, fingerprint)
+        except _SIGNS_OF_DAMAGE as error:
+            reason = getattr(error, "strerror", None) or error
+            return f"{folder / name} cannot be read: {reason}"
+    return None
+
+
+def _files_of_first_release(folder: Path) -> list[str]:
+    names = [MODEL, BUFFER, ALGORITHM]
+    if (folder / NORMALIZER).exists():
+        names.append(NORMALIZER)
+    return names
+
+
+def _check_file(path: Path, fingerprint: Fingerprint | None) -> None:
+    """Raise one of the signs of damage if a file is not as it was written."""
+    if fingerprint is not None and _fingerprint(path) != fingerprint:
+        raise ValueError("it is damaged: its checksum does not match")
     with path.open("rb") as file:
         if path.name == BUFFER:
             check_blocks(file, "it")
         elif path.name == MODEL:
             if zipfile.ZipFile(file).testzip() is not None:
                 raise ValueError("a checksum does not match")
-        else:
+        elif fingerprint is None:  # a pickle has no checksum of its own, but it must at least parse to its end
             list(pickletools.genops(file))
-
-
-def damage_of(folder: Path) -> str | None:
-    manifest = read_manifest(folder)
-    if manifest is None and any((folder / name).exists() for name in (_MANIFEST, STATE)):
-        return f"{folder / _MANIFEST} is missing or damaged"
-    listed = {} if manifest is None else manifest["files"]
-    for name in listed or (MODEL, BUFFER, ALGORITHM, *[NORMALIZER] * (folder / NORMALIZER).exists()):
-        try:
-            if listed and fingerprint(folder / name) != listed[name]:
-                raise ValueError("it is damaged: its checksum does not match")
-            if not listed or name in (MODEL, BUFFER):
-                _check_contents(folder / name)
-        except _SIGNS_OF_DAMAGE as error:
-            return f"{folder / name} cannot be read: {getattr(error, 'strerror', None) or error}"
-    return None
-
-
-def newest_whole(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
-    damages: list[str] = []
-    for checkpoint in reversed(checkpoints):
-        if (damage := damage_of(checkpoint.folder)) is None:
-            if damages:
-                warn(f"Using an older checkpoint, that of step {checkpoint.steps:,}, since {'; '.join(damages)}.")
-            return checkpoint
-        damages.append(damage)
-    # Not FileNotFoundError, on which a script would start again from step 0.
-    raise ValueError(
-        f"no checkpoint is whole: {'; '.join(damages)}. Restore the files or, to go on without the rest, "
-        f"load a {MODEL} with its algorithm's load()"
-    )

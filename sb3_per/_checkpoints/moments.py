@@ -1,4 +1,8 @@
-"""The phases of the loop in which a run can be saved, and what a save then has to keep."""
+"""Says in which phases of the loop a run can be saved, and what a save then has to keep.
+
+Any save needs a model and a buffer that agree. An *exact* save, from which the run goes on as if it had never stopped,
+also needs the env, its wrappers and all callbacks to have seen the same steps.
+"""
 
 from __future__ import annotations
 
@@ -7,48 +11,73 @@ from typing import NamedTuple
 from sb3_per._checkpoints.resuming import envs
 from sb3_per._loop.runs import Interruption, Phase, Position, Run, Source, Step
 
-_DRAWN = ("actions", "buffer_actions", "train_freq", "learning_starts")  # a rollout keeps the last two from its start
-_PLAYED = (*_DRAWN, "new_obs", "rewards", "dones", "infos")
+# The variables of a rollout, by SB3's names, that it takes to finish a step whose action has been drawn, or played.
+# A rollout keeps the train_freq and the learning_starts that it started with.
+_OF_A_DRAWN_STEP = ("actions", "buffer_actions", "train_freq", "learning_starts")
+_OF_A_PLAYED_STEP = (*_OF_A_DRAWN_STEP, "new_obs", "rewards", "dones", "infos")
+_OF_THE_POSITION = ("num_collected_steps", "num_collected_episodes")
 
 
 class Moment(NamedTuple):
-    unstored_steps: int  # by how much the step count is ahead of the buffer
+    """A point in the loop at which the run can be saved."""
+
+    unstored_steps: int = 0  # by how much num_timesteps is ahead of the buffer
     is_exact: bool = False
-    interruption: Interruption | None = None  # of an exact one in the middle of a rollout
-    is_offline: bool = False  # such a moment is exact whether or not the env's state can be kept
-    has_env: bool = True
+    interruption: Interruption | None = None  # set for an exact moment in the middle of a rollout
+    is_offline: bool = False  # an offline moment is exact whether or not the env's state can be saved
+    has_env: bool = True  # whether an exact save holds the env's state
 
 
 def moment_of(run: Run, follows_env: bool) -> Moment | None:
-    """None if a save has to wait. ``follows_env`` says whether the state of the model's env can be kept."""
-    is_between = run.phase in (Phase.BETWEEN_ROLLOUTS, Phase.ENDED)
-    if run.source is Source.STORED_DATA:  # the env may be played in before and after
-        return Moment(0, True, is_offline=True, has_env=follows_env) if is_between else None
-    if is_between:
-        return Moment(0, follows_env)
-    return _exact_in_rollout(run) if follows_env else _agreeing_in_rollout(run)
+    """Return the moment that the run is at, or None if a save has to wait.
+
+    :param follows_env: whether the state of the model's env can be saved
+    """
+    is_between_rollouts = run.phase in (Phase.BETWEEN_ROLLOUTS, Phase.ENDED)
+    if run.source is Source.STORED_DATA:
+        if not is_between_rollouts:
+            return None
+        # The env's state matters even here, since the model may play in it before and after.
+        return Moment(is_exact=True, is_offline=True, has_env=follows_env)
+    if is_between_rollouts:
+        return Moment(is_exact=follows_env)
+    if follows_env:
+        return _exact_moment_in_rollout(run)
+    return _inexact_moment_in_rollout(run)
 
 
-def _agreeing_in_rollout(run: Run) -> Moment | None:
-    """One at which the model and the buffer agree, whatever the env is doing."""
+def _inexact_moment_in_rollout(run: Run) -> Moment | None:
     if run.phase is Phase.BUSY:
         return None
-    is_counted = run.phase in (Phase.CALLBACKS, Phase.STOPPED)
-    return Moment(run.model.n_envs if is_counted else 0)
+    if run.phase in (Phase.CALLBACKS, Phase.STOPPED):
+        return Moment(unstored_steps=run.model.n_envs)
+    return Moment()
 
 
-def _exact_in_rollout(run: Run) -> Moment | None:
-    """One at which the env, its wrappers and all callbacks have also seen the same steps."""
+def _exact_moment_in_rollout(run: Run) -> Moment | None:
     if run.phase is Phase.STOPPED:
-        return _with_step(run.model.n_envs, run.callback.locals, _PLAYED) or Moment(run.model.n_envs)
-    if run.phase is Phase.DRAWN or (run.phase is Phase.STEPPING and envs.is_waiting_for_workers(run.model.env)):
-        return _with_step(0, run.step, _DRAWN)
+        interruption = _interruption_in(run.callback.locals, _OF_A_PLAYED_STEP)
+        # No later moment will come, so an inexact one has to do if the step cannot be kept.
+        return Moment(unstored_steps=run.model.n_envs, is_exact=interruption is not None, interruption=interruption)
+    if _is_before_env_step(run):
+        interruption = _interruption_in(run.step, _OF_A_DRAWN_STEP)
+        if interruption is not None:
+            return Moment(is_exact=True, interruption=interruption)
     return None
 
 
-def _with_step(unstored_steps: int, variables: Step, names: tuple[str, ...]) -> Moment | None:
-    """``variables`` are a rollout's, by SB3's names. A subclass's own rollout may have others."""
-    if not {*names, "num_collected_steps", "num_collected_episodes"} <= variables.keys():
+def _is_before_env_step(run: Run) -> bool:
+    """Return whether an action has been drawn, and this process has seen nothing of its outcome yet."""
+    if run.phase is Phase.STEPPING:
+        assert run.model.env is not None
+        return envs.is_waiting_for_workers(run.model.env)
+    return run.phase is Phase.DRAWN
+
+
+def _interruption_in(variables: Step, names: tuple[str, ...]) -> Interruption | None:
+    """Return a rollout's position and its named variables, or None if a subclass's own rollout lacks some of them."""
+    if not all(name in variables for name in (*names, *_OF_THE_POSITION)):
         return None
-    position = Position(variables["num_collected_steps"] - 1, variables["num_collected_episodes"], is_started=True)
-    return Moment(unstored_steps, True, Interruption(position, {name: variables[name] for name in names}))
+    finished_steps = variables["num_collected_steps"] - 1  # that count includes the step under way
+    position = Position(finished_steps, variables["num_collected_episodes"], is_started=True)
+    return Interruption(position, {name: variables[name] for name in names})

@@ -1,4 +1,4 @@
-"""The callbacks that one holds."""
+"""Walks the tree that callbacks form, since a list or an event callback holds others."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 
 def depth_first(callback: object) -> Iterator[BaseCallback]:
-    """The callback and all below it. Anything else, such as ``None``, has none."""
+    """Yield a callback and all callbacks below it. Anything that is no callback, such as ``None``, yields nothing."""
     if not isinstance(callback, BaseCallback):
         return
     yield callback
-    listed = callback.callbacks if isinstance(callback, CallbackList) else ()
-    for child in (*listed, getattr(callback, "callback_on_new_best", None), getattr(callback, "callback", None)):
-        yield from depth_first(child)
+    if isinstance(callback, CallbackList):
+        for child in callback.callbacks:
+            yield from depth_first(child)
+    yield from depth_first(getattr(callback, "callback_on_new_best", None))  # the child of an EvalCallback
+    yield from depth_first(getattr(callback, "callback", None))  # the child of any EventCallback

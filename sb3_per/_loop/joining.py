@@ -1,4 +1,9 @@
-"""How a callback gets a model into our loop, which unlike SB3's has a ``finally`` and says what it is doing."""
+"""Gets a model into our loop, which unlike SB3's has a ``finally`` and publishes its phase.
+
+A callback that needs our loop calls ``join`` while ``learn()`` sets itself up. That puts a stand-in for
+``collect_rollouts`` on the model. When SB3's ``learn`` first calls the stand-in, it removes itself, runs our whole
+loop, and then tells SB3's loop to stop. Where our loop is started directly, ``take_members`` removes the stand-in.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ from typing import Any
 
 from stable_baselines3.common import off_policy_algorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
 
 from sb3_per._loop.feeds import EnvFeed, RolloutSettings
@@ -18,70 +24,90 @@ _NO_MORE_ROLLOUTS = RolloutReturn(0, 0, continue_training=False)
 
 
 class _Entrance:
-    """Stands in for ``collect_rollouts``. When SB3's ``learn`` first calls it, it runs all of our loop."""
+    """The stand-in for ``collect_rollouts``, with the members that have joined one call of ``learn()``."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: OffPolicyAlgorithm) -> None:
         self._model = model
-        self.start_time = model.start_time  # tells this call of learn() from a later one
-        self.replaced = vars(model).get(_METHOD)
+        self._start_time = model.start_time  # SB3 sets it anew in each learn()
+        self.replaced = vars(model).get(_METHOD)  # a patch of the user's, which is put back afterwards
         self.members: list[Member] = []
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether this entrance is left from an earlier ``learn()``, which raised before its first rollout."""
+        return self._model.start_time != self._start_time
 
     def __call__(self, *args: Any, **kwargs: Any) -> RolloutReturn:
         model = self._model
         members = take_members(model)
-        if model.start_time != self.start_time:  # that call raised before its first rollout
+        if self.is_stale:
             return model.collect_rollouts(*args, **kwargs)
         settings = RolloutSettings(*args, **kwargs)
-        if settings.callback.globals is not vars(off_policy_algorithm):
-            raise has_own_loop(model)
+        is_in_sb3s_learn = settings.callback.globals is vars(off_policy_algorithm)
+        if not is_in_sb3s_learn:
+            raise own_loop_error(model)
         _run_loop(model, settings.callback, settings.log_interval, members)
         return _NO_MORE_ROLLOUTS
 
 
-def _run_loop(model: Any, callback: BaseCallback, log_interval: int | None, members: list[Member]) -> None:
-    """SB3's ``learn`` tells the callbacks of the start and the end."""
-    loop = Loop(EnvFeed(model), callback, log_interval)
-    with loop.joined_by(members):
-        loop.train(model._total_timesteps)
+def join(model: OffPolicyAlgorithm, member: Member, is_first: bool = False) -> None:
+    """Make the ``learn()`` that is setting itself up run in our loop, with ``member`` in it.
 
+    A callback calls this from its ``_init_callback``.
 
-def run_if_not_entered(callback: BaseCallback) -> None:
-    """For a member's ``_on_training_end``: in a call of no steps, SB3 has never called the stand-in.
-
-    RL Zoo also ends training after an exception, which may have come before the callback was given its model.
+    :param is_first: whether the member's context is entered before those of the others
     """
-    model = getattr(callback, "model", None)
-    if model is None:
-        return
-    members = take_members(model)
-    if members and model.num_timesteps >= model._total_timesteps:
-        _run_loop(model, callback.locals.get("callback", callback), None, members)
-
-
-def has_own_loop(model: object) -> TypeError:
-    return TypeError(
-        f"this {type(model).__name__} is trained by a loop other than SB3's, in which checkpoints, resuming and "
-        "cloning have no place. Let its learn() call super().learn(), and move the rest into a callback or train()"
-    )
-
-
-def join(model: Any, member: Member, is_first: bool = False) -> None:
-    """Call this while ``learn()`` sets itself up, as from a callback's ``_init_callback``."""
     entrance = vars(model).get(_METHOD)
-    if not isinstance(entrance, _Entrance) or entrance.start_time != model.start_time:
+    if not isinstance(entrance, _Entrance) or entrance.is_stale:
         take_members(model)
         entrance = _Entrance(model)
         put_stand_in(model, _METHOD, entrance)
-    if member not in entrance.members:
-        entrance.members.insert(0 if is_first else len(entrance.members), member)
+    if member in entrance.members:
+        return
+    if is_first:
+        entrance.members.insert(0, member)
+    else:
+        entrance.members.append(member)
 
 
-def take_members(model: Any) -> list[Member]:
-    """Those that have joined this call of ``learn()``. The model is then as it was before."""
+def take_members(model: OffPolicyAlgorithm) -> list[Member]:
+    """Remove the stand-in from the model, and return the members that have joined this call of ``learn()``."""
     entrance = vars(model).get(_METHOD)
     if not isinstance(entrance, _Entrance):
         return []
     remove_stand_in(model, _METHOD)
     if entrance.replaced is not None:
         vars(model)[_METHOD] = entrance.replaced
-    return entrance.members if entrance.start_time == model.start_time else []
+    return [] if entrance.is_stale else entrance.members
+
+
+def run_if_not_entered(callback: BaseCallback) -> None:
+    """Run our loop for a ``learn()`` of no steps, in which SB3 never calls the stand-in.
+
+    A callback that has joined calls this from its ``_on_training_end``.
+    """
+    model = getattr(callback, "model", None)
+    if model is None:  # RL Zoo ends training after an exception too, which may have come before the callback's start
+        return
+    members = take_members(model)
+    if members and model.num_timesteps >= model._total_timesteps:
+        root = callback.locals.get("callback", callback)
+        _run_loop(model, root, log_interval=None, members=members)
+
+
+def _run_loop(model: OffPolicyAlgorithm, root: BaseCallback, log_interval: int | None, members: list[Member]) -> None:
+    """Run our loop inside SB3's ``learn``, which tells the callbacks of the start and the end itself."""
+    loop = Loop(EnvFeed(model), root, log_interval)
+    with loop.joined_by(members):
+        loop.train(model._total_timesteps)
+
+
+def own_loop_error(model: OffPolicyAlgorithm) -> TypeError:
+    """Return the error for a model whose ``learn()`` has a loop of its own, so that it cannot enter ours."""
+    return TypeError(
+        f"this {type(model).__name__} is trained by a loop other than SB3's, in which checkpoints, resuming and "
+        "cloning have no place. Let its learn() call super().learn(), and move the rest into a callback or train()"
+    )
+
+
+has_own_loop = own_loop_error

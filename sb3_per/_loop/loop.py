@@ -1,106 +1,84 @@
 """The one training loop. Its steps come from a feed: an env, actors, or nothing.
 
-It tells the model and the callbacks what SB3's loop would, in the same order.
+The loop tells the model and the callbacks what SB3's loop would, in the same order. It also publishes its phase, so
+that a signal's handler can tell whether the run may be saved.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from stable_baselines3.common import off_policy_algorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn
 
-from sb3_per._buffers.access import log_stats, start_learning
+from sb3_per._buffers.access import log_stats
 from sb3_per._buffers.serving.handover import OwnsReplay
+from sb3_per._loop import refilling, starting
+from sb3_per._loop.refilling import is_refilling
 from sb3_per._loop.runs import Member, Phase, Position, Run, Source, Step, run_of, running
-from sb3_per._util.patching import temporarily
 
-REFILLS_UNTIL = "_sb3_per_refills_until"  # a model's attribute, so that a checkpoint keeps it
+REFILLS_UNTIL = refilling.REFILLS_UNTIL
+set_up_without_env: Any = starting.set_up_without_env
 
-
-def n_held(buffer: Any) -> int:
-    """How many transitions a buffer has, whether it is ours or SB3's."""
-    return buffer.n_transitions if hasattr(buffer, "n_transitions") else buffer.size() * buffer.n_envs
+Model = TypeVar("Model", bound=OffPolicyAlgorithm)
 
 
-def is_refilling(model: Any) -> bool:
-    return model.num_timesteps <= vars(model).get(REFILLS_UNTIL, -1)
+class Feed(Generic[Model]):
+    """Gives the loop its steps. One step of a feed is a step of each of the model's envs.
 
-
-class Feed:
-    """The contract, in the order of the calls. Each step is one of each of the model's envs."""
+    The methods stand in the order in which the loop calls them.
+    """
 
     source: Source
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
 
     def has_more(self, total_timesteps: int) -> bool:
+        """Return whether training goes on with another rollout."""
         return self.model.num_timesteps < total_timesteps
 
     def rollout(self, loop: Loop) -> RolloutReturn:
+        """Collect one rollout. A feed that has steps does so with ``collect_rollout``, which calls the next six."""
         raise NotImplementedError
 
     def start_rollout(self) -> None:
-        pass
+        """Get ready for a rollout, of which the callbacks have just heard."""
 
     def prepare_step(self, steps: int, episodes: int) -> bool:
-        """Whether a rollout that has had so many gets another step. Nothing is counted yet."""
+        """Get the next step ready, or return False if a rollout of so many steps and episodes is complete."""
         return False
 
     def step(self) -> Step:
+        """Take the prepared step, and return what the callbacks see of it."""
         raise NotImplementedError
 
     def store(self, step: Step) -> None:
+        """Put the step into the buffer, with any changes that the callbacks have made to it."""
         raise NotImplementedError
 
     def after_step(self) -> None:
-        """Moves a DQN's target network and its exploration rate."""
+        """Tell the model of the step. A DQN then moves its target network and its exploration rate."""
         self.model._on_step()
 
     def end_episode(self, env: int) -> None:
-        pass
+        """React to the end of an episode in the env with this number."""
 
     def train(self, steps: int) -> None:
-        """After a rollout of so many timesteps."""
+        """Take the gradient steps that are due after a rollout of so many timesteps."""
         model = self.model
         gradient_steps = model.gradient_steps if model.gradient_steps >= 0 else steps
-        if model.num_timesteps > max(model.learning_starts, 0) and gradient_steps > 0 and not is_refilling(model):
+        is_warmed_up = model.num_timesteps > max(model.learning_starts, 0)
+        if is_warmed_up and gradient_steps > 0 and not is_refilling(model):
             model.train(batch_size=model.batch_size, gradient_steps=gradient_steps)
 
     def log(self) -> None:
-        """Record its own figures, for the logger to write."""
-
-
-def set_up(model: Any, total_timesteps: int, callback: Any, **options: Any) -> dict[str, Any]:
-    """Begins a call of ``learn``, with all of its other ``options``. Returns the callbacks' first locals."""
-    rest = options["reset_num_timesteps"], options["tb_log_name"], options["progress_bar"]
-    total_timesteps, callback = model._setup_learn(total_timesteps, callback, *rest)
-    start_learning(model)
-    return {"self": model, "total_timesteps": total_timesteps, "callback": callback, **options}
-
-
-def set_up_without_env(model: Any, *args: Any, **options: Any) -> dict[str, Any]:
-    """The same for a feed that does not use the model's env, which is not reset. The callbacks are not set up yet.
-
-    Where SB3 would have reset it, the model is left with no last observation, so that a later ``learn`` does.
-    """
-    if isinstance(model, OwnsReplay):
-        model._store_stopped_step()
-    hidden: dict[str, Any] = {"_init_callback": lambda given, *_: given, "_vec_normalize_env": None}
-    with temporarily(model, **hidden), temporarily(model.env, reset=lambda: None):
-        return set_up(model, *args, **options)
-
-
-def dump_logs(model: Any) -> None:
-    """With the buffer's figures, which a model of ours records itself."""
-    if not isinstance(model, OwnsReplay):
-        log_stats(model)
-    model.dump_logs()
+        """Record the feed's own figures, for the logger to write."""
 
 
 class Loop:
@@ -113,6 +91,7 @@ class Loop:
         self.run = Run(feed.model, callback, feed.source)
 
     def learn(self, first_locals: dict[str, Any], members: Sequence[Member] = ()) -> None:
+        """Train to the model's total of timesteps, and tell the callbacks of the start and the end."""
         model = self.feed.model
         self.callback.on_training_start(first_locals, vars(off_policy_algorithm))
         with self.joined_by(members):
@@ -122,16 +101,18 @@ class Loop:
 
     @contextlib.contextmanager
     def joined_by(self, members: Sequence[Member]) -> Iterator[None]:
+        """Publish the run, and hold each member's context open, for the length of a ``with`` block."""
         with running(self.run), contextlib.ExitStack() as contexts:
             for member in members:
                 contexts.enter_context(member(self.run))
             yield
 
     def train(self, total_timesteps: int) -> None:
-        """All rollouts, each with its gradient steps."""
+        """Collect all rollouts, and take the gradient steps after each."""
         feed = self.feed
         run = self.run
-        while feed.has_more(total_timesteps) or (run.interruption is not None and run.interruption.step):
+        # A resumed run finishes the step that was under way, even if that was its last.
+        while feed.has_more(total_timesteps) or run.has_interrupted_step():
             if run.interruption is None:
                 run.announce(Phase.BETWEEN_ROLLOUTS)
             run.phase = Phase.BUSY
@@ -145,53 +126,74 @@ class Loop:
 
 
 def collect_rollout(feed: Feed, callback: BaseCallback, log_interval: int | None, position: Position) -> RolloutReturn:
-    """The feed's steps, from ``position`` to the rollout's end."""
+    """Take the feed's steps, from ``position`` to the end of the rollout."""
     model = feed.model
-    run = run_of(model) or Run(model, callback, feed.source)  # a user may call collect_rollouts outside any loop
+    run = run_of(model)
+    if run is None:  # the user has called collect_rollouts outside any loop
+        run = Run(model, callback, feed.source)
     steps, episodes, is_started = position
+
     _set_acting_mode(model)
     run.phase = Phase.ACTING
     if not is_started:
         callback.on_rollout_start()
     feed.start_rollout()
+
     while feed.prepare_step(steps, episodes):
         run.announce(Phase.DRAWN)
+
         run.phase = Phase.STEPPING
         step = feed.step()
+
         run.phase = Phase.BUSY
         model.num_timesteps += model.n_envs
-        run.phase = Phase.CALLBACKS
         steps += 1
+
+        run.phase = Phase.CALLBACKS
         callback.update_locals(step)
         if not callback.on_step():
             return RolloutReturn(steps * model.n_envs, episodes, continue_training=False)
+
         run.phase = Phase.BUSY
         episodes += finish_step(feed, step, log_interval)
+
         run.phase = Phase.ACTING
+
     callback.on_rollout_end()
     run.phase = Phase.BUSY
     return RolloutReturn(steps * model.n_envs, episodes, continue_training=True)
 
 
-def _set_acting_mode(model: Any) -> None:
+def _set_acting_mode(model: OffPolicyAlgorithm) -> None:
+    """Put the policy into torch's evaluation mode, in the quicker way of our own algorithms if the model has that."""
     if not hasattr(model, "_set_training_mode"):
         model.policy.set_training_mode(False)
-    elif model.policy.training:  # switching walks every module
+    elif model.policy.training:  # a switch walks every module, so it is worth asking first
         model._set_training_mode(False)
 
 
 def finish_step(feed: Feed, step: Step, log_interval: int | None) -> int:
-    """All that follows the callbacks. Returns how many episodes the step ended."""
+    """Do all that follows a step's callbacks: store it, move the schedules, and count the episodes that it ended.
+
+    :return: the number of those episodes
+    """
     model = feed.model
     model._update_info_buffer(step["infos"], step["dones"])
     feed.store(step)
     model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
     feed.after_step()
-    ended = np.asarray(step["dones"]).nonzero()[0].tolist()
-    for env in ended:
+    ended_envs = np.asarray(step["dones"]).nonzero()[0].tolist()
+    for env in ended_envs:
         model._episode_num += 1
         feed.end_episode(env)
         if log_interval is not None and model._episode_num % log_interval == 0:
             feed.log()
             dump_logs(model)
-    return len(ended)
+    return len(ended_envs)
+
+
+def dump_logs(model: OffPolicyAlgorithm) -> None:
+    """Write the model's log, with the buffer's figures in it."""
+    if not isinstance(model, OwnsReplay):  # our own algorithms record those themselves
+        log_stats(model)
+    model.dump_logs()

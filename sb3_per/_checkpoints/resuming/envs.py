@@ -1,22 +1,23 @@
-"""The state of a ``VecEnv`` whose envs are ``Resumable``: their journals, and what its wrappers remember."""
+"""Saves and restores a ``VecEnv`` whose envs are ``Resumable``: their journals, and the state of its wrappers."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import re
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_per._buffers.stacking import layers_of
-from sb3_per._envs.resumable import REPORT, Journal, Resumable
+from sb3_per._checkpoints.resuming.mirror import add_mirror, mirror_of
+from sb3_per._envs.resumable import Journal, Resumable
 from sb3_per._util.warn import warn
 
-_MIRROR, _IS_FOLLOWED = "_sb3_per_mirror", "_sb3_per_is_followed"  # on the innermost VecEnv
+_IS_FOLLOWED = "_sb3_per_is_followed"  # an attribute of the innermost VecEnv
 _NORMALIZER_SETTINGS = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma")
-_REMEMBERED: dict[type, tuple[str, ...]] = {
+# The attributes in which SB3's wrappers keep their state.
+_STATEFUL_ATTRIBUTES: dict[type, tuple[str, ...]] = {
     VecNormalize: ("obs_rms", "ret_rms", "returns", "old_obs", "old_reward", *_NORMALIZER_SETTINGS),
     VecFrameStack: ("stacked_obs",),
     VecMonitor: ("episode_returns", "episode_lengths", "episode_count"),
@@ -24,54 +25,20 @@ _REMEMBERED: dict[type, tuple[str, ...]] = {
 
 
 class InexactError(Exception):
-    """Its text says why the envs cannot go on from where they were."""
+    """The envs cannot go on from where they were. The text gives the reason, as the end of a sentence."""
 
 
-class _Mirror:
-    """A copy of the workers' journals in this process, since the signal that asks for a save may have killed them."""
-
-    def __init__(self, base: VecEnv) -> None:
-        self.journals: list[Journal] = base.env_method("_give_journal", True)
-        self.is_waiting = False  # for a step, of which this process has seen nothing yet
-        self._base, self._step_async, self._step_wait, self._reset = base, base.step_async, base.step_wait, base.reset
-        vars(base).update({_MIRROR: self}, step_async=self.step_async, step_wait=self.step_wait, reset=self.reset)
-
-    def step_async(self, actions: Any) -> None:
-        self.is_waiting = True
-        self._step_async(actions)
-
-    def step_wait(self) -> Any:
-        result = self._step_wait()
-        self.is_waiting = False
-        self._take_reports(result[3])
-        self._take_reports(self._base.reset_infos, result[2])  # a worker sends its last reset's info at every step
-        return result
-
-    def reset(self) -> Any:
-        obs = self._reset()
-        self._take_reports(self._base.reset_infos)
-        return obs
-
-    def _take_reports(self, infos: Sequence[dict[str, Any]], are_new: Any = None) -> None:
-        for env, (journal, info) in enumerate(zip(self.journals, infos, strict=True)):
-            if (report := info.pop(REPORT, None)) is not None and (are_new is None or are_new[env]):
-                journal.first_seed, journal.n_resets, journal.digest, start, new = report
-                journal.calls = None if new is None else journal.calls or []
-                if journal.calls is not None:
-                    journal.calls[start:] = new
+class SavedEnv(TypedDict):
+    journals: list[dict[str, Any]]  # the fields of each env's Journal
+    wrappers: list[tuple[str, dict[str, Any]]]  # the class and the attributes of each that has state, outermost first
+    next_reset: tuple[list[int | None], list[dict[str, Any]]]  # the seeds and options that the VecEnv holds for it
 
 
-def _outer_wrappers(base: VecEnv) -> list[list[str]] | None:
-    """For each env, the names of those outside its ``Resumable``. None unless all have one."""
-    with contextlib.suppress(AttributeError, NotImplementedError, TypeError):  # a third-party VecEnv need not answer
-        if all(base.env_is_wrapped(Resumable)):
-            pairs = zip(base.env_method("__str__"), base.env_method("_describe_resumable"), strict=True)
-            return [re.findall(r"\w+", whole.partition(inner)[0]) for whole, inner in pairs]
-    return None
+# Following an env
 
 
 def follow(env: VecEnv) -> bool:
-    """Whether its state can be saved from now on, with or without living workers."""
+    """Make sure that the env's state can be saved from now on, even if its workers die. Return whether it can."""
     base = layers_of(env)[-1]
     if _IS_FOLLOWED not in vars(base):  # only the first call asks the workers
         vars(base)[_IS_FOLLOWED] = _start_following(base)
@@ -79,62 +46,112 @@ def follow(env: VecEnv) -> bool:
 
 
 def _start_following(base: VecEnv) -> bool:
-    if (outer := _outer_wrappers(base)) is None:
+    outer_wrappers = _wrappers_outside_resumable(base)
+    if outer_wrappers is None:
         return False
-    if others := [name for names in outer for place, name in enumerate(names) if place or "Monitor" not in name]:
-        warn(f"Resumable must be the outermost wrapper, but {others[0]} is outside it, so a resume will not be exact.")
-        return False
+    for names in outer_wrappers:
+        # A replay passes these wrappers by. Only the state of one outermost Monitor can be made up for.
+        has_monitor = bool(names) and "Monitor" in names[0]
+        others = names[1:] if has_monitor else names
+        if others:
+            warn(
+                f"Resumable must be the outermost wrapper, but {others[0]} is outside it, "
+                "so a resume will not be exact."
+            )
+            return False
     if not isinstance(base, DummyVecEnv):
-        _Mirror(base)
+        add_mirror(base)
     return True
 
 
+def _wrappers_outside_resumable(base: VecEnv) -> list[list[str]] | None:
+    """Return for each env the names of the wrappers outside its ``Resumable``, or None unless each env has one."""
+    with contextlib.suppress(AttributeError, NotImplementedError, TypeError):  # a third-party VecEnv need not answer
+        if all(base.env_is_wrapped(Resumable)):
+            # An env in another process can only describe itself, as in "<Monitor<Resumable<CartPoleEnv>>>".
+            wholes = base.env_method("__str__")
+            inner_parts = base.env_method("_describe_resumable")
+            outer_parts = [whole.partition(inner)[0] for whole, inner in zip(wholes, inner_parts, strict=True)]
+            return [re.findall(r"\w+", outer) for outer in outer_parts]
+    return None
+
+
 def is_waiting_for_workers(env: VecEnv) -> bool:
-    mirror = vars(layers_of(env)[-1]).get(_MIRROR)
+    """Return whether a followed env has sent a step to its workers, and has had no answer yet."""
+    mirror = mirror_of(layers_of(env)[-1])
     return mirror is not None and mirror.is_waiting
 
 
-def _remembering(env: VecEnv) -> list[tuple[Any, type]]:
-    return [(layer, cls) for layer in layers_of(env) for cls in _REMEMBERED if isinstance(layer, cls)]
+# Saving and restoring
 
 
-def state_of(env: VecEnv) -> dict[str, Any]:
-    """Of one that is followed."""
+class _StatefulWrapper(NamedTuple):
+    class_name: str  # that of SB3's class, even for a subclass
+    attributes: dict[str, Any]  # the wrapper's own __dict__
+    stateful_names: tuple[str, ...]
+
+    def state(self) -> dict[str, Any]:
+        return {name: self.attributes[name] for name in self.stateful_names if name in self.attributes}
+
+
+def _stateful_wrappers(env: VecEnv) -> list[_StatefulWrapper]:
+    wrappers = []
+    for layer in layers_of(env):
+        for wrapper_class, names in _STATEFUL_ATTRIBUTES.items():
+            if isinstance(layer, wrapper_class):
+                wrappers.append(_StatefulWrapper(wrapper_class.__name__, vars(layer), names))
+    return wrappers
+
+
+def state_of(env: VecEnv) -> SavedEnv:
+    """Return the state of an env for which ``follow`` has returned True."""
     base = layers_of(env)[-1]
-    journals = vars(base)[_MIRROR].journals if _MIRROR in vars(base) else base.env_method("_give_journal", False)
-    wrappers = [
-        (cls.__name__, {name: vars(layer)[name] for name in _REMEMBERED[cls] if name in vars(layer)})
-        for layer, cls in _remembering(env)
-    ]
-    return {
-        "journals": [vars(one) for one in journals],
-        "wrappers": wrappers,
-        "next_reset": (base._seeds, base._options),
-    }
+    mirror = mirror_of(base)
+    journals = base.env_method("_give_journal", reports_changes=False) if mirror is None else mirror.journals
+    return SavedEnv(
+        journals=[vars(journal) for journal in journals],
+        wrappers=[(wrapper.class_name, wrapper.state()) for wrapper in _stateful_wrappers(env)],
+        next_reset=(base._seeds, base._options),
+    )
 
 
-def restore(env: VecEnv, saved: dict[str, Any]) -> None:
-    """If this raises ``InexactError``, the envs need a reset."""
-    base, journals = layers_of(env)[-1], [Journal(**one) for one in saved["journals"]]
+def restore(env: VecEnv, saved: SavedEnv) -> None:
+    """Bring a new env into a saved state, by playing each open episode again.
+
+    :raises InexactError: if that cannot be done. The env then needs a reset.
+    """
+    base = layers_of(env)[-1]
+    journals = [Journal(**fields) for fields in saved["journals"]]
     if env.num_envs != len(journals):
         raise InexactError(f"it has {len(journals)} env(s), and now there are {env.num_envs}")
-    if (outer := _outer_wrappers(base)) is None or not follow(env):
+    outer_wrappers = _wrappers_outside_resumable(base)
+    if outer_wrappers is None or not follow(env):
         raise InexactError("the new envs do not have Resumable as their outermost wrapper")
-    if [cls.__name__ for _, cls in _remembering(env)] != (names := [name for name, _ in saved["wrappers"]]):
-        raise InexactError(f"the new VecEnv's wrappers differ from its own, which are {names}")
+    wrappers = _stateful_wrappers(env)
+    saved_classes = [class_name for class_name, _ in saved["wrappers"]]
+    if [wrapper.class_name for wrapper in wrappers] != saved_classes:
+        raise InexactError(f"the new VecEnv's wrappers differ from its own, which are {saved_classes}")
     if any(journal.calls is None for journal in journals):
         raise InexactError("an episode is longer than Resumable's max_steps")
-    reset_infos = []
-    for number, journal in enumerate(journals):
-        (replayed,) = base.env_method("_replay_journal", journal, indices=[number])
-        if isinstance(replayed, str):
-            raise InexactError(f"env {number} {replayed}")
-        if outer[number] and journal.calls:  # a Monitor, which the replay has passed by
-            base.set_attr("rewards", replayed.rewards, [number])
-            base.set_attr("needs_reset", False, [number])
-        reset_infos.append(replayed.reset_info)
-    if _MIRROR in vars(base):
-        vars(base)[_MIRROR].journals = copy.deepcopy(journals)
-    base.reset_infos, (base._seeds, base._options) = reset_infos, saved["next_reset"]
-    for (layer, _), (_, attributes) in zip(_remembering(env), saved["wrappers"], strict=True):
-        vars(layer).update(attributes)
+
+    base.reset_infos = [
+        _replay(base, number, journal, has_monitor=bool(outer_wrappers[number]))
+        for number, journal in enumerate(journals)
+    ]
+    base._seeds, base._options = saved["next_reset"]
+    mirror = mirror_of(base)
+    if mirror is not None:
+        mirror.journals = copy.deepcopy(journals)
+    for wrapper, (_, state) in zip(wrappers, saved["wrappers"], strict=True):
+        wrapper.attributes.update(state)
+
+
+def _replay(base: VecEnv, number: int, journal: Journal, has_monitor: bool) -> dict[str, Any]:
+    """Play a journal again in the env with this number, and return the info of its last reset."""
+    (replayed,) = base.env_method("_replay_journal", journal, indices=[number])
+    if isinstance(replayed, str):
+        raise InexactError(f"env {number} {replayed}")
+    if has_monitor and journal.calls:  # a Monitor outside Resumable has seen nothing of the replay
+        base.set_attr("rewards", replayed.rewards, [number])
+        base.set_attr("needs_reset", False, [number])
+    return replayed.reset_info
