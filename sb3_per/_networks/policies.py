@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -48,15 +47,12 @@ class BranchingPolicy(DQNPolicy):
         return {"branch_sizes": branches.sizes} if (branches := branches_of(self.action_space)).count > 1 else {}
 
     def _predict(self, obs: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        if branches_of(self.action_space).is_plain:
+        branches = branches_of(self.action_space)
+        if branches.is_plain:
             return super()._predict(obs, deterministic)
         with fresh_noise(() if deterministic else noisy_layers_of(self.q_net)):
             values = self.q_net(obs)
-        return th.as_tensor(self._best_actions(values), device=values.device)
-
-    def _best_actions(self, values: th.Tensor) -> np.ndarray:
-        branches = branches_of(self.action_space)
-        return branches.actions_of(branches.reduce(th.argmax, values).numpy(force=True), self.action_space.dtype)
+        return branches.best_actions(values, self.action_space.dtype)
 
 
 class _DuelingOption(BranchingPolicy):

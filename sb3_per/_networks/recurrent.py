@@ -13,6 +13,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_per._networks import policies
+from sb3_per._networks.branches import branches_of
 from sb3_per._networks.network import HeadedQNetwork
 from sb3_per._networks.noisy import fresh_noise
 from sb3_per._util import checks
@@ -52,7 +53,7 @@ class RecurrentPolicy(policies.BranchingPolicy):
         self.set_training_mode(False)
         obs, is_batch = self.obs_to_tensor(observation)
         values, state = self.step(obs, state, episode_start, deterministic)
-        actions = self._best_actions(values)
+        actions = branches_of(self.action_space).best_actions(values, self.action_space.dtype).numpy(force=True)
         return actions if is_batch else actions.squeeze(0), state
 
     def step(self, obs: PyTorchObs, state: Any, episode_start: Any, deterministic: bool) -> tuple[th.Tensor, States]:

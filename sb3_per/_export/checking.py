@@ -1,0 +1,93 @@
+"""Compares an exported file with the model's ``predict``."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from sb3_per._datasets.masks import KEY as MASK
+from sb3_per._export.agent import Agent
+from sb3_per._export.interface import STATE, Arrays, Interface
+from sb3_per._export.samples import sample_inputs
+from sb3_per._util.optional import require
+
+_ROW_COUNTS = (1, 64)
+_SHAKES = 32  # All of them leave a tie on the same side once in two billion times.
+_SHAKE_SIZE = 1e-3  # of a layer's typical weight: a little more than a GPU's TF32 rounds by
+
+
+def check_file(contents: bytes, model: OffPolicyAlgorithm, agent: Agent) -> None:
+    """Raise unless the file gives what ``predict`` does, as far as rounding allows. ``agent`` is the file's source."""
+    session = require("onnxruntime", "onnx").InferenceSession(contents, providers=["CPUExecutionProvider"])
+    names = agent.interface.output_names
+    for rows in _ROW_COUNTS:
+        inputs = sample_inputs(agent.interface, rows)
+        exported = session.run(names, inputs)
+        predicted = _predictions(model, agent.interface, inputs)
+        if all(map(_agree, exported, predicted)):
+            continue
+        for name, found, expected, spread in zip(names, exported, predicted, _spreads(agent, inputs), strict=True):
+            if not _agree(found, expected, spread):
+                raise ValueError(
+                    f"the exported file's {name!r} is not what predict() gives for the same observations, so it was "
+                    "not written. With deterministic=True, the policy must compute its result in torch, from each "
+                    "row's inputs alone: without random draws, and without anything kept from earlier calls"
+                )
+
+
+def _agree(found: np.ndarray, expected: np.ndarray, spread: np.ndarray | float = 0.0) -> bool:
+    """Return whether two outputs differ only where, or only as much as, rounding moves them by ``spread``."""
+    if found.shape != expected.shape:
+        return False
+    if np.issubdtype(found.dtype, np.floating):
+        last_digits = 1e-5 * np.abs(expected).max()
+        return bool(np.all(np.abs(found - expected) <= spread + last_digits))
+    is_near_tie = spread != 0
+    return bool(np.all((found == expected) | is_near_tie))
+
+
+def _predictions(model: OffPolicyAlgorithm, interface: Interface, inputs: Arrays) -> list[np.ndarray]:
+    """Return the file's outputs as the model gives them."""
+    obs: Any = {part.key: inputs[part.name] for part in interface.observed}
+    if not interface.is_dict:
+        obs = obs[None]
+    if interface.normalizer is not None:
+        obs = interface.normalizer.normalize_obs(obs)
+
+    keywords: dict[str, Any] = {"deterministic": True}
+    if interface.mask_format is not None:
+        masks = inputs[MASK]
+        if not interface.takes_separate_mask:
+            masks = interface.mask_format.in_raw(inputs, len(masks))
+        keywords["action_masks"] = interface.mask_format.or_all(masks)
+    if interface.lstm_hidden_size:
+        keywords["state"] = tuple(inputs[name] for name in STATE)
+
+    with th.compiler.set_stance("force_eager"):  # a compiled network would be compiled again for these shapes
+        actions, next_state = model.predict(obs, **keywords)
+    return [actions, *(next_state or ())]
+
+
+def _spreads(agent: Agent, inputs: Arrays) -> list[np.ndarray]:
+    """Measure how far rounding can move each output, by shaking the weights a little.
+
+    A discrete action that this changes is a near tie, which another runtime may well decide otherwise.
+    """
+    generator = th.Generator().manual_seed(0)
+    tensors = {name: th.from_numpy(array) for name, array in inputs.items()}
+    weights = {name: weight for name, weight in agent.named_parameters() if weight.is_floating_point()}
+    runs = []
+    for _ in range(_SHAKES):
+        shaken = {name: _shaken(weight, generator) for name, weight in weights.items()}
+        with th.no_grad():
+            runs.append(th.func.functional_call(agent, shaken, (copy.deepcopy(tensors),)))
+    return [np.ptp(th.stack(outputs).numpy(), axis=0) for outputs in zip(*runs, strict=True)]
+
+
+def _shaken(weight: th.Tensor, generator: th.Generator) -> th.Tensor:
+    typical = weight.abs().mean().clamp(min=_SHAKE_SIZE)  # a layer of zeros is shaken too
+    return weight + _SHAKE_SIZE * typical * th.randn(weight.shape, generator=generator)
