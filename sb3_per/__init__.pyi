@@ -18,6 +18,7 @@ from ._dqn.rainbow import Rainbow as Rainbow
 from ._envs.nesting import FlattenNesting as FlattenNesting
 from ._envs.placeholder import PlaceholderEnv as PlaceholderEnv
 from ._envs.resumable import Resumable as Resumable
+from ._export.onnx_file import export_onnx as export_onnx
 from ._loop.evaluation import MaskedEvalCallback as MaskedEvalCallback
 from ._networks.encoders import DataEfficientCNN as DataEfficientCNN
 from ._networks.policies import (
