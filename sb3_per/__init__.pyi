@@ -12,6 +12,8 @@ from ._buffers.presets import (
 )
 from ._checkpoints.callback import AtomicCheckpointCallback as AtomicCheckpointCallback
 from ._checkpoints.contents import load_checkpoint as load_checkpoint
+from ._datasets.table_log import TableLog as TableLog
+from ._datasets.tables import read_log as read_log
 from ._dqn.dqfd import DQfD as DQfD
 from ._dqn.dqn import PrioritizedDQN as PrioritizedDQN
 from ._dqn.rainbow import Rainbow as Rainbow
