@@ -4,5 +4,5 @@ from __future__ import annotations
 
 
 def printable(text: str) -> str:
-    """A newline or an escape code is spelt out, as Python writes it."""
+    """Return the text with each newline or escape code spelt out, as Python writes it."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -23,7 +23,7 @@ from stable_baselines3.common.monitor import load_results
 
 from sb3_per import PrioritizedDQN, Resumable, SumTreeReplayBuffer, load_checkpoint
 from sb3_per._cli.main import main
-from sb3_per._cli.runs import RunFolder, described
+from sb3_per._cli.run_dir import RunDir, described
 
 SMALL = ["learning_starts:50", "train_freq:4", "gradient_steps:1", "batch_size:8", "policy_kwargs:dict(net_arch=[8])"]
 TERMINATED = 3 if WINDOWS else -signal.SIGTERM  # the exit code after raising SIGTERM
@@ -177,7 +177,7 @@ def test_a_start_that_fails_pins_nothing(run):
 
 
 def test_a_folder_that_is_taken(run):
-    running = RunFolder(Path("run"))
+    running = RunDir(Path("run"))
     assert "another process" in run(*START, status=1)
     running.close()
     assert not os.listdir("run")

@@ -1,1 +1,1 @@
-"""``train`` and ``enjoy``: all that reaches into RL Zoo."""
+"""All that reaches into RL Zoo: ``train``, ``enjoy``, and the notes that the Zoo keeps of a run."""

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import importlib
-import json
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_per._actors.learner import learn_with_actors
+from sb3_per._cli.zoo.history import start_time_of
 from sb3_per._util.optional import require
 
-_OF_THE_ENV = (
+# What the Zoo's create_envs reads from its manager.
+_ENV_ATTRIBUTES = (
     "env_name",
     "env_kwargs",
     "env_wrapper",
@@ -26,28 +29,49 @@ _OF_THE_ENV = (
     "vec_env_kwargs",
     "monitor_kwargs",
     "frame_stack",
+    "n_envs",
     "seed",
 )
 
 
-def join_cluster(address: str | None, n_actors: int | None) -> Callable[[], None]:
-    """Returns the way to leave it."""
+@contextlib.contextmanager
+def on_cluster(address: str | None, n_actors: int | None) -> Iterator[None]:
+    """Join the Ray cluster at that address for the length of the block, unless this process has joined one."""
     if address is None:
         raise ValueError("--ray-options needs --ray, with the address of a running cluster")
     if n_actors is None or address in ("", "local"):  # Ray would start a cluster for those two
         raise ValueError("--ray takes the address of a running cluster, and needs --actors")
     ray = require("ray", "ray")
     if ray.is_initialized():
-        return lambda: None
+        yield
+        return
     ray.init(address=address)
-    return ray.shutdown
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
-def learn(manager: ExperimentManager, model: Any, steps: int, **options: Any) -> None:
-    args, monitor = manager.args, _EpisodeWriter(Path(manager.save_path, "0.monitor.csv"))
-    options["callback"] = [monitor, *options.get("callback", ())]  # first, since a checkpoint notes the file's size
-    where: dict[str, Any] = {} if args.ray is None else {"backend": "ray", "ray_options": args.ray_options}
-    learn_with_actors(model, ActorEnvs(manager), steps, n_actors=args.actors, **where, **options)
+def learn(
+    manager: ExperimentManager,
+    model: OffPolicyAlgorithm,
+    steps: int,
+    callback: Sequence[BaseCallback] = (),
+    **options: Any,
+) -> None:
+    """Train with actors that build their envs as the manager does. ``options`` are those of ``model.learn``."""
+    args = manager.args
+    episode_writer = _EpisodeWriter(Path(manager.save_path, "0.monitor.csv"))
+    learn_with_actors(
+        model,
+        _EnvMaker(manager),
+        steps,
+        n_actors=args.actors,
+        callback=[episode_writer, *callback],  # first, since a checkpoint notes the size of the monitor file
+        backend="process" if args.ray is None else "ray",
+        ray_options=args.ray_options,
+        **options,
+    )
 
 
 class _EpisodeWriter(BaseCallback):
@@ -55,30 +79,34 @@ class _EpisodeWriter(BaseCallback):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        header, columns = path.read_text().splitlines()[:2]
-        self._path, self._columns = path, next(csv.reader([columns]))
-        self._start_time = json.loads(header.removeprefix("#"))["t_start"]
+        column_line = path.read_text().splitlines()[1]
+        self._path = path
+        self._columns = next(csv.reader([column_line]))
+        self._start_time = start_time_of(path)
 
     def _on_step(self) -> bool:
         for info in self.locals["infos"]:
             if "episode" in info:
+                row = {**info["episode"], "t": round(time.time() - self._start_time, 6)}
                 with self._path.open("a", newline="") as file:
-                    row = {**info["episode"], "t": round(time.time() - self._start_time, 6)}
                     csv.DictWriter(file, self._columns, extrasaction="ignore").writerow(row)
         return True
 
 
-class ActorEnvs(ExperimentManager):
-    """As much of a manager as it takes to build an actor's envs, which are as wide as the model's."""
+class _EnvMaker(ExperimentManager):
+    """As much of a manager as it takes to build an actor's envs, which are as many as the model's."""
 
     def __init__(self, manager: ExperimentManager) -> None:
-        vars(self).update({name: getattr(manager, name) for name in _OF_THE_ENV}, verbose=0, n_envs=manager.n_envs)
-        self._packages = manager.args.gym_packages
+        for name in _ENV_ATTRIBUTES:
+            setattr(self, name, getattr(manager, name))
+        self.verbose = 0
+        self._gym_packages = manager.args.gym_packages
 
-    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
-        return env
-
-    def __call__(self, actor: int) -> Any:
-        for package in self._packages:
+    def __call__(self, actor: int) -> VecEnv:
+        for package in self._gym_packages:
             importlib.import_module(package)
         return self.create_envs(self.n_envs, no_log=True)
+
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        """Add no ``VecNormalize``: the learner keeps the statistics."""
+        return env

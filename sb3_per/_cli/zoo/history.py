@@ -1,4 +1,7 @@
-"""What a run writes besides its checkpoints, kept whole at a kill and wound back to the checkpoint on resuming."""
+"""What a run writes besides its checkpoints: models that no kill leaves half written, and monitor files.
+
+On resuming, the monitor files are wound back to the checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
@@ -20,6 +23,7 @@ from sb3_per._util import atomic
 
 
 def save_model(model: BaseAlgorithm, path: str | Path) -> None:
+    """Save the model as ``path`` with ".zip" added. An earlier file stays until the new one is whole."""
     with atomic.replacing(f"{path}.zip") as file:
         model.save(file)  # type: ignore[arg-type]
 
@@ -34,17 +38,26 @@ class _SaveBest(BaseCallback):
         return True
 
 
-def save_best_whole(evaluation: EvalCallback, folder: Path) -> None:
-    others = [evaluation.callback_on_new_best] if evaluation.callback_on_new_best else []
-    evaluation.best_model_save_path, evaluation.callback_on_new_best = None, CallbackList([_SaveBest(folder), *others])
+def save_best_atomically(evaluation: EvalCallback, folder: Path) -> None:
+    """Have the evaluation save its best model with ``save_model``, since SB3 would write over the last one."""
+    on_new_best: list[BaseCallback] = [_SaveBest(folder)]
+    if evaluation.callback_on_new_best is not None:
+        on_new_best.append(evaluation.callback_on_new_best)
+    evaluation.best_model_save_path = None
+    evaluation.callback_on_new_best = CallbackList(on_new_best)
 
 
 class RunCheckpoints(AtomicCheckpointCallback):
-    """``copies`` says which checkpoints' models are copied out for ``enjoy``: all, the regular ones, or none."""
+    """The checkpoints in a run's folder. Each notes how long the run's monitor files were.
 
-    def __init__(self, save_freq: int, folder: Path, copies: str, verbose: int) -> None:
+    :param copies: which checkpoints' models are copied into the run's folder under the Zoo's name for them. The
+        regular checkpoints are those that ``save_freq`` asks for, and not those at a signal or at the end.
+    """
+
+    def __init__(self, save_freq: int, folder: Path, copies: Literal["all", "regular", "none"], verbose: int) -> None:
         super().__init__(save_freq, folder / CHECKPOINTS, verbose=verbose)
-        self._folder, self._copies = folder, copies
+        self._folder = folder
+        self._copies = copies
 
     def _on_training_start(self) -> None:
         self._monitors = list(self._folder.glob("*monitor.csv"))
@@ -52,12 +65,12 @@ class RunCheckpoints(AtomicCheckpointCallback):
         super()._on_training_start()
 
     def _on_step(self) -> bool:
+        # At a save would be too late: a worker may by then have written the episode of a step that is played again.
         if self.locals["dones"].any():
             self._measure_monitors()
         return super()._on_step()
 
     def _measure_monitors(self) -> None:
-        """Not at the save, when a worker may have written the episode of a step that will be played again."""
         self._monitor_sizes = {path.name: path.stat().st_size for path in self._monitors}
 
     def _notes(self) -> dict[str, Any]:
@@ -65,18 +78,17 @@ class RunCheckpoints(AtomicCheckpointCallback):
 
     def _on_saved(self, folder: Path, steps: int) -> None:
         if self._copies == "all" or (self._copies == "regular" and self._is_due):
-            with (
-                (folder / MODEL).open("rb") as model,
-                atomic.replacing(self._folder / f"rl_model_{steps}_steps.zip") as copy,
-            ):
+            destination = self._folder / f"rl_model_{steps}_steps.zip"
+            with (folder / MODEL).open("rb") as model, atomic.replacing(destination) as copy:
                 shutil.copyfileobj(model, copy)
         super()._on_saved(folder, steps)
 
 
-def rewind_monitors(folder: Path, notes: Mapping[str, Any]) -> bool:
-    """Drop the episodes played after the checkpoint. False if the files are no longer there to go on with."""
-    sizes = {folder / name: size for name, size in notes.get("monitors", {}).items()}
-    if not sizes or not all(path.exists() and path.stat().st_size >= size for path, size in sizes.items()):
+def rewind_monitors(folder: Path, checkpoint_notes: Mapping[str, Any]) -> bool:
+    """Drop the episodes played after the checkpoint. Returns whether the files are still there to go on with."""
+    sizes = {folder / name: size for name, size in checkpoint_notes.get("monitors", {}).items()}
+    are_whole = all(path.exists() and path.stat().st_size >= size for path, size in sizes.items())
+    if not sizes or not are_whole:
         return False
     for path, size in sizes.items():
         os.truncate(path, size)
@@ -84,8 +96,13 @@ def rewind_monitors(folder: Path, notes: Mapping[str, Any]) -> bool:
 
 
 def continue_clock(env: VecEnv, folder: Path) -> None:
-    """SB3 sorts episodes by their time since the start that the file's first line gives."""
+    """Have each env's monitor count time from the start of its file, since SB3 sorts episodes by that time."""
     for number in range(env.num_envs):
-        with (folder / f"{number}.monitor.csv").open() as file:
-            start = json.loads(file.readline().removeprefix("#"))["t_start"]
-        env.env_method("set_wrapper_attr", "t_start", start, indices=[number])
+        start_time = start_time_of(folder / f"{number}.monitor.csv")
+        env.env_method("set_wrapper_attr", "t_start", start_time, indices=[number])
+
+
+def start_time_of(monitor: Path) -> float:
+    """Return the time at which a monitor file was begun, which its first line gives."""
+    with monitor.open() as file:
+        return json.loads(file.readline().removeprefix("#"))["t_start"]

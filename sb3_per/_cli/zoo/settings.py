@@ -1,24 +1,28 @@
-"""Settings as users type them, from a file of RL Zoo's kind."""
+"""Settings as users type them: read from a file of RL Zoo's kind, checked, and joined with others."""
 
 from __future__ import annotations
 
 import importlib
-import inspect
 import re
 import runpy
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from rl_zoo3 import exp_manager
 
+from sb3_per._cli.run_dir import Settings
+from sb3_per._cli.zoo.algorithms import parameters_of
 from sb3_per._cli.zoo.settings_yaml import MOST_LEVELS, number, read_yaml, too_deep
 from sb3_per._util import checks, credentials
+
+KEYWORD_GROUPS = ("policy_kwargs", "replay_buffer_kwargs")  # each is a dict, or text that the Zoo evaluates to one
 
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 _NUMBER_WITH_SEPARATORS = re.compile(r"(lin_)?[-+]?\d+([,. '\u00a0\u202f]\d+)+([eE][-+]?\d+)?")
 _SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "delta_std")
-_NEVER_TEXT = re.compile(r"(<class '|typing.Optional\[)?(int|float|bool)\b(?!.*\| str)")  # a parameter's annotation
-_ZOO_NUMBERS = ("n_timesteps", "n_envs", "frame_stack", "noise_std", "eval_epsilon")
+_ANNOTATION_WITHOUT_TEXT = re.compile(r"(<class '|typing.Optional\[)?(int|float|bool)\b(?!.*\| str)")
+_NUMBERS_OF_THE_MANAGER = ("n_timesteps", "n_envs", "frame_stack", "noise_std", "eval_epsilon")
 # What is in quotes under these may be meant as text.
 _TEXT_KEYS = (
     "env_kwargs",
@@ -35,7 +39,28 @@ _TEXT_KEYS = (
 _MOST_VALUES = 100_000
 
 
-def _read(source: str) -> Any:
+# Reading
+
+
+def read_settings(source: str, env_id: str, is_atari: bool) -> Settings:
+    """Return the block of a file or a module that is for this env: its own, or else ``atari`` or ``default``."""
+    blocks = _read_blocks(source)
+    if not isinstance(blocks, dict):
+        blocks = {}
+    general_key = "atari" if is_atari else "default"
+    for key in (env_id, general_key):
+        if isinstance(blocks.get(key), dict):
+            _check_size(blocks[key], source)
+            return with_numbers(blocks[key], source)
+        for written in blocks:
+            if _letters_and_digits(written) == _letters_and_digits(key):
+                remedy = "indent its settings below it" if written == key else f"spell it {key}"
+                raise ValueError(f"{source} has no settings for {env_id} under the key {written!r}: {remedy}")
+    suggestion = checks.suggestion(env_id, map(str, blocks)) if blocks else ""
+    raise ValueError(f"{source} has no settings under the key {env_id} or {general_key}.{suggestion}")
+
+
+def _read_blocks(source: str) -> object:
     suffix = Path(source).suffix.lower()
     if suffix in (".yml", ".yaml"):
         return read_yaml(source)
@@ -46,46 +71,45 @@ def _read(source: str) -> Any:
     return getattr(importlib.import_module(source), "hyperparams", None)
 
 
-def read_settings(source: str, env_id: str, is_atari: bool) -> dict[str, Any]:
-    blocks = _read(source)
-    blocks = blocks if isinstance(blocks, dict) else {}
-    for key in (env_id, "atari" if is_atari else "default"):
-        if isinstance(blocks.get(key), dict):
-            _check_size(blocks[key], source)
-            return with_numbers(blocks[key], source)
-        for other in blocks:
-            if _letters(other) == _letters(key):
-                remedy = "indent its settings below it" if other == key else f"spell it {key}"
-                raise ValueError(f"{source} has no settings for {env_id} under the key {other!r}: {remedy}")
-    known = checks.suggestion(env_id, map(str, blocks)) if blocks else ""
-    raise ValueError(f"{source} has no settings under the key {env_id} or {key}.{known}")
+def _letters_and_digits(key: object) -> str:
+    return re.sub(r"[\W_]", "", str(key)).lower()
 
 
-def _check_size(settings: dict[str, Any], source: str) -> None:
-    """Through aliases, a short file can hold itself, or more than memory does."""
-    level: list[Any] = [settings]
+def _check_size(settings: Settings, source: str) -> None:
+    """Refuse settings that hold themselves, or more than memory does. YAML's aliases let a short file do either."""
+    level: list[object] = [settings]
     for _ in range(MOST_LEVELS):
-        groups = [one.values() if isinstance(one, dict) else one for one in level if isinstance(one, (dict, list))]
-        if sum(map(len, groups)) > _MOST_VALUES and len({id(one) for one in level}) < len(groups):
+        containers = [value for value in level if isinstance(value, (dict, list))]
+        n_values = sum(len(container) for container in containers)
+        has_repeats = len({id(value) for value in level}) < len(containers)
+        if n_values > _MOST_VALUES and has_repeats:
             raise ValueError(f"the aliases in {source} repeat too much: they may give at most {_MOST_VALUES:,} values")
-        level = [value for group in groups for value in group]
+        level = [value for container in containers for value in _values_in(container)]
     if level:
         raise too_deep(source)
 
 
-def _letters(key: object) -> str:
-    return re.sub(r"[\W_]", "", str(key)).lower()
+def _values_in(container: dict[object, object] | list[object]) -> Collection[object]:
+    return container.values() if isinstance(container, dict) else container
 
 
-def with_numbers(value: Any, source: str, key: object = None) -> Any:
-    if key == "streams" and isinstance(value, dict):  # its keys are the user's names
-        return {name: with_numbers(stream, source) for name, stream in value.items()}
+# Checking
+
+
+def with_numbers(settings: Settings, source: str) -> Settings:
+    """Return the settings with numbers in the place of text that spells them, at any depth."""
+    return {key: _with_numbers(key, value, source) for key, value in settings.items()}
+
+
+def _with_numbers(key: str | None, value: object, source: str) -> object:
+    if key == "streams" and isinstance(value, dict):  # its keys are the user's names, which say nothing of the values
+        return {name: _with_numbers(None, stream, source) for name, stream in value.items()}
     if key in _TEXT_KEYS or credentials.is_secret(key, value):
         return value
     if isinstance(value, dict):
-        return {name: with_numbers(item, source, name) for name, item in value.items()}
+        return with_numbers(value, source)
     if isinstance(value, list):
-        return [with_numbers(item, source, key) for item in value]
+        return [_with_numbers(key, item, source) for item in value]
     if not isinstance(value, str):
         return value
     if _NUMBER.fullmatch(value):
@@ -98,46 +122,64 @@ def with_numbers(value: Any, source: str, key: object = None) -> Any:
     return value
 
 
-def checked(settings: dict[str, Any], algorithm: type, source: str) -> dict[str, Any]:
-    """Text where a number belongs would fail later and without its key, or be misread by the Zoo."""
-    settings, types = dict(settings), dict.fromkeys(_ZOO_NUMBERS, "float")
-    for cls in reversed(algorithm.__mro__):
-        types |= {name: str(one.annotation) for name, one in inspect.signature(cls.__init__).parameters.items()}  # type: ignore[misc]
+def checked(settings: Settings, algorithm: type, source: str) -> Settings:
+    """Refuse text where a number belongs, and return the settings with their constant schedules as numbers.
+
+    Such text would otherwise fail later and without its key, or be misread by the Zoo.
+    """
+    annotations = dict.fromkeys(_NUMBERS_OF_THE_MANAGER, "float")
+    annotations |= {name: str(parameter.annotation) for name, parameter in parameters_of(algorithm).items()}
+    result = dict(settings)
     for key, value in settings.items():
-        if isinstance(value, str) and key in _SCHEDULES:
-            kind, _, start = value.partition("_")
-            if kind.lower() not in ("lin", "linear", "const", "constant") or not _NUMBER.fullmatch(start):
-                raise ValueError(
-                    f"in {source}, {key} is {value!r}: write a number, or lin_ and a number for one that falls to 0"
-                )
-            settings[key] = float(start) if kind.lower().startswith("const") else value
-        elif isinstance(value, str) and _NEVER_TEXT.match(types.get(key, "")):
-            remedy = "true or false" if "bool" in types[key] else "a number, such as 1000 or 1e3"
+        if not isinstance(value, str):
+            continue
+        if key in _SCHEDULES:
+            result[key] = _schedule(key, value, source)
+        elif _ANNOTATION_WITHOUT_TEXT.match(annotations.get(key, "")):
+            remedy = "true or false" if "bool" in annotations[key] else "a number, such as 1000 or 1e3"
             raise ValueError(f"in {source}, {key} is the text {value!r}: write {remedy}")
-    return settings
+    return result
 
 
-def evaluated(value: Any) -> Any:
-    """As the Zoo reads text that stands for keywords."""
+def _schedule(key: str, text: str, source: str) -> float | str:
+    """Return a constant schedule as a number, since the Zoo takes any text for a linear one."""
+    kind, _, start = text.partition("_")
+    if _NUMBER.fullmatch(start):
+        if kind.lower() in ("const", "constant"):
+            return float(start)
+        if kind.lower() in ("lin", "linear"):
+            return text
+    raise ValueError(f"in {source}, {key} is {text!r}: write a number, or lin_ and a number for one that falls to 0")
+
+
+# Joining
+
+
+def evaluated(value: object) -> Any:
+    """Evaluate a setting that is text as the Zoo does, and return any other as it is."""
     return eval(value, vars(exp_manager)) if isinstance(value, str) else value
 
 
-def added_to(shipped: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
-    """The groups of keywords that both have, joined. An empty group clears ours, and so does another buffer class."""
+def joined_groups(base: Settings, asked: Settings) -> Settings:
+    """Return each group of keywords that both have, with the ``asked`` keywords added to those of the base.
+
+    An empty group is not joined, and so replaces the base's. Neither are the buffer's keywords if its class is asked.
+    """
     groups = ["policy_kwargs", "env_kwargs"]
     if "replay_buffer_class" not in asked:
         groups.append("replay_buffer_kwargs")
-    return {
-        key: evaluated(shipped[key]) | evaluated(asked[key]) for key in groups if shipped.get(key) and asked.get(key)
-    }
+    shared = [key for key in groups if base.get(key) and asked.get(key)]
+    return {key: evaluated(base[key]) | evaluated(asked[key]) for key in shared}
 
 
-def merged(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """``changes``, with the other keywords that ``settings`` has for the policy and the buffer."""
+def with_other_keywords(settings: Settings, changes: Settings) -> Settings:
+    """Return a search's ``changes``, with the other keywords that ``settings`` has for the policy and the buffer."""
     changes = dict(changes)
-    for name in changes.keys() & settings.keys() & {"policy_kwargs", "replay_buffer_kwargs"}:
-        old, new = settings[name] or {}, changes[name]
-        changes[name] = (
-            f"{{**({old}), **{new!r}}}" if isinstance(old, str) else {**old, **new}
-        )  # the Zoo evaluates text
+    for key in KEYWORD_GROUPS:
+        if key in changes and key in settings:
+            old = settings[key] or {}
+            if isinstance(old, str):  # it stays text, which the Zoo evaluates
+                changes[key] = f"{{**({old}), **{changes[key]!r}}}"
+            else:
+                changes[key] = {**old, **changes[key]}
     return changes

@@ -4,49 +4,54 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import ScalarNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.tag import Tag
 
 MOST_LEVELS = 50
 _WITH_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
-_WORD_FOR_A_FLAG = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
+_WORD_FOR_A_BOOL = re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
 
 
 def number(text: str) -> float:
-    return int(float(text)) if float(text).is_integer() else float(text)
+    """Read a number, as an int if it is whole, since 1e5 may be a count."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
 
 
 class _Resolver(VersionedResolver):
-    """1e5 may be a count. And "no" is false, as in the Zoo: as text, an env would take it for true."""
+    """Reads 1e5 with ``number``, and "no" as false, as the Zoo does: as text, an env would take it for true."""
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is ScalarNode and implicit[0]:
+    def resolve(self, kind: type[Node], value: str, implicit: tuple[bool, bool]) -> Tag:
+        if kind is ScalarNode and implicit[0]:  # a value without quotes or a tag
             if _WITH_EXPONENT.fullmatch(value):
                 return Tag(suffix="!number")
-            if _WORD_FOR_A_FLAG.fullmatch(value):
+            if _WORD_FOR_A_BOOL.fullmatch(value):
                 return Tag(suffix="tag:yaml.org,2002:bool")
         return super().resolve(kind, value, implicit)
 
 
 class _Constructor(SafeConstructor):
-    def flatten_mapping(self, node: Any) -> Any:
-        """The library's own check passes over a block that has ``<<``, and prints values, which may be secret."""
+    def flatten_mapping(self, node: MappingNode) -> None:
+        """Refuse a key that is given twice.
+
+        The library's own check passes over a block that has ``<<``, and prints values, which may be secret.
+        """
+        n_merged = len(node.merge or ())  # a block that was flattened before starts with the merged keys
         lines: dict[str, int] = {}
-        for key, _ in node.value[len(node.merge or ()) :]:  # a block that was flattened before starts with the merged
+        for key, _ in node.value[n_merged:]:
             if isinstance(key, ScalarNode):
                 if key.value in lines:
                     problem = f"{key.value} is given twice, first in line {lines[key.value]}. Join the two, or keep one"
                     raise ConstructorError(problem=problem, problem_mark=key.start_mark)
                 lines[key.value] = key.start_mark.line + 1
-        return super().flatten_mapping(node)
+        super().flatten_mapping(node)
 
 
 _Constructor.add_constructor("!number", lambda _, node: number(node.value))
@@ -56,7 +61,8 @@ def too_deep(source: str) -> ValueError:
     return ValueError(f"{source} is nested too deeply: settings may have at most {MOST_LEVELS} levels")
 
 
-def read_yaml(source: str) -> Any:
+def read_yaml(source: str) -> object:
+    """Read a file. An error says where the mistake is, and for the common ones how to mend it."""
     reader = YAML(typ="safe", pure=True)
     reader.Resolver = _Resolver
     reader.Constructor = _Constructor
@@ -77,19 +83,23 @@ def read_yaml(source: str) -> Any:
 
 
 def _explained(error: MarkedYAMLError) -> str:
-    """Without the library's excerpt of the file, which may hold a secret."""
-    parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
-    said = [f"in line {mark.line + 1}, {text}" if mark else text for text, mark in parts if text]
-    return ": ".join(said)
+    """Return the library's message without its excerpt of the file, which may hold a secret."""
+    parts = []
+    for text, mark in [(error.context, error.context_mark), (error.problem, error.problem_mark)]:
+        if text and mark:
+            parts.append(f"in line {mark.line + 1}, {text}")
+        elif text:
+            parts.append(text)
+    return ": ".join(parts)
 
 
 def _remedy(error: MarkedYAMLError, content: bytes) -> str:
-    """For the slips that YAML's own words do not explain."""
+    """Return a sentence to add for a slip that the library's message does not explain, or else nothing."""
     if "'\\t'" in str(error.problem):
         return ". Indent with spaces, not tabs"
-    for place, line in enumerate(content.splitlines(), 1):
+    for line_number, line in enumerate(content.splitlines(), 1):
         if "\N{NO-BREAK SPACE}".encode() in line.partition(b"#")[0]:
-            return f". Line {place} has a no-break space, as text from a web page may: type a plain one"
+            return f". Line {line_number} has a no-break space, as text from a web page may: type a plain one"
     if "escape" in str(error.problem):
         return ". Put a path with backslashes in single quotes"
     if "expected ':'" in str(error.problem):
