@@ -1,46 +1,49 @@
-"""The manual's code, page by page, with long training runs cut short, but not before they have taken gradient steps."""
+"""The code samples of the manual, page by page, and those that ``help()`` shows."""
 
-import re
+import inspect
 import signal
 
-import numpy as np
 import pytest
 from helpers import EXPORTS, ROOT, assert_same
 from models import all_bits
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from samples import run_page, run_samples, samples_in
 
-from sb3_per import DQfD, PrioritizedDQN
+import sb3_per
+from sb3_per import PrioritizedDQN
 
-SAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if SAMPLE.search(page.read_text("utf-8"))
-]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if samples_in(page.read_text("utf-8"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
-STEPS, WARM_UP = 108, 90
 
 
 @pytest.mark.filterwarnings("ignore:Loading a stock DQN", "ignore::UserWarning:minari")
 @pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    set_up, pretrain, started = OffPolicyAlgorithm._setup_learn, DQfD.pretrain, []
+    run_page(page, tmp_path, monkeypatch)
 
-    def shortened(model, total_timesteps, *args, **kwargs):
-        model.learning_starts = min(model.learning_starts, WARM_UP)
-        started.append((model, model._n_updates, model.policy.parameters_to_vector()))
-        return set_up(model, STEPS, *args, **kwargs)
 
-    monkeypatch.setattr(OffPolicyAlgorithm, "_setup_learn", shortened)
-    monkeypatch.setattr(DQfD, "pretrain", lambda self, gradient_steps: pretrain(self, 5))
-    namespace = {"__name__": "__main__"}
-    for sample in SAMPLE.findall(text := page.read_text("utf-8")):
-        exec(compile(sample, page.name, "exec"), namespace)
-    assert "model" in namespace or "buffer" in namespace
-    assert started or not any("learn" in sample for sample in SAMPLE.findall(text))
-    for model, n_updates, weights in started:
-        assert model._n_updates > n_updates
-        assert 0 < np.abs(model.policy.parameters_to_vector() - weights).max() < np.inf
+def samples_in_help():
+    """Return the samples of each public name and of its public members. One that is inherited is listed once."""
+    owners = {}
+    for name in sb3_per.__all__:
+        thing = getattr(sb3_per, name)
+        docstrings = {name: thing.__doc__}
+        for base in getattr(thing, "__mro__", ()):
+            if base.__module__.startswith("sb3_per."):
+                members = [member for member in vars(base) if not member.startswith("_")]
+                docstrings |= {f"{base.__name__}.{member}": inspect.getdoc(vars(base)[member]) for member in members}
+        for owner, docstring in docstrings.items():
+            for sample in samples_in(docstring or ""):
+                owners.setdefault(sample, owner)
+    return [pytest.param(sample, owner, id=owner) for sample, owner in owners.items()]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
+@pytest.mark.parametrize(("sample", "owner"), samples_in_help())
+def test_a_sample_in_help_runs_by_itself(sample, owner, tmp_path, monkeypatch):
+    if "onnx" in sample and not EXPORTS:
+        pytest.skip("needs a newer torch")
+    run_samples([sample], f"help({owner})", tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
@@ -48,7 +51,7 @@ def test_samples_run(page, tmp_path, monkeypatch):
 def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    samples = [sample for sample in SAMPLE.findall(TUTORIAL.read_text("utf-8")) if EXPORTS or "onnx" not in sample]
+    samples = [sample for sample in samples_in(TUTORIAL.read_text("utf-8")) if EXPORTS or "onnx" not in sample]
     exec("\n".join(samples).replace("20_000", "3_000"), names)
     assert {"curves.png", "day.png"} <= {path.name for path in tmp_path.iterdir()}
     assert (tmp_path / "room.onnx").exists() == EXPORTS
