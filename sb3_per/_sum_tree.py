@@ -16,6 +16,15 @@ class SumTree:
 
     Read and write with ``tree[indices]``. Values start at 0; among duplicate indices the last wins.
 
+    ```python
+    from sb3_per import SumTree
+
+    tree = SumTree(4)
+    tree[[0, 1, 3]] = [1.0, 2.0, 5.0]
+    assert tree.total == 8.0
+    assert tree.find([0.5, 2.5, 3.0]).tolist() == [0, 1, 3]
+    ```
+
     :param capacity: the number of values
     """
 
@@ -28,15 +37,18 @@ class SumTree:
 
     def __getitem__(self, indices: ArrayLike | slice) -> Any:
         slots = self._slots(indices)
-        return self._tree.read(slots.reshape(-1)).reshape(slots.shape)[()]
+        values = self._tree.read(slots.reshape(-1))
+        return values.reshape(slots.shape)[()]  # one index gives a number, and not an array
 
     def __setitem__(self, indices: ArrayLike | slice, values: ArrayLike) -> None:
-        slots, array = self._slots(indices), checks.numeric_array("values", values)
+        slots = self._slots(indices)
+        array = checks.numeric_array("values", values)
         if array.ndim and array.shape != slots.shape:
             raise ValueError(
                 f"values must be one number or have the shape of indices, {slots.shape}: got {array.shape}"
             )
-        self._tree.write(slots.reshape(-1), np.full(slots.shape, array, np.float64).reshape(-1))
+        one_for_each_slot = np.full(slots.shape, array, np.float64)
+        self._tree.write(slots.reshape(-1), one_for_each_slot.reshape(-1))
 
     @property
     def total(self) -> float:
@@ -44,14 +56,16 @@ class SumTree:
         return self._tree.total()
 
     def find(self, prefix_sums: ArrayLike) -> Any:
-        """For each sum, the first index at which the running total exceeds it. Never one whose value is 0.
+        """Return, for each sum, the first index at which the running total exceeds it. Its value is never 0.
 
         :param prefix_sums: numbers from 0 to ``total``
         """
         sums = np.array(checks.numeric_array("prefix_sums", prefix_sums), np.float64, order="C")
-        return self._tree.find(sums.reshape(-1)).reshape(sums.shape)[()]
+        indices = self._tree.find(sums.reshape(-1))
+        return indices.reshape(sums.shape)[()]
 
     def _slots(self, indices: ArrayLike | slice) -> np.ndarray:
+        """Return the indices as an int64 array of their own shape."""
         if isinstance(indices, slice):
             return np.arange(*indices.indices(self._capacity), dtype=np.int64)
         array = checks.numeric_array("indices", indices)

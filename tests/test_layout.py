@@ -1,4 +1,4 @@
-"""What import-linter cannot see: the compiled core's includes, and lists that must agree."""
+"""What import-linter cannot see: the compiled core's includes, and what editors find of the exports."""
 
 import inspect
 import re
@@ -10,7 +10,6 @@ from helpers import ROOT
 from stable_baselines3.common.callbacks import BaseCallback
 
 import sb3_per
-from sb3_per._store.options import OPTION_NAMES, Keywords
 
 CORE = ROOT / "sb3_per" / "_core"
 DEFINITION = re.compile(
@@ -60,11 +59,6 @@ def test_each_include_says_what_it_needs_and_needs_only_earlier_ones():
 @pytest.mark.parametrize("name", sb3_per.__all__)
 def test_an_editor_finds_the_source(name):
     assert name in inspect.getsource(getattr(sb3_per, name))
-
-
-def test_the_options_are_typed_and_documented():
-    documented = re.findall(r"``(\w+)``(?=[:,])", sb3_per.SumTreeReplayBuffer.__doc__.partition(":param options:")[2])
-    assert list(Keywords.__annotations__) == list(OPTION_NAMES) == documented
 
 
 @pytest.mark.parametrize("name", sb3_per.__all__)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_per._buffers.batches import Batch, Builder, ReplaySamples
+from sb3_per._buffers.batches import Batch, Builder, Read, ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._buffers.serving import logs
-from sb3_per._store.reading import Arrays
 
 
 def our_buffer(model: object, caller: str) -> SumTreeReplayBuffer:
@@ -22,7 +21,7 @@ def our_buffer(model: object, caller: str) -> SumTreeReplayBuffer:
     return buffer
 
 
-def on_device(buffer: SumTreeReplayBuffer, build: Builder[Batch], read: Arrays, env: VecNormalize | None) -> Batch:
+def on_device(buffer: SumTreeReplayBuffer, build: Builder[Read, Batch], read: Read, env: VecNormalize | None) -> Batch:
     """Build a batch on the buffer's device from arrays that its store has read."""
     return buffer._on_device(build, read, env)
 

@@ -1,101 +1,36 @@
-"""SB3's ``[row, env]`` arrays, and its counters of rows."""
+"""SB3's ``[row, env]`` arrays, such as ``buffer.rewards``, as lazy views of a store."""
 
 from __future__ import annotations
 
 import abc
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import NoReturn, SupportsIndex
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from sb3_per._buffers.lazy import LazyArray
+from sb3_per._buffers.lazy import FindCells, Key, LazyArray
+from sb3_per._buffers.rows import indices_at, n_rows, next_row
 from sb3_per._core import Ending, Field, Transitions
 from sb3_per._store.layout import flags
-from sb3_per._store.store import Fill, Store
+from sb3_per._store.store import Store
 from sb3_per._util import checks
 
 _TRUNCATIONS = (Ending.TIMED_OUT, Ending.CUT)
+_REMEDY = "To store other values, build a new buffer and load the changed data with add_rollout()"
+_READ_ONLY = f"this array of the replay buffer is read-only. {_REMEDY}"
 
 
-def n_rows(store: Store) -> int:
-    return max(sum(store.capacities) // store.n_envs, 1)
-
-
-def is_full(store: Store) -> bool:
-    return store.n_transitions == sum(store.capacities)
-
-
-def next_row(store: Store) -> int:
-    with store.lock:
-        if not is_full(store):
-            return store.n_transitions // store.n_envs
-        return sum(fill.evicted for fill in store.fills()) % store.n_transitions // store.n_envs % n_rows(store)
-
-
-def _only_fill(store: Store) -> Fill:
-    fill, *others = store.fills()
-    if others:
-        raise ValueError(
-            "SB3's rows exist only with one stream: use get() and edit() with indices from stored_indices(stream)"
-        )
-    return fill
-
-
-def indices_at(store: Store, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Which of these slots, ``row * n_envs + env``, are in use, and the indices of their transitions."""
-    fill = _only_fill(store)
-    used = slots < fill.held
-    return used, fill.first_index + (slots[used] - fill.evicted) % fill.capacity
-
-
-def rows_of(store: Store, indices: np.ndarray) -> np.ndarray:
-    fill = _only_fill(store)
-    return (indices - fill.first_index + fill.evicted) % fill.capacity // store.n_envs
-
-
-def steps_in_rows(
-    store: Store, rows: Any, drawn: tuple[np.ndarray, Transitions] | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The index and the weight of a transition in each row: the one that was drawn there, or else a random env's."""
-    rows, fill = checks.column("batch_inds", rows, np.int64), _only_fill(store)
-    rows = np.where(rows < 0, rows + n_rows(store), rows)
-    starts = rows * store.n_envs
-    if ((starts < 0) | (starts >= fill.held)).any():
-        raise IndexError(f"batch_inds must be stored rows, of which there are {-(-fill.held // store.n_envs)}")
-    indices = indices_at(store, starts + store.random.integers(np.minimum(fill.held - starts, store.n_envs)))[1]
-    weights = np.ones((len(rows), 1), np.float32)
-    if drawn is not None:
-        kept = (places := _places_among(rows, drawn[0])) >= 0
-        weights[kept], indices[kept], _ = (column[places[kept]] for column in drawn[1].identities())
-    return indices, weights
-
-
-def _places_among(rows: np.ndarray, drawn: np.ndarray) -> np.ndarray:
-    """Where each row was in the draw, or -1. Each place counts once, and first for a row that has stayed in it."""
-    places, shared = np.full(len(rows), -1), min(len(rows), len(drawn))
-    stayed = np.flatnonzero(rows[:shared] == drawn[:shared])
-    places[stayed] = stayed
-    free: dict[int, list[int]] = {}
-    for place in np.delete(np.arange(len(drawn)), stayed)[::-1]:
-        free.setdefault(drawn[place], []).append(place)
-    for position in np.flatnonzero(places < 0):
-        if left := free.get(rows[position]):
-            places[position] = left.pop()
-    return places
-
-
-class _Array(LazyArray):
-    """Unused slots are zeros."""
-
-    remedy = "To store other values, build a new buffer and load the changed data with add_rollout()"
+class StoreArray(LazyArray):
+    """A read-only view of one field of a store. Unused slots are zeros."""
 
     def __init__(
-        self, store: Store, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[Transitions], Any]
+        self, store: Store, shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[Transitions], np.ndarray]
     ) -> None:
         super().__init__((n_rows(store), store.n_envs, *shape), dtype)
-        self._store, self._read = store, read
+        self._store = store
+        self._read = read
 
     def read_slots(self, slots: np.ndarray) -> np.ndarray:
         block = np.zeros((*slots.shape, *self.shape[2:]), self.dtype)
@@ -105,22 +40,28 @@ class _Array(LazyArray):
                 block[used] = self._read(transitions)
         return block
 
-    def write_cells(self, cells: Callable[[], np.ndarray], value: Any) -> None:
-        raise ValueError(f"this array of the replay buffer is read-only. {self.remedy}")
+    def write_cells(self, find_cells: FindCells, value: ArrayLike) -> None:
+        raise ValueError(_READ_ONLY)
 
 
-class _Editable(_Array):
-    name: str
+class _Editable(StoreArray):
+    """A view whose changes go through the store's ``edit``."""
 
-    def write_cells(self, cells: Callable[[], np.ndarray], value: Any) -> None:
-        chosen, value = cells(), checks.numeric_array(self.name, value)
-        values = np.empty(chosen.shape, np.promote_types(self.dtype, value.dtype))  # edit must see what was given
-        values[...] = value
-        slots, within = np.divmod(chosen.reshape(-1), self.cells_per_slot)
-        slots, places = np.unique(slots, return_inverse=True)
+    name: str  # the keyword of edit
+
+    def write_cells(self, find_cells: FindCells, value: ArrayLike) -> None:
+        cells = find_cells()
+        given = checks.numeric_array(self.name, value)
+        values = np.empty(cells.shape, np.promote_types(self.dtype, given.dtype))  # edit must see what was given
+        values[...] = given
+
+        # An edit replaces whole slots, so the cells that stay are read first.
+        slot_of_cell, place_in_slot = np.divmod(cells.reshape(-1), self.cells_per_slot)
+        slots, place_in_block = np.unique(slot_of_cell, return_inverse=True)
         with self._store.lock:
             block = self.read_slots(slots).astype(values.dtype)
-            block.reshape(len(slots), self.cells_per_slot)[places, within] = values.reshape(-1)
+            cells_by_slot = block.reshape(len(slots), self.cells_per_slot)
+            cells_by_slot[place_in_block, place_in_slot] = values.reshape(-1)
             used, indices = indices_at(self._store, slots)
             self._store.edit(indices, **{self.name: block[used]})
 
@@ -130,35 +71,40 @@ class Actions(_Editable):
 
     def __init__(self, store: Store) -> None:
         field = store.layout.columns[0]
-        super().__init__(store, field.shape, field.dtype, lambda steps: steps.column(0))
+        super().__init__(store, field.shape, field.dtype, read=lambda steps: steps.column(0))
 
 
 class Rewards(_Editable):
     name = "rewards"
 
     def __init__(self, store: Store) -> None:
-        super().__init__(store, (), np.float32, lambda steps: steps.rewards()[:, 0])
+        super().__init__(store, (), np.float32, read=lambda steps: steps.rewards()[:, 0])
 
 
-class _Flags(_Array):
-    """One flag for each step, which follows from its ending."""
+def _endings_of(steps: Transitions) -> np.ndarray:
+    _, _, endings = steps.episodes()
+    return endings
+
+
+class _Flags(StoreArray):
+    """A view of one flag for each step, which follows from the step's ending."""
 
     name: str
     raised_by: tuple[Ending, ...]
 
     def __init__(self, store: Store) -> None:
         raised_by = self.raised_by  # a cycle through self would keep the store alive
-        super().__init__(store, (), np.float32, lambda steps: np.isin(steps.episodes()[2], raised_by))
+        super().__init__(store, (), np.float32, read=lambda steps: np.isin(_endings_of(steps), raised_by))
 
-    def write_cells(self, cells: Callable[[], np.ndarray], value: Any) -> None:
-        chosen = cells()
-        given = np.empty(chosen.shape)
+    def write_cells(self, find_cells: FindCells, value: ArrayLike) -> None:
+        cells = find_cells()
+        given = np.empty(cells.shape)
         given[...] = checks.numeric_array(self.name, value)
         wanted = flags(given.reshape(-1), given.size, self.name)
         with self._store.lock:
-            used, indices = indices_at(self._store, chosen.reshape(-1))
+            used, indices = indices_at(self._store, cells.reshape(-1))
             with self._store.locating(indices) as steps:
-                endings = steps.episodes()[2]
+                endings = _endings_of(steps)
                 changed = np.flatnonzero(wanted[used] != np.isin(endings, self.raised_by))
                 self.flip(steps.take(changed), endings[changed])
 
@@ -185,43 +131,52 @@ class Dones(_Flags):
     name = "dones"
     raised_by = (Ending.TERMINATED, *_TRUNCATIONS)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        # This is how SB3 ends the open episodes.
+    def __setitem__(self, key: Key, value: ArrayLike) -> None:
         newest = (next_row(self._store) - 1) % len(self)
-        if isinstance(key, numbers.Integral) and key in (newest, newest - len(self)) and np.all(np.equal(value, 1)):
+        is_newest_row = isinstance(key, numbers.Integral) and key in (newest, newest - len(self))
+        if is_newest_row and np.all(np.equal(value, 1)):  # this is how SB3 ends the open episodes
             self._store.end_episodes()
         else:
             super().__setitem__(key, value)
 
     def flip(self, steps: Transitions, endings: np.ndarray) -> None:
-        if endings.any():
+        if (endings != Ending.GOES_ON).any():
             raise ValueError(
                 "an episode that has ended cannot go on. To bootstrap from its last step, assign "
-                f"timeouts[row, env] = True. {self.remedy}"
+                f"timeouts[row, env] = True. {_REMEDY}"
             )
         steps.end_episodes(Ending.TERMINATED)
 
 
-class _ReadOnlyDict(dict[Any, _Array]):
-    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise ValueError(f"the replay buffer's observations are read-only. {_Array.remedy}")
+class _ReadOnlyDict(dict[str, StoreArray]):
+    """The views of a Dict space. It is a real dict, since code that is written for SB3 checks for one."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ValueError(f"the replay buffer's observations are read-only. {_REMEDY}")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type, tuple[dict[str, StoreArray]]]:
         return dict, (dict(self),)
 
 
-def observations(store: Store, following: bool = False) -> Any:
-    def view(key: int, field: Field) -> _Array:
-        return _Array(store, field.shape, field.dtype, lambda steps: steps.observation(key, following))
-
-    keys, views = store.layout.keys, [view(*numbered) for numbered in enumerate(store.layout.observations)]
-    return views[0] if keys is None else _ReadOnlyDict(zip(keys, views, strict=True))
+View = StoreArray | dict[str, StoreArray]
 
 
-def assign(array: Any, value: Any) -> None:
-    """``buffer.name = value``, which is also how ``buffer.name += 1`` ends."""
-    if not isinstance(array, (_Editable, _Flags)):
-        raise AttributeError(f"this array of the replay buffer is read-only. {getattr(array, 'remedy', _Array.remedy)}")
-    array[...] = value
+def observations(store: Store, following: bool = False) -> View:
+    """Return the view of the observations, or with ``following`` that of the next observations."""
+
+    def view(number: int, field: Field) -> StoreArray:
+        return StoreArray(store, field.shape, field.dtype, read=lambda steps: steps.observation(number, following))
+
+    views = [view(number, field) for number, field in enumerate(store.layout.observations)]
+    if store.layout.keys is None:
+        return views[0]
+    return _ReadOnlyDict(zip(store.layout.keys, views, strict=True))
+
+
+def assign(view: View, value: ArrayLike) -> None:
+    """Carry out ``buffer.name = value``, which is also how ``buffer.name += 1`` ends."""
+    if not isinstance(view, (_Editable, _Flags)):
+        raise AttributeError(_READ_ONLY)
+    view[...] = value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import os
 import types
@@ -19,19 +18,21 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from typing_extensions import Unpack
 
-from sb3_per._buffers import arrays, saving, state
+from sb3_per._buffers import rows, saving, state
 from sb3_per._buffers.attributes import StockAttributes
 from sb3_per._buffers.batches import (
     Batch,
     Builder,
+    Read,
     ReplaySamples,
     SequenceSamples,
     as_sequences,
     as_transitions,
     reward_normalizer,
 )
+from sb3_per._buffers.introspection import SignatureWithOptions
 from sb3_per._buffers.serving import handover
-from sb3_per._buffers.serving.callers import calling
+from sb3_per._buffers.serving.callers import model_that_builds
 from sb3_per._buffers.serving.link import Link
 from sb3_per._buffers.transfer import in_one_copy
 from sb3_per._core import Transitions, is_running
@@ -48,8 +49,11 @@ from sb3_per._store.store import Store
 from sb3_per._util import checks, switches
 from sb3_per._util.memory import readable
 
+ObservationsLike = ArrayLike | Mapping[str, ArrayLike]
+
 _CPU = th.device("cpu")
 _STOCK_TO_TORCH = BaseBuffer.to_torch
+_WEIGHTS = ReplaySamples._fields.index("weights")
 
 
 class SumTreeReplayBuffer(StockAttributes):
@@ -58,8 +62,19 @@ class SumTreeReplayBuffer(StockAttributes):
     As a model's ``replay_buffer_class``, it takes the model's ``gamma``, ``n_steps`` and stack depth, weights the
     critic's loss, and sets its priorities from the TD errors.
 
-    A schedule is a number; ``(start, end)``, linear over training; ``(start, end, n)``, linear over
-    ``n`` sampling calls; or a function of ``progress_remaining``.
+    ```python
+    from stable_baselines3 import DQN
+
+    from sb3_per import SumTreeReplayBuffer
+
+    model = DQN(
+        "MlpPolicy",
+        "CartPole-v1",
+        replay_buffer_class=SumTreeReplayBuffer,
+        replay_buffer_kwargs={"prioritization": "rank", "alpha": 0.5},
+    )
+    model.learn(200)
+    ```
 
     :param buffer_size: how many transitions to hold, rounded down to a multiple of ``n_envs``
     :param observation_space: a Box, Discrete, MultiDiscrete or MultiBinary space, or a Dict of them
@@ -68,47 +83,56 @@ class SumTreeReplayBuffer(StockAttributes):
     :param n_envs: how many steps each ``add`` brings
     :param optimize_memory_usage: changes nothing: observations are always shared
     :param handle_timeout_termination: if true, ``dones`` is 0 at a timeout
-    :param options: any of these keywords:
+    :param options: any of the keywords below, which are shown with their defaults. A schedule is a number;
+        ``(start, end)``, linear over training; ``(start, end, n)``, linear over ``n`` sampling calls; or a function of
+        ``progress_remaining``.
 
-        - ``prioritization``: ``"uniform"`` (default), ``"proportional"``, ``"rank"`` or ``"lap"``
-        - ``alpha``: schedule of the exponent on priorities: 0.6; rank 0.7; lap 0.4
-        - ``beta``: schedule of the exponent on weights: ``(0.4, 1.0)``; rank ``(0.5, 1.0)``; uniform and lap 0
-        - ``epsilon``: a priority is ``abs(error) + epsilon`` (1e-6); for lap ``max(abs(error), epsilon)`` (1.0)
-        - ``priority_cap``: a positive limit on every priority, before ``alpha`` or ranking
-        - ``normalize_weights``: divide by the largest weight in the ``"batch"`` (default) or the ``"buffer"``,
-          or ``None``
-        - ``n_steps``, ``gamma``: the length (1) and the discount of the returns
-        - ``one_step``: whether a batch also carries the 1-step view of its transitions
-        - ``frame_stack``: how many frames the env stacks into an observation (1); for Dict, also a dict by key
-        - ``compress``: whether to compress observations, without loss
-        - ``directory``: keep observations in a private subfolder there, not in memory
-        - ``random_shift``: sampled images move by up to this many pixels each way (0)
-        - ``rewarded_share``: the share of draws whose own reward has ``abs(r) > reward_threshold``
-        - ``reward_threshold``: 0.1
-        - ``streams``: a list of names, or ``{name: {"share": 0.25, "size": 50_000, "envs": [0, 1]}}``,
-          each key optional. With a ``"size"`` and ``"keep"``, a stream holds copies of the other streams' top episodes:
-          the ``"best"`` by return, a uniform ``"reservoir"``, or those that a function of an ``Episode`` scores highest
-        - ``extras``: ``{name: space}``: more fields, read from ``infos[i][name]``
-        - ``seed``: of the buffer's own generator; by default taken from NumPy's global one
+        - ``prioritization="uniform"``: how TD errors decide what is drawn: ``"uniform"`` (not at all),
+          ``"proportional"``, ``"rank"`` or ``"lap"``
+        - ``alpha=None``: a schedule of the exponent on priorities. ``None`` is 0.6, or 0.7 for rank and 0.4 for lap.
+        - ``beta=None``: a schedule of the exponent on importance weights. ``None`` is ``(0.4, 1.0)`` for proportional,
+          ``(0.5, 1.0)`` for rank, and otherwise 0.
+        - ``epsilon=None``: a priority is ``abs(error) + epsilon``, where ``None`` is 1e-6. For lap it is
+          ``max(abs(error), epsilon)``, where ``None`` is 1.
+        - ``priority_cap=None``: a positive limit on every priority, before ``alpha`` or ranking
+        - ``normalize_weights="batch"``: divide weights by the largest in the ``"batch"``, by the largest in the
+          ``"buffer"``, or with ``None`` by nothing
+        - ``n_steps=1``: how many steps a return sums. A model whose own ``n_steps`` is above 1 sets this.
+        - ``gamma=None``: the discount within a return. A model sets this.
+        - ``one_step=False``: whether a batch also carries the 1-step view of its transitions
+        - ``frame_stack=1``: how many frames the env stacks into an observation; for a Dict space, also a dict by key.
+          A model reads this from its env's wrappers.
+        - ``compress=False``: whether to compress observations, without loss
+        - ``directory=None``: keep observations in a private subfolder there, and not in memory
+        - ``random_shift=0``: sampled images move by up to this many pixels each way
+        - ``rewarded_share=None``: the share of draws whose own step counts as rewarded
+        - ``reward_threshold=0.1``: a step counts as rewarded if ``abs(reward)`` is above this
+        - ``streams=None``: parts of the buffer that never evict each other: a list of names, or
+          ``{name: {"share": 0.25, "size": 50_000, "envs": [0, 1]}}``, where each key is optional. With a ``"size"`` and
+          ``"keep"``, a stream holds copies of the other streams' top episodes: the ``"best"`` by return, a uniform
+          ``"reservoir"``, or those that a function of an ``Episode`` scores highest.
+        - ``extras=None``: more fields, as ``{name: space}``, which are read from ``infos[i][name]``
+        - ``seed=None``: the seed of the buffer's own generator. ``None`` takes one from NumPy's global generator.
     """
 
-    _defaults: ClassVar[dict[str, Any]] = {}
+    __signature__ = SignatureWithOptions()
+    _defaults: ClassVar[Keywords] = {}
 
-    # Every attribute of this class. Pickle takes any others along as they are.
+    # This must list every attribute: any other counts as the user's, and is pickled as it is.
     buffer_size: int
     observation_space: spaces.Space
     action_space: spaces.Space
-    obs_shape: Any
+    obs_shape: Any  # a tuple, or a dict of them
     action_dim: int
     device: th.device
     n_envs: int
     optimize_memory_usage: bool
     _store: Store
     _link: Link
-    _keywords: dict[str, Any] | None = None  # the plain ones with which a model has built it
-    _has_own_reader: bool
+    _keywords: Mapping[str, object] | None = None  # the plain ones with which a model has built the buffer
+    _has_own_reader: bool  # whether a subclass overrides _get_samples
     _takes_shortcuts: bool
-    _drawn: tuple[np.ndarray, Transitions] | None  # while an override of _get_samples runs
+    _drawn: rows.DrawnRows | None  # while such an override runs
 
     def __init__(
         self,
@@ -124,26 +148,39 @@ class SumTreeReplayBuffer(StockAttributes):
         n_envs = checks.integer("n_envs", n_envs, 1, checks.MAX_ENVS)
         capacity = max(checks.size("buffer_size", buffer_size) // n_envs, 1) * n_envs
         optimize_memory_usage = checks.flag("optimize_memory_usage", optimize_memory_usage)
-        keeps_timeouts = checks.flag("handle_timeout_termination", handle_timeout_termination)
-        model = _model_that_builds(self)
-        parsed = self._parse(options if model is None else handover.first_options(model, options), n_envs)
+        handle_timeout_termination = checks.flag("handle_timeout_termination", handle_timeout_termination)
+
+        model = model_that_builds(self)
+        keywords = options if model is None else handover.first_options(model, options)
+        parsed = self._parse(keywords, n_envs)
         device = _checked_device(device)
-        blueprint = Blueprint(capacity, observation_space, action_space, n_envs, keeps_timeouts, parsed, self._goals())
+        blueprint = Blueprint(
+            buffer_size=capacity,
+            observation_space=observation_space,
+            action_space=action_space,
+            n_envs=n_envs,
+            handle_timeout_termination=handle_timeout_termination,
+            options=parsed,
+            goals=self._goals(),
+        )
         self._attach(Store(blueprint), device, optimize_memory_usage)
         if model is not None:
             self._keywords = handover.plain_keywords(model.replay_buffer_kwargs)
             self._link.recognise(model, self)
 
     @classmethod
-    def _parse(cls, keywords: Mapping[str, Any], n_envs: int) -> Options:
+    def _parse(cls, keywords: Mapping[str, object], n_envs: int) -> Options:
+        """Check the keywords, and complete them with this class's defaults."""
         return parse_options({**cls._defaults, **keywords}, n_envs)
 
     def _goals(self) -> Goals | None:
+        """Return the settings of hindsight for a new store."""
         return None
 
     def _attach(self, store: Store, device: th.device | str, optimize_memory_usage: bool) -> None:
         super()._attach(store, device, optimize_memory_usage)
-        self._has_own_reader, self._drawn = type(self)._get_samples is not SumTreeReplayBuffer._get_samples, None
+        self._has_own_reader = type(self)._get_samples is not SumTreeReplayBuffer._get_samples
+        self._drawn = None
         if self._has_own_reader and len(store.options.streams) > 1:
             raise TypeError(
                 f"{type(self).__name__} overrides _get_samples, whose rows exist only with one stream: "
@@ -152,35 +189,12 @@ class SumTreeReplayBuffer(StockAttributes):
         self._takes_shortcuts = switches.takes_shortcuts()
         self._link = Link()
 
-    # What serving a model depends on
-
-    def _overrides_sample(self) -> bool:
-        return type(self).sample is not SumTreeReplayBuffer.sample
-
-    def _changes_batches(self) -> bool:
-        return self._has_own_reader or self._overrides_sample()
-
-    def _takes_errors(self) -> bool:
-        is_overridden = type(self).update_priorities is not SumTreeReplayBuffer.update_priorities
-        return is_overridden or self._store.options.prioritization != "uniform"
-
-    def _huber_threshold(self) -> float | None:
-        options = self._store.options
-        return options.epsilon if options.prioritization == "lap" else None
-
-    def _default_stack(self) -> int:
-        return self._defaults.get("frame_stack", 1)
-
-    def reset(self) -> None:
-        """Drop all transitions. Their indices are not used again."""
-        self._store.reset()
-
     # Adding
 
     def add(
         self,
-        obs: Any,
-        next_obs: Any,
+        obs: ObservationsLike,
+        next_obs: ObservationsLike,
         action: ArrayLike,
         reward: ArrayLike,
         done: ArrayLike,
@@ -209,7 +223,7 @@ class SumTreeReplayBuffer(StockAttributes):
         :param extras: arrays by name, in place of those in ``infos``
         """
         link = self._link
-        model = None
+        model = None  # unless this is a step of the buffer's model
         if is_running("_store_transition"):
             model = link.model()
             if model is None or not link.is_next_step(model, obs):
@@ -224,8 +238,8 @@ class SumTreeReplayBuffer(StockAttributes):
 
     def add_rollout(
         self,
-        obs: Any,
-        next_obs: Any,
+        obs: ObservationsLike | Sequence[ObservationsLike],
+        next_obs: ObservationsLike | Sequence[ObservationsLike],
         actions: ArrayLike,
         rewards: ArrayLike,
         terminated: ArrayLike,
@@ -251,7 +265,7 @@ class SumTreeReplayBuffer(StockAttributes):
         steps = obs, next_obs, actions, rewards, terminated, truncated
         load_rollout(self._store, steps, errors, stream, extras, scale_actions, actor)
 
-    def add_from(self, source: Any, *, stream: str | None = None) -> None:
+    def add_from(self, source: object, *, stream: str | None = None) -> None:
         """Copy another store's transitions: oldest first, whole episodes at a time, each ended.
 
         Priorities are not copied. The source is checked before anything is stored.
@@ -260,7 +274,9 @@ class SumTreeReplayBuffer(StockAttributes):
             last two have the env's own actions and observations, which are scaled, transposed and stacked as in SB3.
         :param stream: needed if there are several, unless the source is ours and its streams match by name
         """
-        load_from(store_of(source) if isinstance(source, SumTreeReplayBuffer) else source, self._store, stream)
+        if isinstance(source, SumTreeReplayBuffer):
+            source = store_of(source)
+        load_from(source, self._store, stream)
 
     def edit(
         self,
@@ -284,6 +300,10 @@ class SumTreeReplayBuffer(StockAttributes):
         """Count every open episode as truncated here."""
         self._store.end_episodes()
 
+    def reset(self) -> None:
+        """Drop all transitions. Their indices are not used again."""
+        self._store.reset()
+
     # Sampling
 
     def sample(  # type: ignore[override]
@@ -303,17 +323,18 @@ class SumTreeReplayBuffer(StockAttributes):
         :param uniform: ignore priorities and reward balance; all weights are then 1
         :param newest: draw as if each stream held only its last so many transitions. Not with rank priorities.
         """
-        if not (self._link.is_known or is_running("train")):
-            return self._sample(batch_size, env, stream, uniform, newest)
-        return self._link.draw(self, self._sample, batch_size, env, stream, uniform, newest)
+        if self._link.is_known or is_running("train"):  # a model's train() may need its loss weighted
+            return self._link.draw(self, self._sample, batch_size, env, stream, uniform, newest)
+        return self._sample(batch_size, env, stream, uniform, newest)
 
     def _sample(
         self, batch_size: int, env: VecNormalize | None, stream: str | None, uniform: bool, newest: int | None
     ) -> ReplaySamples:
         if self._has_own_reader:
             return self._sample_through_reader(batch_size, env, stream, uniform, newest)
-        drawn = self._store.sample(batch_size, stream, uniform, None if env is None else reward_normalizer(env), newest)
-        return self._on_device(as_transitions, drawn, env)
+        normalize = None if env is None else reward_normalizer(env)
+        arrays = self._store.sample(batch_size, stream, uniform, normalize, newest)
+        return self._on_device(as_transitions, arrays, env)
 
     def sample_sequences(
         self,
@@ -338,42 +359,51 @@ class SumTreeReplayBuffer(StockAttributes):
         normalize = reward_normalizer(env)
 
         def sample() -> SequenceSamples:
-            drawn = self._store.sample_sequences(batch_size, length, exact, pad, stream, uniform, newest, normalize)
-            return self._on_device(as_sequences, drawn, env)
+            arrays = self._store.sample_sequences(batch_size, length, exact, pad, stream, uniform, newest, normalize)
+            return self._on_device(as_sequences, arrays, env)
 
         return self._link.draw(self, sample)
 
     def get(self, indices: ArrayLike, env: VecNormalize | None = None) -> ReplaySamples:
-        """The transitions with these indices, with weights of 1. Raises ``IndexError`` for one that is gone."""
-        return self._on_device(as_transitions, self._store.get(indices, reward_normalizer(env)), env)
+        """Return the transitions with these indices, with weights of 1. Raise ``IndexError`` for one that is gone."""
+        arrays = self._store.get(indices, reward_normalizer(env))
+        return self._on_device(as_transitions, arrays, env)
 
     def stored_indices(self, stream: str | None = None, *, newest: int | None = None) -> np.ndarray:
-        """The indices of all transitions held, or of one stream's: stream by stream, oldest first.
+        """Return the indices of all transitions held, or of one stream's: stream by stream, oldest first.
 
         :param newest: only each stream's last so many, at a cost that does not grow with the buffer
         """
         return self._store.stored_indices(stream, newest)
 
     def neighbours(self, indices: ArrayLike | th.Tensor, offset: int) -> np.ndarray:
-        """The index ``offset`` steps later in each one's episode, or earlier if that is negative.
+        """Return the index ``offset`` steps later in each transition's episode, or earlier if ``offset`` is negative.
 
-        It is -1 where that step is not stored, and for -1 and transitions that are gone.
+        The result is -1 where that step is not stored, and for -1 and transitions that are gone.
         """
         return self._store.neighbours(indices, offset)
 
     def probabilities(self, indices: ArrayLike | th.Tensor) -> np.ndarray:
-        """Each one's probability of being a given row of ``sample()`` now; 0 for -1 and transitions that are gone."""
+        """Return each transition's probability of being a given row of ``sample()`` now.
+
+        The result is 0 for -1 and for transitions that are gone.
+        """
         return self._store.probabilities(indices)
 
     def episodes(self, stream: str | None = None) -> Iterator[Episode]:
-        """The episodes held now, one in memory at a time: stream by stream, by their oldest stored step.
+        """Yield the episodes held now, one in memory at a time: stream by stream, by their oldest stored step.
 
         Adds may go on meanwhile. What they evict before it is reached is left out.
         """
         return each_episode(self._store, stream, read_episode)
 
     def to_minari(
-        self, dataset_id: str, *, stream: str | None = None, env: str | gym.Env | VecEnv | None = None, **metadata: Any
+        self,
+        dataset_id: str,
+        *,
+        stream: str | None = None,
+        env: str | gym.Env | VecEnv | None = None,
+        **metadata: object,
     ) -> Any:
         """Write and return a Minari dataset, the inverse of ``add_from``. If this raises, there is none.
 
@@ -384,36 +414,49 @@ class SumTreeReplayBuffer(StockAttributes):
         """
         return write_dataset(self._store, dataset_id, stream, env, metadata)
 
-    def _sample_through_reader(self, batch_size: int, env: VecNormalize | None, *choice: Any) -> Any:
-        with self._store.drawing(batch_size, *choice) as drawn:
-            rows, outer = arrays.rows_of(self._store, drawn.identities()[1]), self._drawn
-            self._drawn = rows, drawn
+    def _read(self, drawn: Transitions, normalize: Normalize) -> Arrays:
+        """Read drawn transitions as ``sample`` would. Hindsight overrides this."""
+        return self._store.read(drawn, normalize, self._store.shifts.shifters)
+
+    def _on_device(self, build: Builder[Read, Batch], arrays: Read, env: VecNormalize | None) -> Batch:
+        """Build a batch of tensors on the buffer's device."""
+        if self._takes_shortcuts and getattr(self.to_torch, "__func__", None) is _STOCK_TO_TORCH:
+            batch = build(arrays, env, th.from_numpy)  # on the CPU, to_torch comes down to this, in thrice the time
+            return batch if self.device == _CPU else in_one_copy(batch, self.device)
+        return build(arrays, env, functools.partial(self.to_torch, copy=False))
+
+    # SB3's hook for subclasses, which speaks of rows and not of indices
+
+    def _sample_through_reader(
+        self, batch_size: int, env: VecNormalize | None, stream: str | None, uniform: bool, newest: int | None
+    ) -> ReplaySamples:
+        """Draw transitions, and hand their rows to the subclass's ``_get_samples``."""
+        with self._store.drawing(batch_size, stream, uniform, newest) as transitions:
+            drawn = rows.DrawnRows(rows.rows_of(self._store, transitions), transitions)
+            outer = self._drawn  # the override may itself call sample()
+            self._drawn = drawn
             try:
-                return self._get_samples(rows.copy(), env)
+                return self._get_samples(drawn.rows.copy(), env)
             finally:
                 self._drawn = outer
 
-    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        """SB3's hook. A row that ``sample`` drew keeps its transition and weight; another gives a random env's step."""
+    def _get_samples(  # type: ignore[override]
+        self, batch_inds: np.ndarray, env: VecNormalize | None = None
+    ) -> ReplaySamples:
+        """Read a batch from SB3's rows.
+
+        A row that ``sample`` drew keeps its transition and its weight. Any other gives the step of a random env.
+        """
         store = self._store
         with store.lock:
-            if self._drawn is not None and np.array_equal(batch_inds, self._drawn[0]):
-                read = self._read(self._drawn[1], reward_normalizer(env))
+            if self._drawn is not None and np.array_equal(batch_inds, self._drawn.rows):
+                arrays = self._read(self._drawn.transitions, reward_normalizer(env))
             else:
-                indices, weights = arrays.steps_in_rows(store, batch_inds, self._drawn)
+                indices, weights = rows.steps_in_rows(store, batch_inds, self._drawn)
                 with store.locating(indices) as chosen:
-                    read = self._read(chosen, reward_normalizer(env))
-                read[ReplaySamples._fields.index("weights")][:] = weights
-        return self._on_device(as_transitions, read, env)
-
-    def _read(self, drawn: Transitions, normalize: Normalize) -> Arrays:
-        return self._store.read(drawn, normalize, self._store.shifts.shifters)
-
-    def _on_device(self, build: Builder[Batch], read: Any, env: VecNormalize | None) -> Batch:
-        if not (self._takes_shortcuts and getattr(self.to_torch, "__func__", None) is _STOCK_TO_TORCH):
-            return build(read, env, functools.partial(self.to_torch, copy=False))
-        batch = build(read, env, th.from_numpy)  # on the CPU, SB3's method comes down to this, in thrice the time
-        return batch if self.device == _CPU else in_one_copy(batch, self.device)
+                    arrays = self._read(chosen, reward_normalizer(env))
+                arrays[_WEIGHTS][:] = weights
+        return self._on_device(as_transitions, arrays, env)
 
     # Priorities and schedules
 
@@ -436,12 +479,12 @@ class SumTreeReplayBuffer(StockAttributes):
         if mask is not None:
             indices, errors = sequence_errors(indices, errors, mask, eta)
         elif type(errors) is th.Tensor and errors.dtype is th.float32:
-            errors = errors.numpy(force=True)
+            errors = errors.numpy(force=True)  # the core takes this as it is, without the slower checks
         self._store.update_priorities(indices, errors)
         self._link.note_update(indices)
 
     def get_priorities(self, indices: ArrayLike | th.Tensor) -> np.ndarray:
-        """The priorities, before ``alpha`` or ranking. Raises ``IndexError`` for a transition that is gone."""
+        """Return the priorities, before ``alpha`` or ranking. Raise ``IndexError`` for a transition that is gone."""
         return self._store.get_priorities(indices)
 
     def set_progress(self, progress_remaining: float) -> None:
@@ -477,7 +520,7 @@ class SumTreeReplayBuffer(StockAttributes):
 
     @n_steps.setter
     def n_steps(self, value: int) -> None:
-        self._link.catch_up("learn", self)  # or else the first step would undo this
+        self._link.catch_up("learn", self)  # or else the model's first step would undo the assignment
         self._store.assign("n_steps", value)
 
     @property
@@ -487,7 +530,7 @@ class SumTreeReplayBuffer(StockAttributes):
 
     @gamma.setter
     def gamma(self, value: float | None) -> None:
-        self._link.catch_up("learn", self)  # or else the first step would undo this
+        self._link.catch_up("learn", self)  # or else the model's first step would undo the assignment
         self._store.assign("gamma", value)
 
     @property
@@ -517,7 +560,7 @@ class SumTreeReplayBuffer(StockAttributes):
         return list(self._store.router.names)
 
     def stats(self) -> dict[str, float]:
-        """Figures for a logger, about what is held and about the last batch drawn."""
+        """Return figures for a logger, about what is held and about the last batch drawn."""
         return self._store.stats()
 
     def __repr__(self) -> str:
@@ -533,7 +576,7 @@ class SumTreeReplayBuffer(StockAttributes):
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str] | BinaryIO, device: th.device | str = "auto", **options: Any
+        cls, path: str | os.PathLike[str] | BinaryIO, device: th.device | str = "auto", **options: object
     ) -> SumTreeReplayBuffer:
         """Read a file written by ``save``. Nothing in the file is run as code.
 
@@ -550,35 +593,43 @@ class SumTreeReplayBuffer(StockAttributes):
             state.refill(buffer, saved, device, changes)
         return buffer
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> state.Pickled:
         return {**state.state_of(self), "functions": state.pickled_functions(self), "keywords": self._keywords}
 
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        state.restore(self, pickled, **state.unpickled_functions(pickled.get("functions", {})))
+    def __setstate__(self, pickled: state.Pickled) -> None:
+        functions = state.unpickled_functions(pickled.get("functions", {}))
+        state.restore(self, pickled, changes=functions)
         self._keywords = pickled.get("keywords")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> SumTreeReplayBuffer:
-        twin = memo[id(self)] = object.__new__(type(self))
-        with self._store.lock:
-            state.restore(twin, copy.deepcopy(state.state_of(self), memo))
-            options = self._store.options
-            twin._store.options.alpha, twin._store.options.beta = copy.copy(options.alpha), copy.copy(options.beta)
-            twin._store.options.streams = options.streams
-            twin._store.is_newly_loaded = self._store.is_newly_loaded
+    def __deepcopy__(self, memo: dict[int, object]) -> SumTreeReplayBuffer:
+        twin = object.__new__(type(self))
+        memo[id(self)] = twin
+        state.copy_into(twin, self, memo)
         return twin
+
+    # What serving a model asks of the buffer. The protocol ``Served`` describes each.
+
+    def _overrides_sample(self) -> bool:
+        return type(self).sample is not SumTreeReplayBuffer.sample
+
+    def _changes_batches(self) -> bool:
+        return self._has_own_reader or self._overrides_sample()
+
+    def _takes_errors(self) -> bool:
+        is_overridden = type(self).update_priorities is not SumTreeReplayBuffer.update_priorities
+        return is_overridden or self._store.options.prioritization != "uniform"
+
+    def _huber_threshold(self) -> float | None:
+        options = self._store.options
+        return options.epsilon if options.prioritization == "lap" else None
+
+    def _default_stack(self) -> int | Mapping[str, int]:
+        return self._defaults.get("frame_stack", 1)
 
 
 def store_of(buffer: SumTreeReplayBuffer) -> Store:
     """Return the buffer's store, for the layers above. ``access.py`` has the rest of what they may do."""
     return buffer._store
-
-
-def _model_that_builds(buffer: SumTreeReplayBuffer) -> Any:
-    """None for any other buffer than the model's own, such as a second one that a subclass keeps."""
-    caller = calling("_setup_model")
-    if caller is None or caller.model.replay_buffer is not None:
-        return None
-    return caller.model if caller.model.replay_buffer_class is type(buffer) else None
 
 
 def _checked_device(device: th.device | str) -> th.device:

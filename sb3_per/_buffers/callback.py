@@ -12,7 +12,16 @@ from sb3_per._buffers.serving.handover import OwnsReplay
 class PrioritizedReplayCallback(BaseCallback):
     """Introduces the model to its buffer at the start of ``learn()``, and refuses a buffer that is not ours.
 
-    Training is the same without it, since the buffer finds its model at the first step.
+    Training is the same without this callback, since the buffer finds its model at the first step.
+
+    ```python
+    from stable_baselines3 import DQN
+
+    from sb3_per import PrioritizedReplayBuffer, PrioritizedReplayCallback
+
+    model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=PrioritizedReplayBuffer)
+    model.learn(200, callback=PrioritizedReplayCallback())
+    ```
 
     :param verbose: as for any callback
     """

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Callable
 from typing import Any, Literal, cast
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from typing_extensions import Unpack
 
 from sb3_per._buffers.batches import ReplaySamples, as_transitions, reward_normalizer
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
+from sb3_per._buffers.introspection import documents_parameters_of
 from sb3_per._core import Transitions
 from sb3_per._store.goals import FUNCTIONS, LOST, GoalFunction, Goals
 from sb3_per._store.hindsight import read_relabelled
@@ -22,25 +24,54 @@ from sb3_per._store.options import Keywords
 from sb3_per._store.reading import Arrays, Normalize
 from sb3_per._util import checks
 
-_SB3S_STEPS = ("_get_real_samples", "_get_virtual_samples", "_sample_goals", "_compute_episode_length")
+_UNUSED_METHODS_OF_SB3 = ("_get_real_samples", "_get_virtual_samples", "_sample_goals", "_compute_episode_length")
 
 
 def _goals_of(buffer: SumTreeReplayBuffer) -> Goals:
     return cast(Goals, store_of(buffer).blueprint.goals)
 
 
-def _setting(name: str, doc: str, shown: Any = lambda value: None if value is LOST else value) -> Any:
-    return property(
-        lambda buffer: shown(getattr(_goals_of(buffer), name)),
-        lambda buffer, value: store_of(buffer).assign(name, value),
-        doc=doc,
-    )
+def _none_if_lost(value: object) -> object:
+    return None if value is LOST else value
 
 
+def _as_sb3s_strategy(name: str) -> GoalSelectionStrategy:
+    return GoalSelectionStrategy[name.upper()]
+
+
+def _setting(name: str, doc: str, shown_as: Callable[[Any], object] = _none_if_lost) -> Any:
+    """Return a property for one of the store's settings of hindsight."""
+
+    def read(buffer: SumTreeReplayBuffer) -> object:
+        return shown_as(getattr(_goals_of(buffer), name))
+
+    def assign(buffer: SumTreeReplayBuffer, value: object) -> None:
+        store_of(buffer).assign(name, value)
+
+    return property(read, assign, doc=f"{doc} Assign at any time.")
+
+
+@documents_parameters_of(SumTreeReplayBuffer)
 class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: ignore[misc]
-    """Hindsight experience replay. It takes ``HerReplayBuffer``'s arguments, then those of ``SumTreeReplayBuffer``.
+    """Replays steps with goals that their episodes achieved (Andrychowicz et al. 2017, "Hindsight Experience Replay").
 
+    This class takes the arguments of SB3's ``HerReplayBuffer``, and all the options of ``SumTreeReplayBuffer``.
     A batch's ``extras["is_relabelled"]`` marks the rows that got a new goal.
+
+    ```python
+    from stable_baselines3 import DQN
+    from stable_baselines3.common.envs import BitFlippingEnv
+
+    from sb3_per import HindsightReplayBuffer
+
+    model = DQN(
+        "MultiInputPolicy",
+        BitFlippingEnv(n_bits=8),
+        replay_buffer_class=HindsightReplayBuffer,
+        replay_buffer_kwargs={"goal_selection_strategy": "final", "prioritization": "proportional"},
+    )
+    model.learn(200)
+    ```
 
     :param env: computes rewards, unless ``compute_reward`` does; a ``VecEnv`` or a plain env. SB3 passes its own.
     :param n_sampled_goal: relabelled rows for each that keeps its goal; may be infinite
@@ -53,7 +84,7 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
         episodes show that the env ends at its goal, and else the stored ``dones``
     """
 
-    env: Any = None
+    env: VecEnv | gym.Env | None = None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -66,39 +97,47 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         n_sampled_goal: float = 4,
-        goal_selection_strategy: GoalSelectionStrategy | str = "future",
+        goal_selection_strategy: GoalSelectionStrategy | Literal["future", "final", "episode"] = "future",
         copy_info_dict: bool = False,
         *,
         compute_reward: GoalFunction | None = None,
         compute_terminated: GoalFunction | Literal["success"] | None = None,
         **options: Unpack[Keywords],
     ) -> None:
-        for name in _SB3S_STEPS:
+        for name in _UNUSED_METHODS_OF_SB3:
             if getattr(type(self), name, None) is not getattr(HerReplayBuffer, name, None):
                 raise TypeError(
                     f"{type(self).__name__} overrides {name}, which this buffer never calls: pass compute_reward or "
                     "compute_terminated, or override sample() and return super().sample(...)._replace(...)"
                 )
-        goals = self._first_goals = Goals(checks.flag("copy_info_dict", copy_info_dict))
+        goals = Goals(checks.flag("copy_info_dict", copy_info_dict))
         goals.assign("n_sampled_goal", n_sampled_goal)
         goals.assign("goal_selection_strategy", goal_selection_strategy)
         goals.assign("compute_reward", compute_reward)
         goals.assign("compute_terminated", compute_terminated)
         _check_is_env(env)
-        stock_settings = device, n_envs, optimize_memory_usage, handle_timeout_termination
-        super().__init__(buffer_size, observation_space, action_space, *stock_settings, **options)
+        self._first_goals = goals
+        super().__init__(
+            buffer_size,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            optimize_memory_usage,
+            handle_timeout_termination,
+            **options,
+        )
         self.set_env(env)
 
     def _goals(self) -> Goals:
+        """Hand the constructor's settings to the store, which alone holds them from then on."""
         return vars(self).pop("_first_goals")
 
-    n_sampled_goal: Any = _setting("n_sampled_goal", "Assign at any time.")
-    her_ratio: Any = _setting("her_ratio", "The share of rows that are relabelled. Assign at any time.")
-    goal_selection_strategy: Any = _setting(
-        "goal_selection_strategy", "Assign at any time.", lambda name: GoalSelectionStrategy[name.upper()]
-    )
-    compute_reward: Any = _setting("compute_reward", "Assign at any time. ``None`` asks the env.")
-    compute_terminated: Any = _setting("compute_terminated", "Assign at any time.")
+    n_sampled_goal: Any = _setting("n_sampled_goal", "How many rows are relabelled for each that keeps its goal.")
+    her_ratio: Any = _setting("her_ratio", "The share of rows that are relabelled.")
+    goal_selection_strategy: Any = _setting("goal_selection_strategy", "Where new goals come from.", _as_sb3s_strategy)
+    compute_reward: Any = _setting("compute_reward", "The function that computes rewards, or ``None`` to ask the env.")
+    compute_terminated: Any = _setting("compute_terminated", "The rule that says where a new goal ends the episode.")
 
     @property
     def copy_info_dict(self) -> bool:  # type: ignore[override]
@@ -106,20 +145,20 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
         return _goals_of(self).copy_info_dict
 
     def set_env(self, env: VecEnv | gym.Env | None) -> None:
-        """Give it the env that computes rewards. This may be called again."""
+        """Give the buffer the env that computes rewards. This may be called again."""
         _check_is_env(env)
         if env is not None and _goals_of(self).compute_reward is None:
             _check_computes_rewards(env)
         self.env = env
 
     def truncate_last_trajectory(self) -> None:
-        """SB3's name for ``end_episodes``."""
+        """Count every open episode as truncated here. This is SB3's name for ``end_episodes``."""
         self.end_episodes()
 
     def _sample(
         self, batch_size: int, env: VecNormalize | None, stream: str | None, uniform: bool, newest: int | None
     ) -> ReplaySamples:
-        """Some of the rows get a new goal and its reward."""
+        """Draw a batch in which some of the rows get a new goal and its reward."""
         if self._has_own_reader:
             return super()._sample(batch_size, env, stream, uniform, newest)
         normalize = reward_normalizer(env)
@@ -142,19 +181,21 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
             )
         return read_relabelled(self._store, drawn, goals.compute_reward or self._ask_env, normalize)
 
-    def _ask_env(self, achieved: np.ndarray, desired: np.ndarray, infos: Any) -> Any:
+    def _ask_env(self, achieved: np.ndarray, desired: np.ndarray, infos: object) -> ArrayLike:
+        assert self.env is not None
         if isinstance(self.env, VecEnv):
             return self.env.env_method("compute_reward", achieved, desired, infos, indices=[0])[0]
         return self.env.get_wrapper_attr("compute_reward")(achieved, desired, infos)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> HindsightReplayBuffer:
+    def __deepcopy__(self, memo: dict[int, object]) -> HindsightReplayBuffer:
+        """Return a copy that shares this buffer's env and functions."""
         twin = cast(HindsightReplayBuffer, super().__deepcopy__(memo))
         twin.env = self.env
         vars(_goals_of(twin)).update(vars(_goals_of(self)))
         return twin
 
 
-def _check_is_env(env: Any) -> None:
+def _check_is_env(env: object) -> None:
     if not (env is None or isinstance(env, (VecEnv, gym.Env))):
         hint = ": pass the device as device=" if isinstance(env, (str, th.device)) else ""
         raise TypeError(
@@ -163,9 +204,13 @@ def _check_is_env(env: Any) -> None:
 
 
 def _check_computes_rewards(env: VecEnv | gym.Env) -> None:
-    with contextlib.suppress(NotImplementedError):  # a third-party VecEnv need not answer
-        if not (env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr)("compute_reward"):
-            raise ValueError(
-                "the env has no method compute_reward(achieved, desired, infos): add one, or pass such a function as "
-                "compute_reward in replay_buffer_kwargs"
-            )
+    has_attribute = env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr
+    try:
+        computes_rewards = has_attribute("compute_reward")
+    except NotImplementedError:  # a third-party VecEnv need not answer
+        return
+    if not computes_rewards:
+        raise ValueError(
+            "the env has no method compute_reward(achieved, desired, infos): add one, or pass such a function as "
+            "compute_reward in replay_buffer_kwargs"
+        )

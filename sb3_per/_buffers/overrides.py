@@ -7,14 +7,15 @@ from typing import Any
 
 
 class AfterOverrides:
-    """Stands for ``sample`` on a model's buffer whose class overrides that, since an override may replace the rewards.
+    """Stands in for a subclass's ``sample``, so that a batch is served after the override has replaced its rewards.
 
-    It is set on the instance, since a model's file may hold the whole class.
+    The stand-in is an attribute of the buffer and not of its class, since a model's file may hold the whole class.
     """
 
     def __init__(self, buffer: object) -> None:
         self._buffer = weakref.ref(buffer)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         buffer: Any = self._buffer()
-        return buffer._link.draw(buffer, type(buffer).sample.__get__(buffer), *args, **kwargs)
+        override = type(buffer).sample.__get__(buffer)  # buffer.sample would be this stand-in again
+        return buffer._link.draw(buffer, override, *args, **kwargs)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from gymnasium.wrappers import FrameStackObservation
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack, VecTransposeImage
@@ -12,28 +10,41 @@ from sb3_per._store.layout import can_be_stack, subspaces
 
 
 def layers_of(env: VecEnv) -> list[VecEnv]:
-    """From the outermost inwards. A third party's wrapper may hold something that is no VecEnv."""
-    return [env, *layers_of(env.venv)] if isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv) else [env]
+    """Return the env and all the vector envs that it wraps, from the outermost inwards."""
+    layers = [env]
+    # A third party's wrapper may hold something that is no VecEnv.
+    while isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv):
+        env = env.venv
+        layers.append(env)
+    return layers
 
 
-def keys_transposed_by(env: VecEnv | None) -> list[Any]:
-    """The images whose channels SB3 has moved to the front. The key is ``None`` if the whole observation is one."""
-    for layer in [] if env is None else layers_of(env):
+def keys_transposed_by(env: VecEnv | None) -> list[str | None]:
+    """Return the keys of the images whose channels SB3 has moved to the front. ``None`` is the whole observation."""
+    if env is None:
+        return []
+    for layer in layers_of(env):
         if isinstance(layer, VecTransposeImage) and not layer.skip:
             return [key for key, space in subspaces(layer.observation_space).items() if is_image_space(space)]
     return []
 
 
 def stack_depth(env: VecEnv) -> int:
-    """How many frames the env's wrappers stack, or 1 if the observations do not show it."""
-    depth, layers = 1, layers_of(env)
-    inner = next((layer for layer in layers if isinstance(layer, VecFrameStack)), layers[-1])
-    if isinstance(inner, VecFrameStack):
-        depth = inner.stacked_obs.n_stack
-    else:
-        try:
-            if all(inner.env_is_wrapped(FrameStackObservation)):
-                depth = inner.get_attr("stack_size", indices=0)[0]
-        except (NotImplementedError, AttributeError, TypeError):  # a third-party VecEnv need not answer
-            pass
-    return depth if any(can_be_stack(space, depth) for space in subspaces(env.observation_space).values()) else 1
+    """Return how many frames the env's wrappers stack, or 1 if its observations do not show such a stack."""
+    depth = _depth_of_wrappers(env)
+    is_shown = any(can_be_stack(space, depth) for space in subspaces(env.observation_space).values())
+    return depth if is_shown else 1
+
+
+def _depth_of_wrappers(env: VecEnv) -> int:
+    layers = layers_of(env)
+    for layer in layers:
+        if isinstance(layer, VecFrameStack):
+            return layer.stacked_obs.n_stack
+    innermost = layers[-1]
+    try:
+        if all(innermost.env_is_wrapped(FrameStackObservation)):
+            return innermost.get_attr("stack_size", indices=0)[0]
+    except (NotImplementedError, AttributeError, TypeError):  # a third-party VecEnv need not answer
+        pass
+    return 1

@@ -1,4 +1,4 @@
-"""A whole batch to another device in one copy, since each copy waits for the device."""
+"""Sends a whole batch to another device in one copy, since each copy waits for the device."""
 
 from __future__ import annotations
 
@@ -8,20 +8,34 @@ from typing import Any
 import numpy as np
 import torch as th
 
-
-def in_one_copy(batch: Any, device: th.device) -> Any:
-    """The same tuples and dicts, with each of their tensors on the device."""
-    parts: list[np.ndarray] = []
-    _each_tensor(batch, lambda tensor: parts.append(tensor.numpy().ravel().view(np.uint8)))
-    pieces = th.from_numpy(np.concatenate(parts)).to(device).split([len(part) for part in parts])
-    # A view would keep the whole block alive, and autograd would take a change to one field for a change to all.
-    copies = (piece.clone(memory_format=th.contiguous_format) for piece in pieces)
-    return _each_tensor(batch, lambda tensor: next(copies).view(tensor.dtype).view(tensor.shape))
+from sb3_per._buffers.batches import Batch
 
 
-def _each_tensor(nest: Any, change: Callable[[th.Tensor], Any]) -> Any:
+def in_one_copy(batch: Batch, device: th.device) -> Batch:
+    """Return the same tuples and dicts, with each of their tensors on the device."""
+    bytes_of_each: list[np.ndarray] = []
+
+    def collect(tensor: th.Tensor) -> None:
+        bytes_of_each.append(tensor.numpy().ravel().view(np.uint8))
+
+    _map_tensors(batch, collect)
+    block = th.from_numpy(np.concatenate(bytes_of_each)).to(device)
+    pieces = iter(block.split([len(part) for part in bytes_of_each]))
+
+    def rebuild(original: th.Tensor) -> th.Tensor:
+        # A view would keep the whole block alive, and autograd would take a change to one field for a change to all.
+        piece = next(pieces).clone(memory_format=th.contiguous_format)
+        return piece.view(original.dtype).view(original.shape)
+
+    return _map_tensors(batch, rebuild)
+
+
+def _map_tensors(nest: object, change: Callable[[th.Tensor], object]) -> Any:
+    """Return a copy of nested dicts and named tuples, in which each tensor is replaced by ``change(tensor)``."""
     if isinstance(nest, dict):
-        return {name: _each_tensor(part, change) for name, part in nest.items()}
+        return {name: _map_tensors(part, change) for name, part in nest.items()}
     if isinstance(nest, tuple):
-        return tuple.__new__(type(nest), [_each_tensor(part, change) for part in nest])
-    return change(nest) if isinstance(nest, th.Tensor) else nest
+        return tuple.__new__(type(nest), [_map_tensors(part, change) for part in nest])
+    if isinstance(nest, th.Tensor):
+        return change(nest)
+    return nest

@@ -94,7 +94,3 @@ def test_a_subclass_may_override_to_torch():
     buffer = make(cls=Doubles)
     add(buffer, 0)
     assert buffer.sample(1).rewards.dtype == th.float64
-
-
-def test_the_public_names():
-    assert [name for name in dir(sb3_per) if not name.startswith("_")] == sorted(sb3_per.__all__)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, cast
 
-import torch as th
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_per._buffers.pickles import BufferAttributes, Pickles
+from sb3_per._buffers.serving.served import Served
 from sb3_per._buffers.stacking import keys_transposed_by, stack_depth
 from sb3_per._store.exponents import SCHEDULED
 from sb3_per._store.goals import FUNCTIONS
@@ -26,30 +27,11 @@ LOST_STATISTICS = (
 )
 
 
-class Served(Protocol):
-    """As much of ``SumTreeReplayBuffer`` as this package uses."""
-
-    device: th.device
-    _store: Store
-
-    @property
-    def beta(self) -> float: ...
-    def end_episodes(self) -> None: ...
-    def set_progress(self, progress_remaining: float) -> None: ...
-    def stats(self) -> dict[str, float]: ...
-    def update_priorities(self, indices: Any, errors: Any) -> None: ...
-    def _changes_batches(self) -> bool: ...
-    def _default_stack(self) -> int: ...
-    def _huber_threshold(self) -> float | None: ...
-    def _overrides_sample(self) -> bool: ...
-    def _takes_errors(self) -> bool: ...
-
-
 class OwnsReplay:
-    """A model of ours. It asks more of its buffer than a stock one does, and logs the buffer's figures itself."""
+    """The base of our own algorithms. They ask more of a buffer than stock ones do, and log its figures."""
 
     def _buffer_keywords(self) -> dict[str, Any]:
-        """The user's, with those that follow from the model's options."""
+        """Return the user's ``replay_buffer_kwargs``, with those that follow from the model's options."""
         raise NotImplementedError
 
     def _equip_buffer(self, store: Store) -> None:
@@ -57,29 +39,37 @@ class OwnsReplay:
         raise NotImplementedError
 
     def _check_loaded_buffer(self, buffer: object) -> None:
-        """Raise for one whose data the model could misread."""
+        """Refuse a loaded buffer whose data the model could misread."""
 
     def _store_stopped_step(self) -> None:
         """Store the step at which a callback has stopped training, if there is one."""
         raise NotImplementedError
 
 
+# What a model says about its buffer
+
+
 def keywords_of(model: OffPolicyAlgorithm) -> Mapping[str, Any]:
-    """Those with which the model builds a buffer."""
-    return model._buffer_keywords() if isinstance(model, OwnsReplay) else model.replay_buffer_kwargs
+    """Return the keywords with which the model builds a buffer."""
+    if isinstance(model, OwnsReplay):
+        return model._buffer_keywords()
+    return model.replay_buffer_kwargs
 
 
-def plain_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that can be compared and pickled."""
-    return {name: value for name, value in keywords.items() if isinstance(value, (int, float, str, type(None)))}
+def plain_keywords(keywords: Mapping[str, object]) -> dict[str, object]:
+    """Return those keywords that can surely be compared and pickled: numbers, text and ``None``."""
+    return {name: value for name, value in keywords.items() if value is None or isinstance(value, (int, float, str))}
 
 
 def returns_of(model: OffPolicyAlgorithm) -> dict[str, Any]:
-    """The model's ``gamma``, and its ``n_steps`` unless that is 1, which defers to the buffer."""
-    return {"gamma": model.gamma} if model.n_steps == 1 else {"gamma": model.gamma, "n_steps": model.n_steps}
+    """Return the model's ``gamma``, and its ``n_steps`` unless that is 1, which leaves the choice to the buffer."""
+    if model.n_steps == 1:
+        return {"gamma": model.gamma}
+    return {"gamma": model.gamma, "n_steps": model.n_steps}
 
 
 def checked_returns_of(model: OffPolicyAlgorithm) -> dict[str, Any]:
+    """Return ``returns_of(model)``, or raise if ``replay_buffer_kwargs`` says otherwise."""
     settings = returns_of(model)
     for name, value in settings.items():
         given = model.replay_buffer_kwargs.get(name)
@@ -90,38 +80,56 @@ def checked_returns_of(model: OffPolicyAlgorithm) -> dict[str, Any]:
     return settings
 
 
-def first_options(model: OffPolicyAlgorithm, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of the buffer that a model is building. A conflict waits for ``learn()``, so that any file opens."""
-    found = returns_of(model)
-    depth = 1 if model.env is None else stack_depth(model.env)
-    if depth > 1:
-        found["frame_stack"] = depth
-    return found | {name: value for name, value in given.items() if value is not None or name not in found}
+def first_options(model: OffPolicyAlgorithm, given: Mapping[str, object]) -> dict[str, Any]:
+    """Return the options of the buffer that a model is building: the given ones, completed from the model.
+
+    A conflict between the two is refused only by ``learn()``, so that any saved model opens.
+    """
+    options = returns_of(model)
+    if model.env is not None:
+        depth = stack_depth(model.env)
+        if depth > 1:
+            options["frame_stack"] = depth
+    for name, value in given.items():
+        if value is not None or name not in options:
+            options[name] = value
+    return options
 
 
 def functions_in(keywords: Mapping[str, Any], blueprint: Blueprint) -> dict[str, Any]:
-    """The buffer's keywords that its file cannot hold, though the model's can."""
+    """Return the functions among a buffer's keywords, as ``load`` takes them. Only the model's file can hold those."""
     names = SCHEDULED if blueprint.goals is None else SCHEDULED + FUNCTIONS
-    found = {name: keywords[name] for name in names if callable(keywords.get(name))}
-    streams = keywords["streams"] if isinstance(keywords.get("streams"), Mapping) else {}
-    rules = {name: (streams.get(name) or {}).get("keep") for name in scored_by_function(blueprint.options.streams)}
-    keep = {name: rule for name, rule in rules.items() if callable(rule)}
-    return found | {"keep": keep} if keep else found
+    functions = {name: keywords[name] for name in names if callable(keywords.get(name))}
+
+    scores = {}
+    streams = keywords.get("streams")
+    if isinstance(streams, Mapping):
+        for name in scored_by_function(blueprint.options.streams):
+            settings = streams.get(name) or {}
+            if callable(settings.get("keep")):
+                scores[name] = settings["keep"]
+    if scores:
+        functions["keep"] = scores
+    return functions
+
+
+# Giving that to the buffer
 
 
 def equip(model: OffPolicyAlgorithm, buffer: Served) -> None:
-    """Give a buffer what only the model has: its functions, its env, its device, and its extras' defaults."""
+    """Give a buffer what only the model has: its functions, its device, its env, and its extras' defaults."""
     store = buffer._store
     if store.is_newly_loaded:
         for name, function in functions_in(model.replay_buffer_kwargs, store.blueprint).items():
             store.assign(name, function)
         store.is_newly_loaded = False
     if store.pickled_device is not None and store.pickled_device != buffer.device.type:
+        # Pickling a subclass's attributes and reading them back moves their tensors, however deep those lie.
         attributes = BufferAttributes(Pickles(model, buffer, store.pickled_device))
         store.pickled_device = None
         attributes.load_state_dict(attributes.state_dict())
     if store.blueprint.goals is not None and model.env is not None:
-        hindsight: Any = buffer
+        hindsight = cast(HerReplayBuffer, buffer)
         if hindsight.env is not model.env:
             hindsight.set_env(model.env)
     if store.shifts.shifters:
@@ -130,13 +138,8 @@ def equip(model: OffPolicyAlgorithm, buffer: Served) -> None:
         model._equip_buffer(store)
 
 
-def check_has_normalizer(model: OffPolicyAlgorithm) -> None:
-    if vars(model).get(WAS_NORMALIZED) and (model.env is None or unwrap_vec_normalize(model.env) is None):
-        raise ValueError(LOST_STATISTICS)
-
-
 def hand_over(model: OffPolicyAlgorithm, buffer: Served) -> None:
-    """Give a buffer the model's ``gamma``, ``n_steps`` and, while it is empty, the depth of its env's stack."""
+    """Give a buffer the model's ``gamma`` and ``n_steps``, and while it is empty the depth of the env's stack."""
     store = buffer._store
     for name, value in checked_returns_of(model).items():
         store.assign(name, value)
@@ -145,3 +148,15 @@ def hand_over(model: OffPolicyAlgorithm, buffer: Served) -> None:
         depth = stack_depth(model.env)
         if depth not in (1, store.options.frame_stack):
             store.restack_if_empty(depth)
+
+
+def check_has_normalizer(model: OffPolicyAlgorithm) -> None:
+    """Refuse a model that has learned from stored steps under a ``VecNormalize``, and now has none.
+
+    This cannot ask for the old statistics, as ``check_has_statistics`` does: a stock model reaches the buffer only
+    after its first step, and by then a new ``VecNormalize`` has statistics too.
+    """
+    if not vars(model).get(WAS_NORMALIZED):
+        return
+    if model.env is None or unwrap_vec_normalize(model.env) is None:
+        raise ValueError(LOST_STATISTICS)
