@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_per._actors.calls import forwarding
 from sb3_per._actors.cluster import RayActor, joined_ray
 from sb3_per._actors.feed import ActorFeed
+from sb3_per._actors.handle import ActorHandle
 from sb3_per._actors.messages import Briefing
 from sb3_per._actors.orders import OrderWriter
 from sb3_per._actors.processes import ProcessActor
@@ -57,17 +58,39 @@ def learn_with_actors(
 ) -> _Model:
     """Train as ``model.learn`` does, on the steps of actors that play without waiting for each other.
 
+    Each actor is a process with an env and a copy of the policy. The calling process learns, and keeps the buffer.
+
+    ```python
+    import gymnasium as gym
+
+    from sb3_per import PrioritizedDQN, learn_with_actors
+
+
+    def make_env(actor):
+        return gym.make("CartPole-v1")
+
+
+    if __name__ == "__main__":  # each actor's process imports this script
+        model = PrioritizedDQN("MlpPolicy", make_env(0))
+        learn_with_actors(model, make_env, 500, n_actors=2)
+    ```
+
     :param model: any off-policy model with one of our buffers. Its own env is neither reset nor stepped.
     :param make_env: runs in an actor, whose number it gets. Returns an env or a ``VecEnv`` with the wrappers of the
         model's env, but for ``VecNormalize``.
     :param total_timesteps: how many steps to take in
     :param n_actors: how many actors play
+    :param callback: as for ``model.learn``. Its calls on the model's env reach the actors' envs.
     :param chunk_steps: how many steps of each of its envs an actor plays before it sends them and takes new weights
     :param keep_update_ratio: whether to keep the model's gradient steps per env step. If not, never wait for data.
     :param epsilon_ladder: give each actor an exploration rate of its own, from 0.4 down to 0.4 ** 8
     :param backend: ``"process"``, or ``"ray"`` for the cluster that you have joined with ``ray.init``
-    :param ray_options: for each Ray actor's ``options()``
+    :param ray_options: for each Ray actor's ``options()``, such as ``{"num_cpus": 1}``
     :param actor_timeout: after how many seconds without a chunk an actor counts as dead
+    :param log_interval: after how many episodes the logger writes its figures, or None for never
+    :param tb_log_name: the run's name in TensorBoard. By default, it is the one that ``model.learn`` would use.
+    :param reset_num_timesteps: whether to count steps from 0. Pass False to go on with a run.
+    :param progress_bar: whether to show one
     :return: the model
     """
     buffer = our_buffer(model, "learn_with_actors")
@@ -88,43 +111,55 @@ def learn_with_actors(
         )
     check_has_statistics(model)
     launch = _launcher(backend, ray_options)
+    sends_errors = _can_use_actors_errors(model, buffer)
 
-    name = tb_log_name or getattr(inspect.signature(model.learn).parameters.get("tb_log_name"), "default", "run")
-    options = {"log_interval": log_interval, "reset_num_timesteps": reset_num_timesteps, "progress_bar": progress_bar}
-    # A sequence's error needs the steps of later chunks, so those of a recurrent model get the largest priority.
-    sends_errors = (
-        isinstance(model, OwnAlgorithm)
-        and not model._is_recurrent
-        and store_of(buffer).options.prioritization != "uniform"
-    )
-
+    # The briefing is made as late as can be, since callbacks adjust the model and its buffer when they are set up.
     @functools.cache
-    def briefing() -> Briefing:
-        """Made as late as can be, since callbacks adjust the model and its buffer when they are set up."""
-        save_portably(model, file := io.BytesIO(), left_out=(STATISTICS, WAS_NORMALIZED))  # they come with the orders
+    def make_briefing() -> Briefing:
         return Briefing(
-            make_env, type(model), file.getvalue(), _chunk_keywords(model, buffer), chunk_steps, sends_errors
+            make_env=make_env,
+            algorithm=type(model),
+            model=_file_for_actors(model),
+            buffer_keywords=_chunk_keywords(model, buffer),
+            chunk_steps=chunk_steps,
+            sends_errors=sends_errors,
         )
 
     position = RunState(model).leave_own_env()
-    first_locals = set_up_without_env(model, total_timesteps, callback, tb_log_name=name, **options)
+    first_locals = set_up_without_env(
+        model,
+        total_timesteps,
+        callback,
+        tb_log_name=tb_log_name or _default_tb_log_name(model),
+        log_interval=log_interval,
+        reset_num_timesteps=reset_num_timesteps,
+        progress_bar=progress_bar,
+    )
     with contextlib.ExitStack() as ending:
-        ending.callback(take_members, model)
+        ending.callback(take_members, model)  # so that none is left over for a later learn()
         ending.callback(buffer.end_episodes)
-        order_writer = OrderWriter(model, n_actors, chunk_steps, epsilon_ladder, sends_errors)
-        team = Team(launch, briefing, order_writer, timeout)
+        order_writer = OrderWriter(
+            model, n_actors=n_actors, chunk_steps=chunk_steps, epsilon_ladder=epsilon_ladder, sends_errors=sends_errors
+        )
+        team = Team(launch, make_briefing, order_writer, timeout)
         ending.callback(team.close)
-        team.start(n_actors if model.num_timesteps < model._total_timesteps else 0)
+        if model.num_timesteps < model._total_timesteps:
+            team.start(n_actors)
+
+        # Callbacks are set up after this, since they may make calls on the env.
         ending.enter_context(forwarding(model.env, team.send))
-        first_locals["callback"] = model._init_callback(first_locals["callback"], progress_bar)
+        root_callback = model._init_callback(first_locals["callback"], progress_bar)
+        first_locals["callback"] = root_callback
         members = take_members(model)
+
         buffer.end_episodes()
-        feed = ActorFeed(model, team, briefing().buffer_keywords, keeps_ratio, position)
-        Loop(feed, first_locals["callback"], log_interval).learn(first_locals, members)
+        feed = ActorFeed(model, team, make_briefing().buffer_keywords, keeps_ratio=keeps_ratio, position=position)
+        Loop(feed, root_callback, log_interval).learn(first_locals, members)
     return model
 
 
-def _launcher(backend: Any, ray_options: Mapping[str, Any] | None) -> Callable[[], Any]:
+def _launcher(backend: str, ray_options: Mapping[str, Any] | None) -> Callable[[], ActorHandle]:
+    """Check the choice of back end, and return the function that starts an actor there."""
     if checks.choice("backend", backend, ("process", "ray")) == "ray":
         joined_ray()
         return functools.partial(RayActor, ray_options or {})
@@ -133,14 +168,38 @@ def _launcher(backend: Any, ray_options: Mapping[str, Any] | None) -> Callable[[
     return ProcessActor
 
 
-def _chunk_keywords(model: Any, buffer: SumTreeReplayBuffer) -> dict[str, Any]:
-    """A buffer that holds what the model's does, and gives the same windows, as tightly as can be."""
-    options, depth = store_of(buffer).options, stack_depth(model.env)
-    same = {name: getattr(options, name) for name in ("epsilon", "n_steps", "gamma", "one_step", "extras")}
-    return same | {
-        "prioritization": "lap" if options.prioritization == "lap" else "uniform",  # which sets the Huber loss
+def _can_use_actors_errors(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer) -> bool:
+    """Say whether new steps get their priorities from TD errors that the actors compute, or else the largest one."""
+    # A sequence's error would need the steps of later chunks.
+    has_errors = isinstance(model, OwnAlgorithm) and not model._is_recurrent
+    return has_errors and store_of(buffer).options.prioritization != "uniform"
+
+
+def _default_tb_log_name(model: OffPolicyAlgorithm) -> str:
+    parameter = inspect.signature(model.learn).parameters.get("tb_log_name")
+    return "run" if parameter is None else parameter.default
+
+
+def _file_for_actors(model: OffPolicyAlgorithm) -> bytes:
+    file = io.BytesIO()
+    save_portably(model, file, left_out=(STATISTICS, WAS_NORMALIZED))  # the statistics come with the orders
+    return file.getvalue()
+
+
+def _chunk_keywords(model: OffPolicyAlgorithm, buffer: SumTreeReplayBuffer) -> dict[str, Any]:
+    """Return the keywords of a buffer that holds what the model's does, with the same windows, as tightly as can be."""
+    options = store_of(buffer).options
+    assert model.env is not None
+    depth = stack_depth(model.env)
+    return {
+        "epsilon": options.epsilon,
+        "n_steps": options.n_steps,
+        "gamma": options.gamma,
+        "one_step": options.one_step,
+        "extras": options.extras,
+        "handle_timeout_termination": buffer.handle_timeout_termination,
+        "prioritization": "lap" if options.prioritization == "lap" else "uniform",  # LAP sets the Huber loss
         "frame_stack": depth if depth > 1 else options.frame_stack,
         "compress": True,
-        "handle_timeout_termination": buffer.handle_timeout_termination,
         "seed": 0,
     }

@@ -15,15 +15,18 @@ _SAMPLED_VALUES = 1_000  # of each tensor
 
 
 def acting_weights(policy: BasePolicy, with_target: bool) -> dict[str, np.ndarray]:
+    """Return the weights that choose actions, and ``with_target`` also the target network, which TD errors need."""
     return {key: tensor.numpy(force=True) for key, tensor in _acting_tensors(policy, with_target).items()}
 
 
 def sample_of_weights(policy: BasePolicy) -> bytes:
-    """Evenly spaced values of each tensor, since comparing all of a large network's would hold the learner up."""
+    """Return evenly spaced values of each tensor. Comparing all of a large network's would hold the learner up."""
     samples = []
     for tensor in _acting_tensors(policy, with_target=False).values():
-        odd_spacing = tensor.numel() // _SAMPLED_VALUES | 1
-        samples.append(tensor.reshape(-1)[::odd_spacing])
+        spacing = tensor.numel() // _SAMPLED_VALUES
+        if spacing % 2 == 0:  # layers have even widths, so an even spacing would keep to a few columns
+            spacing += 1
+        samples.append(tensor.reshape(-1)[::spacing])
     return th.cat(samples).numpy(force=True).tobytes()
 
 
@@ -34,7 +37,9 @@ def _acting_tensors(policy: BasePolicy, with_target: bool) -> dict[str, th.Tenso
 
 
 def load_acting_weights(policy: BasePolicy, weights: dict[str, np.ndarray]) -> None:
-    result = policy.load_state_dict({key: th.from_numpy(array) for key, array in weights.items()}, strict=False)
+    """Load what ``acting_weights`` has returned into an actor's policy."""
+    tensors = {key: th.from_numpy(array) for key, array in weights.items()}
+    result = policy.load_state_dict(tensors, strict=False)
     if result.unexpected_keys:
         raise ValueError(
             f"the learner's policy has weights that its saved file does not build: {result.unexpected_keys}. "

@@ -85,10 +85,10 @@ def test_an_env_that_hangs_holds_up_no_other_and_does_not_outlive_the_call(backe
 
 @pytest.mark.usefixtures("_impatient")
 def test_a_lone_actor_that_hangs_is_replaced(backend, tmp_path, monkeypatch):
-    def check(team, member, call, seconds, check=Team._check):
+    def check(team, seat, task, seconds, check=Team._check):
         """Time runs out once the first env is in the step that hangs."""
         is_stuck = not team.restarts and (steps := tmp_path / "steps-0").exists() and steps.stat().st_size == 12
-        check(team, member, call, 1e9 * (is_stuck and team.steps_received == 10))
+        check(team, seat, task, 1e9 * (is_stuck and team.steps_received == 10))
 
     monkeypatch.setattr(Team, "_check", check)
     with pytest.warns(UserWarning, match="actor 0, which sent nothing"):

@@ -114,12 +114,12 @@ def test_a_long_curriculum_is_bounded_and_keeps_its_rare_calls():
     for step in range(20_000):
         call = EnvCall("set_attr" if step % 5_000 else "env_method", "rise" * (step % 5_000 == 0), (step,), {}, (0,), 1)
         history.add(call, pickle.dumps(call))
-    steps = [pickle.loads(one).args[0] for one in history.replay()]
+    steps = [pickle.loads(one).args[0] for one in history.to_repeat()]
     assert (steps[:4], steps[-1], len(steps) < 2_000) == ([0, 5_000, 10_000, 15_000], 19_999, True)
     for _ in range(2_000):
         history.add(call._replace(kind="env_method", name="tick"), pickle.dumps(call))
     with pytest.warns(UserWarning, match="only the latest.*'tick'"):
-        history.replay()
+        history.to_repeat()
 
 
 @pytest.mark.parametrize("n_envs", [1, 2])
