@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import os
 import signal
 
@@ -146,6 +147,11 @@ class Run:
 def unbroken(folder, *setup):
     run = Run(folder / "unbroken", *setup)
     return run.learn(run.start())
+
+
+def stand_ins_of(model):
+    """Return the names of the methods that have been replaced on the model itself."""
+    return {name for name in vars(model) if inspect.isfunction(getattr(DQN, name, None))}
 
 
 def crash_at(step):
@@ -369,8 +375,10 @@ def test_a_wrapper_outside_it_is_named(tmp_path):
 def test_a_loaded_model_may_go_another_way(how, tmp_path):
     run = Run(tmp_path, DQN, envs, {})
     run.learn(run.start(), Every(lambda step: step != 26))
-    (model := run.start()).save(tmp_path / "model")
-    assert not any("pending" in name for name in vars(DQN.load(tmp_path / "model")))
+    model = run.start()
+    model.save(tmp_path / "model")
+    assert "_setup_learn" in stand_ins_of(model)
+    assert not stand_ins_of(DQN.load(tmp_path / "model"))
     if how == "set_env":
         model.set_env(envs())
     model.learn(8, reset_num_timesteps=how == "from step 0")
@@ -432,7 +440,7 @@ def test_callbacks_are_kept_without_the_wrapper_too(stop, tmp_path):
     assert [[step for step, _ in one.callback.heard] for one in (sevens, others)] == [list(range(7, 57, 7)), [25, 50]]
     assert episodes.n_episodes >= model._episode_num > 2
     assert evaluation.callback.no_improvement_evals >= first[0].callback.no_improvement_evals > 0
-    assert not any("pending" in name or name == "collect_rollouts" for name in vars(model))
+    assert not stand_ins_of(model)
 
 
 def test_a_state_that_cannot_be_kept_gets_a_warning(tmp_path):
