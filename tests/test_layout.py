@@ -23,24 +23,32 @@ def includes():
     return re.findall(r'^include "(.*)\.pxi"', (CORE / "engine.pyx").read_text(), re.MULTILINE)
 
 
+def source_of(include):
+    return (CORE / f"{include}.pxi").read_text()
+
+
+def names_defined_in(include):
+    return {"".join(groups) for groups in DEFINITION.findall(source_of(include))}  # only one group matches
+
+
 def needs_of(include):
-    """The other includes whose names this one uses."""
-    code = re.sub(r'""".*?"""|"[^"\n]*"|#[^\n]*', "", (CORE / f"{include}.pxi").read_text(), flags=re.DOTALL)
+    """Return the other includes whose names this one uses."""
+    code = re.sub(r'""".*?"""|"[^"\n]*"|#[^\n]*', "", source_of(include), flags=re.DOTALL)
     used = set(re.findall(r"(?<![.\w])\w+", code))
-    defined = {
-        other: set(map("".join, DEFINITION.findall((CORE / f"{other}.pxi").read_text()))) for other in includes()
-    }
-    return [other for other in includes() if other != include and used & defined[other]]
+    return [other for other in includes() if other != include and used & names_defined_in(other)]
 
 
 def statement_of(include):
-    """Includes in another folder go by the folder's name."""
-    folder = include.rpartition("/")[0]
-    names = (
-        name if place in ("", folder) else f"{place}/"
-        for place, _, name in (one.rpartition("/") for one in needs_of(include))
-    )
-    return f"# Needs: {', '.join(dict.fromkeys(names)) or 'nothing'}."
+    """Return the line in which an include should list its needs. Those in another folder go by the folder's name."""
+    own_folder, _, _ = include.rpartition("/")
+    names = []
+    for needed in needs_of(include):
+        folder, _, name = needed.rpartition("/")
+        if folder not in ("", own_folder):
+            name = f"{folder}/"
+        if name not in names:
+            names.append(name)
+    return f"# Needs: {', '.join(names) or 'nothing'}."
 
 
 @pytest.mark.skipif(not CORE.exists(), reason="needs the source")
@@ -49,7 +57,8 @@ def test_each_include_says_what_it_needs_and_needs_only_earlier_ones():
     assert sorted(order) == sorted(path.relative_to(CORE).as_posix()[:-4] for path in CORE.rglob("*.pxi"))
     assert re.findall(r'"sb3_per/_core/(.*)\.pxi"', (ROOT / "pyproject.toml").read_text()) == order
     for place, include in enumerate(order):
-        needs, lines = needs_of(include), (CORE / f"{include}.pxi").read_text().splitlines()
+        needs = needs_of(include)
+        lines = source_of(include).splitlines()
         assert lines[1] == statement_of(include)
         assert set(needs) <= set(order[:place])
         if "/" in include and not include.startswith("batch"):  # storage and selection do not know each other
@@ -64,7 +73,9 @@ def test_an_editor_finds_the_source(name):
 @pytest.mark.parametrize("name", sb3_per.__all__)
 def test_type_hints_resolve(name):
     thing = getattr(sb3_per, name)
-    members = [one for one in vars(thing).values() if inspect.isfunction(one)]
-    is_ours = not inspect.isclass(thing) or not issubclass(thing, (BaseCallback, gym.Env))  # whose own do not
-    for one in [thing] * is_ours + members:
+    annotated = [member for member in vars(thing).values() if inspect.isfunction(member)]
+    inherits_broken_hints = inspect.isclass(thing) and issubclass(thing, (BaseCallback, gym.Env))
+    if not inherits_broken_hints:
+        annotated.append(thing)
+    for one in annotated:
         assert not any(isinstance(hint, (str, typing.ForwardRef)) for hint in typing.get_type_hints(one).values())

@@ -63,7 +63,8 @@ def test_a_bad_edit_changes_nothing(indices, changes, error):
     ids=str,
 )
 def test_no_way_in_takes_an_action_that_the_space_lacks(space, values):
-    buffer, steps = make(actions=space), list(rollout(1))
+    buffer = make(actions=space)
+    steps = list(rollout(1))
     buffer.add([0], [0], np.zeros(space.shape), 0, False)
     before = everything(buffer)
     for value in values:
@@ -97,7 +98,8 @@ def test_a_cast_makes_up_no_integer_but_a_skipped_env_may_have_any_value(name, v
 
 
 def test_a_box_of_integers_cuts_fractions_off_as_in_sb3_but_does_not_wrap():
-    buffer = make(space=(box := spaces.Box(0, 255, (1,), np.uint8)), actions=box)
+    box = spaces.Box(0, 255, (1,), np.uint8)
+    buffer = make(space=box, actions=box)
     buffer.add([254.7], [0], [-0.5], 0, False)
     with pytest.raises(ValueError, match="300"):
         buffer.add([300], [0], [0], 0, False)
@@ -190,7 +192,8 @@ def test_setting_dones_ends_episodes_at_just_those_steps():
         add(buffer, t, 1, done=t == 0)
     buffer.dones[[0, 1, 3, 7], [0, 0, 1, 0]] = True
     add(buffer, 4, 1)
-    buffer.save(file := io.BytesIO())
+    file = io.BytesIO()
+    buffer.save(file)
     for one in (buffer, buffer.load(io.BytesIO(file.getvalue()), "cpu")):
         assert everything(one).rewards.reshape(5, 2).T.tolist() == [[1, 1, 3, 2, 1], [1, 3, 2, 1, 1]]
         assert everything(one).dones.reshape(5, 2).T.tolist() == [[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]]
@@ -231,7 +234,8 @@ def test_the_newest_row_of_dones_truncates_as_sb3_needs_and_no_end_is_undone():
 @pytest.mark.filterwarnings("ignore:Creating a tensor from a list")  # torch 2.3 says so of any sequence
 def test_conversions_give_copies_and_fetch_once(monkeypatch):
     stock, buffer = pair(9)
-    fetches, fetch = [], type(buffer.rewards).read_slots
+    fetches = []
+    fetch = type(buffer.rewards).read_slots
     monkeypatch.setattr(type(buffer.rewards), "read_slots", lambda *args: fetches.append(1) or fetch(*args))
     for convert in (np.array, np.copy, th.as_tensor, th.tensor):
         converted = convert(buffer.rewards)
@@ -245,7 +249,8 @@ def test_conversions_give_copies_and_fetch_once(monkeypatch):
 def test_a_conversion_that_promises_no_copy_takes_no_write():
     stock, buffer = pair(9)
     for name in ("rewards", "actions", "dones", "observations"):
-        assert_same(shared := np.asarray(getattr(buffer, name), copy=False), getattr(stock, name))
+        shared = np.asarray(getattr(buffer, name), copy=False)
+        assert_same(shared, getattr(stock, name))
         with pytest.raises(ValueError, match="read-only"):
             shared[0] = 7
     with pytest.raises(ValueError, match="read-only"):
@@ -256,7 +261,8 @@ def test_a_conversion_that_promises_no_copy_takes_no_write():
 
 class Bonus(SumTreeReplayBuffer):
     def _get_samples(self, batch_inds, env=None):
-        self.rows, batch = batch_inds, super()._get_samples(batch_inds, env)
+        self.rows = batch_inds
+        batch = super()._get_samples(batch_inds, env)
         return batch._replace(rewards=batch.rewards + 100)
 
 
@@ -265,7 +271,8 @@ def test_sample_goes_through_an_override_with_the_drawn_rows():
     for one in (plain, buffer):
         for t in range(7):
             add(one, t, 1, errors=[1, 1 + t])
-    expected, batch = plain.sample(50), buffer.sample(50)
+    expected = plain.sample(50)
+    batch = buffer.sample(50)
     assert_same(batch, expected._replace(rewards=th.full((50, 1), 101.0)))
     assert_same(buffer.observations[buffer.rows, batch.indices % 2], batch.observations)
     with pytest.raises(TypeError, match="override sample"):
@@ -292,7 +299,8 @@ def test_rows_that_an_override_keeps_have_their_transition_and_weight(change, ou
     for one in (plain, buffer):
         for t in range(8):
             add(one, t, errors=[1 + t, 9 + t] if t < 7 else [0, 0])  # so the last row is never drawn
-    expected, batch = plain.sample(50), buffer.sample(50)
+    expected = plain.sample(50)
+    batch = buffer.sample(50)
 
     def rows(batch, part):
         return sorted(zip(batch.indices[part], flat(batch.weights[part]), flat(batch.observations[part]), strict=True))

@@ -37,7 +37,8 @@ def test_shapes_are_the_spaces_own():
 
 
 def test_a_sequences_priority_mixes_the_steps_that_count():
-    buffer, mask = with_priorities([7, 7, 7]), th.tensor([[1, 1, 0], [0, 0, 0], [0, 0, 1]], dtype=th.bool)
+    buffer = with_priorities([7, 7, 7])
+    mask = th.tensor([[1, 1, 0], [0, 0, 0], [0, 0, 1]], dtype=th.bool)
     errors = th.tensor([[1, -3, np.nan], [np.inf, 1, 1], [9, 9, -2]], requires_grad=True)
     buffer.update_priorities([0, 1, 2], errors, mask=mask, eta=0.75)
     assert buffer.get_priorities([0, 1, 2]).tolist() == [0.75 * 3 + 0.25 * 2, 7, 2]

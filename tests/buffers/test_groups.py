@@ -8,7 +8,8 @@ from sb3_per import MultiStreamReplayBuffer, RewardBalancedReplayBuffer
 
 
 def test_a_rare_reward_of_either_sign_gets_its_share():
-    buffer, rewards = make(100_000, cls=RewardBalancedReplayBuffer), np.full(100_000, 0.1)  # not above, in float32
+    buffer = make(100_000, cls=RewardBalancedReplayBuffer)
+    rewards = np.full(100_000, 0.1)  # not above, in float32
     rewards[[5, 70_000]] = 0.11, -1
     buffer.add_rollout(*rollout(100_000, rewards=rewards))
     batch = buffer.sample(32)

@@ -27,7 +27,9 @@ def never(achieved, desired, infos):
 
 
 class Goals(gym.Env):
-    observation_space, action_space, calls = SPACE, spaces.Discrete(2), 0
+    observation_space = SPACE
+    action_space = spaces.Discrete(2)
+    calls = 0
 
     def compute_reward(self, *arguments):
         self.calls += 1
@@ -47,14 +49,16 @@ def walk(buffer, t, goal=-5, done=False, infos=None):
 
 
 def reloaded(buffer, **options):
-    buffer.save(file := io.BytesIO())
+    file = io.BytesIO()
+    buffer.save(file)
     return SumTreeReplayBuffer.load(io.BytesIO(file.getvalue()), "cpu", **options)
 
 
 @pytest.mark.parametrize("sampled_meanwhile", [False, True])
 @pytest.mark.parametrize("strategy", ["future", "FINAL", GoalSelectionStrategy.EPISODE])
 def test_goals_follow_their_closed_form_across_eviction_with_interleaved_envs(strategy, sampled_meanwhile):
-    buffer, lengths = make(3 * 11, 3, goal_selection_strategy=strategy), np.array([4, 7, 999])
+    buffer = make(3 * 11, 3, goal_selection_strategy=strategy)
+    lengths = np.array([4, 7, 999])
     for t in range(30):
         walk(buffer, t, done=(t + 1) % lengths == 0)
         if sampled_meanwhile:
@@ -62,7 +66,8 @@ def test_goals_follow_their_closed_form_across_eviction_with_interleaved_envs(st
     chances = {}
     for env, t in ((env, t) for env in range(3) for t in range(19, 30)):
         start = t - t % lengths[env]
-        first, past = max(start, 19), min(start + lengths[env], 30)
+        first = max(start, 19)
+        past = min(start + lengths[env], 30)
         steps = {"FUTURE": range(t, past), "FINAL": [past - 1], "EPISODE": range(first, past)}
         steps = steps[buffer.goal_selection_strategy.name]
         chances |= {(1000 * env + t, 1000 * env + step + 1): 1 / 33 / len(steps) for step in steps}
@@ -92,7 +97,8 @@ def test_the_share_is_exact_on_average_and_falls_on_any_row():
     ],
 )
 def test_dones(rule, old_goal, expected):
-    buffer = make(env=(env := Goals()), goal_selection_strategy="episode", compute_terminated=rule)
+    env = Goals()
+    buffer = make(env=env, goal_selection_strategy="episode", compute_terminated=rule)
     for t in range(2):
         walk(buffer, t, old_goal, done=t == 1)
     buffer.sample(1)
@@ -120,13 +126,15 @@ def test_what_the_episodes_have_shown_outlasts_them_and_a_file_until_the_env_goe
     loaded = reloaded(buffer, env=Goals())
     assert_same(loaded.sample(50), buffer.sample(50))
     assert ends_at_new_goals(loaded)
-    walk(loaded, 20, goal=21), walk(loaded, 21, goal=21, done=True)
+    walk(loaded, 20, goal=21)
+    walk(loaded, 21, goal=21, done=True)
     assert not ends_at_new_goals(loaded)
 
 
 @pytest.mark.parametrize("handles_timeouts", [True, False])
 def test_an_env_that_stays_at_its_goal_gets_no_terminal_rows(handles_timeouts):
-    buffer = make(env=(env := Goals()), handle_timeout_termination=handles_timeouts)
+    env = Goals()
+    buffer = make(env=env, handle_timeout_termination=handles_timeouts)
     for t in range(3):
         walk(buffer, t, goal=t + 1, done=t == 2, infos=[{"TimeLimit.truncated": t == 2}])
     batch = buffer.sample(99)
@@ -170,7 +178,8 @@ def test_bad_settings(options, message):
 def test_a_bad_function_leaves_the_buffer_as_it_was(name, function, message):
     buffer, untouched = (make(prioritization="proportional", alpha=(1, 0, 3), beta=(0, 1, 3)) for _ in range(2))
     for t in range(9):
-        walk(buffer, t), walk(untouched, t)
+        walk(buffer, t)
+        walk(untouched, t)
     setattr(buffer, name, function)
     with pytest.raises((ValueError, TypeError), match=message):
         buffer.sample(8)
@@ -215,7 +224,8 @@ def test_files_hold_no_env():
 
 
 def test_files_keep_the_plain_values_of_infos():
-    seen, kept = [], {"a": np.float32(2), "b": np.eye(2), "c": "text", "d": {"e": (1, [None, np.nan])}, 7: True}
+    seen = []
+    kept = {"a": np.float32(2), "b": np.eye(2), "c": "text", "d": {"e": (1, [None, np.nan])}, 7: True}
     kept |= {"f": {1, (2, 3)}, "g": frozenset("a"), "h": b"\0", "i": 1j}
     buffer = make(3, copy_info_dict=True, compute_reward=lambda *given: seen.append(given[2]) or sparse(*given))
     for t in range(5):
@@ -277,7 +287,8 @@ def test_an_override_of_get_samples_sees_the_relabelled_batch():
 
 
 def test_the_index_of_an_endless_episode_stays_small():
-    buffer, sizes = make(50), []
+    buffer = make(50)
+    sizes = []
     for t in range(3000):
         walk(buffer, t)
         assert buffer.sample(1).observations["desired_goal"] > t - 49

@@ -38,29 +38,39 @@ def returns(buffer):
 
 
 def reloaded(buffer, **options):
-    buffer.save(file := io.BytesIO())
+    file = io.BytesIO()
+    buffer.save(file)
     return SumTreeReplayBuffer.load(io.BytesIO(file.getvalue()), "cpu", **options)
 
 
 @pytest.mark.parametrize("size", [4, 21, 43])
 @pytest.mark.parametrize("trend", [0, 1, -1])
 def test_it_holds_the_top_and_is_at_least_half_full(size, trend):
-    buffer, rng, offered, steps = keeping(size=size), np.random.default_rng(size), [], 0
+    buffer = keeping(size=size)
+    rng = np.random.default_rng(size)
+    offered = []
+    steps = 0
     for score in rng.permutation(150) + 150 * trend * (np.arange(150) // 5):
-        play(buffer, score, length := rng.integers(1, size // 4 + 1))
-        offered, steps, held = [*offered, score], steps + length, returns(buffer)
+        length = rng.integers(1, size // 4 + 1)
+        play(buffer, score, length)
+        offered = [*offered, score]
+        steps = steps + length
+        held = returns(buffer)
         assert sorted(held) == sorted(offered)[-len(held) :]
         assert min(steps, size / 2) <= len(buffer.stored_indices("kept")) <= size
 
 
 def test_a_reservoir_is_uniform_over_all_episodes_and_changes_no_draw():
-    counts, steps = np.zeros(40), list(rollout(40, rewards=np.arange(40)))
+    counts = np.zeros(40)
+    steps = list(rollout(40, rewards=np.arange(40)))
     steps[4] = np.ones(40, bool)
     for seed in range(300):
-        (buffer := keeping("reservoir", 8, seed=seed)).add_rollout(*steps)
+        buffer = keeping("reservoir", 8, seed=seed)
+        buffer.add_rollout(*steps)
         counts[np.int64(flat(everything(buffer, "kept").rewards))] += 1
     assert chisquare(counts).pvalue > 0.001
-    (plain := make(50, seed=seed)).add_rollout(*steps)
+    plain = make(50, seed=seed)
+    plain.add_rollout(*steps)
     assert_same(buffer.sample(9, stream="recent"), plain.sample(9))
 
 
@@ -75,7 +85,8 @@ def test_a_rollout_larger_than_its_stream_is_offered_whole():
 
 def test_old_indices_are_gone_after_making_room():
     buffer = keeping(size=8, prioritization="proportional", epsilon=0)
-    play(buffer, 9), play(buffer, 1)
+    play(buffer, 9)
+    play(buffer, 1)
     old = buffer.stored_indices("kept")
     buffer.update_priorities(old, [1, 2, 3, 4, 5, 6, 7, 8])
     buffer.sample(4)
@@ -107,7 +118,9 @@ def test_an_episode_without_a_place_or_a_score_is_passed_over(keep, length, caus
 @pytest.mark.parametrize("method", ["write", "read"])
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "full"), MemoryError(), KeyboardInterrupt()])
 def test_it_is_whole_wherever_making_room_fails(method, error, tmp_path, monkeypatch):
-    original, outcomes, left = getattr(StreamFiles, method), set(), [-1]
+    original = getattr(StreamFiles, method)
+    outcomes = set()
+    left = [-1]
 
     def failing(self, *args):
         left[0] -= self is buffer._store._files[1]
@@ -118,19 +131,23 @@ def test_it_is_whole_wherever_making_room_fails(method, error, tmp_path, monkeyp
 
     monkeypatch.setattr(StreamFiles, method, failing)
     for calls in range(1, 17):
-        buffer, left[0] = keeping(size=16, space=FRAME, directory=tmp_path), -1
+        buffer = keeping(size=16, space=FRAME, directory=tmp_path)
+        left[0] = -1
         for score in (3, 1, 4, 2):
             play(buffer, score)
-        before, left[0] = everything(buffer, "kept"), calls
+        before = everything(buffer, "kept")
+        left[0] = calls
         try:
             play(buffer, 5)  # a warning is an error here
         except (UserWarning, KeyboardInterrupt):
-            outcomes.add(tuple(held := returns(buffer)))
+            held = returns(buffer)
+            outcomes.add(tuple(held))
             if held == [3, 1, 4, 2]:
                 assert_same(everything(buffer, "kept"), before)
         left[0] = -1
         for one in (reloaded(buffer), buffer):
-            play(one, 6), play(one, 7)
+            play(one, 6)
+            play(one, 7)
             assert returns(one) in ([4, 6, 7], [5, 6, 7], [3, 4, 6, 7])
     assert (3, 1, 4, 2) in outcomes
     assert outcomes <= {(3, 1, 4, 2), (3, 4, 5)}
@@ -142,7 +159,8 @@ def test_an_interrupted_score_loses_no_step_and_only_its_own_episode():
             raise KeyboardInterrupt
         return 0
 
-    buffer, steps = keeping(interrupted, recent=4), list(rollout(4, rewards=np.arange(4)))
+    buffer = keeping(interrupted, recent=4)
+    steps = list(rollout(4, rewards=np.arange(4)))
     steps[4] = np.ones(4, bool)
     add(buffer, -1)
     buffer.add_rollout(*rollout(1, start=-1))
@@ -167,7 +185,8 @@ def test_a_score_may_use_the_buffer():
 @pytest.mark.parametrize("storage", ["raw", "compress", "directory"])
 def test_making_room_leaks_nothing(storage, tmp_path):
     options = {"compress": storage == "compress", "directory": tmp_path if storage == "directory" else None}
-    buffer, peak = keeping(size=400, recent=20, space=FRAME, **options), 0
+    buffer = keeping(size=400, recent=20, space=FRAME, **options)
+    peak = 0
     for score in range(200):
         play(buffer, score, 20)
         peak = max(peak, buffer.nbytes + sum(path.stat().st_size for path in tmp_path.rglob("*.frames")))
@@ -175,10 +194,12 @@ def test_making_room_leaks_nothing(storage, tmp_path):
 
 
 def test_a_dropped_buffer_is_freed_at_once():
-    play(buffer := keeping(total), 1)
+    buffer = keeping(total)
+    play(buffer, 1)
     gc.disable()
     try:
-        store, buffer = weakref.ref(buffer._store), None
+        store = weakref.ref(buffer._store)
+        buffer = None
         assert store() is None
     finally:
         gc.enable()
@@ -186,14 +207,17 @@ def test_a_dropped_buffer_is_freed_at_once():
 
 def test_a_function_is_not_saved_but_its_scores_are():
     buffer = keeping(total, size=8)
-    play(buffer, 9), play(buffer, 5), play(buffer, 3)
+    play(buffer, 9)
+    play(buffer, 5)
+    play(buffer, 3)
     lost = reloaded(buffer)
     for call in (lambda: play(lost, 99), lambda: add(lost, 0), lambda: lost.add_from(with_priorities([1]))):
         with pytest.raises(ValueError, match=r"load\(path, keep=\{'kept'"):
             call()
     assert_same(everything(lost), everything(buffer))
     given = reloaded(lost, keep={"kept": lambda episode: -total(episode)})
-    play(given, 4), play(given, -6, length=2)
+    play(given, 4)
+    play(given, -6, length=2)
     assert returns(given) == [9, -6]
     with pytest.raises(ValueError, match="keep names 'recent'"):
         reloaded(lost, keep={"recent": total})
@@ -202,7 +226,8 @@ def test_a_function_is_not_saved_but_its_scores_are():
 
 
 def test_an_episode_that_ends_while_the_function_is_missing_waits_for_it():
-    add(buffer := keeping(total), 0, reward=7)
+    buffer = keeping(total)
+    add(buffer, 0, reward=7)
     lost = reloaded(buffer, n_envs=2)
     lost._store.assign("keep", {"kept": total})
     add(lost, 5)

@@ -32,7 +32,8 @@ def test_empty_slots_are_never_drawn():
 
 
 def test_sums_do_not_drift():
-    buffer, rng = with_priorities([1] * 1000), np.random.default_rng(0)
+    buffer = with_priorities([1] * 1000)
+    rng = np.random.default_rng(0)
     for _ in range(1000):
         buffer.update_priorities(rng.integers(1000, size=1000), rng.choice([1e12, 1e-6], 1000))
     buffer.update_priorities(np.arange(1000), np.ones(1000))
@@ -166,7 +167,8 @@ def test_ranks_lag_no_more_than_documented(refresh):
     buffer.update_priorities(np.arange(count), priorities[:count])
     if refresh == "alpha":
         buffer.alpha = 1
-    p, batch = 1 / (np.argsort(np.argsort(-priorities)) + 1), buffer.sample(500)
+    p = 1 / (np.argsort(np.argsort(-priorities)) + 1)
+    batch = buffer.sample(500)
     assert flat(batch.weights) == pytest.approx(1 / (2000 * p[batch.indices] / p.sum()), rel=1e-5)
 
 

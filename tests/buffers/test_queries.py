@@ -11,15 +11,20 @@ from helpers import EXACT, ROOT, add, assert_same, make, rollout, with_prioritie
 @pytest.mark.parametrize("newest", [1, 8, 63, 64, 700, 1_233, 1_234, 1_235, 4_999])
 def test_newest_is_as_if_nothing_older_were_held(newest, balance):
     """The ring has wrapped 1,234 steps ago, and older priorities would swallow the newer in any sum."""
-    rng, count = np.random.default_rng(newest), 6_234
-    errors, rewards = rng.uniform(1, 2, count), 1.0 * (rng.random(count) < 0.1)
+    rng = np.random.default_rng(newest)
+    count = 6_234
+    errors = rng.uniform(1, 2, count)
+    rewards = 1.0 * (rng.random(count) < 0.1)
     errors[:-newest] *= 1e30
     options = {**EXACT, "epsilon": 1e-9, "rewarded_share": balance, "normalize_weights": "buffer"}
-    whole, untouched, small = make(5_000, **options), make(5_000, **options), make(newest, **options)
+    whole = make(5_000, **options)
+    untouched = make(5_000, **options)
+    small = make(newest, **options)
     for buffer in (whole, untouched, small):
         with pytest.warns(UserWarning, match="only the newest"):
             buffer.add_rollout(*rollout(count, rewards=rewards), errors=errors)
-    batch, held = whole.sample(20_000, newest=newest), small.stored_indices()
+    batch = whole.sample(20_000, newest=newest)
+    held = small.stored_indices()
     assert_same(whole.stored_indices(newest=newest), held)
     expected = small.probabilities(held)
     assert np.abs(np.bincount(batch.indices - held[0], minlength=newest) - 20_000 * expected).max() < 3

@@ -19,7 +19,8 @@ KEYS = [
 
 @pytest.mark.parametrize("steps", [0, 3, 4, 9])
 def test_attributes_equal_the_stock_buffers(steps):
-    stock, buffer = ReplayBuffer(9, LINE, spaces.Discrete(4), "cpu", 2), make(9, 2)
+    stock = ReplayBuffer(9, LINE, spaces.Discrete(4), "cpu", 2)
+    buffer = make(9, 2)
     for t in range(steps):
         for one in (stock, buffer):
             add(one, t, [t, -t], done=t % 3 == 1, timeout=t % 3 == 2)
@@ -27,7 +28,8 @@ def test_attributes_equal_the_stock_buffers(steps):
         assert getattr(buffer, name) == getattr(stock, name)
     assert buffer.size() == stock.size()
     for name in ARRAYS:
-        view, array = getattr(buffer, name), getattr(stock, name)
+        view = getattr(buffer, name)
+        array = getattr(stock, name)
         assert (view.shape, view.dtype, len(view), view.sum()) == (array.shape, array.dtype, 4, array.sum())
         assert np.allclose(view, array)
         assert (view == array).all()
@@ -66,7 +68,8 @@ def test_several_streams_have_no_rows_but_take_sb3s_own_write():
     ids=str,
 )
 def test_shapes_dtypes_and_casts_are_sb3s(actions):
-    stock, buffer = ReplayBuffer(1, LINE, actions, "cpu"), make(1, actions=actions)
+    stock = ReplayBuffer(1, LINE, actions, "cpu")
+    buffer = make(1, actions=actions)
     step = np.array([[0.1]]), np.array([[0.2]]), np.array([actions.sample()]), np.array([3]), np.array([1]), [{}]
     for one in (stock, buffer):
         one.extend(*([part] * 2 for part in step))

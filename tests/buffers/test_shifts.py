@@ -39,11 +39,14 @@ def filled(frame=(3, 7, 9), axis=0, depth=1, keys=(), **options):
     rng = np.random.default_rng(0)
     frames = list(rng.integers(256, size=(40 + depth, *frame), dtype=np.uint8))
     obs = np.array([np.concatenate(frames[t : t + depth], axis) for t in range(41)])
-    space, before, after = image_space(*obs.shape[1:]), obs[:-1], obs[1:]
+    space = image_space(*obs.shape[1:])
+    before = obs[:-1]
+    after = obs[1:]
     if keys:
         space = spaces.Dict({**dict.fromkeys(keys, space), "board": spaces.Box(0, 254, obs.shape[1:], np.uint8)})
         before, after = ({**dict.fromkeys(keys, part), "board": part // 2} for part in (before, after))
-    cls, options = options.pop("cls", SumTreeReplayBuffer), {"random_shift": MOST, "seed": 0, **options}
+    cls = options.pop("cls", SumTreeReplayBuffer)
+    options = {"random_shift": MOST, "seed": 0, **options}
     buffer = cls(40, space, spaces.Discrete(2), device="cpu", frame_stack=depth, gamma=0.5, **options)
     buffer.add_rollout(before, after, np.zeros(40, int), np.ones(40), np.arange(40) % 9 == 8, np.zeros(40, bool))
     return buffer
@@ -84,7 +87,8 @@ def test_an_image_that_sb3_has_transposed_moves_along_its_sides():
 
 def test_moves_are_uniform_and_independent():
     buffer = filled((1, 5, 5), keys=("left", "right"))
-    plain = buffer.get((batch := buffer.sample(300)).indices)
+    batch = buffer.sample(300)
+    plain = buffer.get(batch.indices)
     assert_same(batch.observations["board"], plain.observations["board"])
     moves = [
         [MOVES.index(move) for move in moves_of(batch[field][key], plain[field][key])]
@@ -105,16 +109,20 @@ def test_a_sequence_moves_as_a_whole(compress):
 
 
 def test_rows_that_were_read_move_by_group():
-    buffer, groups = filled(), np.arange(40) // 5
+    buffer = filled()
+    groups = np.arange(40) // 5
     obs = everything(buffer).observations
-    buffer._store.shifts.apply((shifted := obs.clone()).numpy(), groups)
-    assert len(set(zip(groups, moves := moves_of(shifted, obs), strict=True))) == 8
+    shifted = obs.clone()
+    buffer._store.shifts.apply(shifted.numpy(), groups)
+    moves = moves_of(shifted, obs)
+    assert len(set(zip(groups, moves, strict=True))) == 8
     assert len(set(moves)) > 3
 
 
 class Doubling(SumTreeReplayBuffer):
     def _get_samples(self, batch_inds, env=None):
-        return (batch := super()._get_samples(batch_inds, env))._replace(rewards=2 * batch.rewards)
+        batch = super()._get_samples(batch_inds, env)
+        return batch._replace(rewards=2 * batch.rewards)
 
 
 def test_an_override_gets_shifted_images():
@@ -127,7 +135,8 @@ def test_new_goals_are_shifted_and_rewards_see_the_originals():
         "cls": HindsightReplayBuffer,
         "compute_reward": lambda achieved, desired, _: (achieved == desired).all(axis=(1, 2, 3)),
     }
-    batch, plain = filled(**options).sample(30), filled(**options, random_shift=0).sample(30)
+    batch = filled(**options).sample(30)
+    plain = filled(**options, random_shift=0).sample(30)
     assert_same(batch.rewards, plain.rewards)
     for field, key in itertools.product((0, 2), options["keys"]):
         assert len(set(moves_of(batch[field][key], plain[field][key]))) > 9
@@ -136,7 +145,8 @@ def test_new_goals_are_shifted_and_rewards_see_the_originals():
 def test_copies_go_on_with_the_same_shifts():
     buffer = filled(seed=None)
     buffer.sample(3)
-    buffer.save(file := io.BytesIO())
+    file = io.BytesIO()
+    buffer.save(file)
     loaded = SumTreeReplayBuffer.load(io.BytesIO(file.getvalue()), "cpu")
     copies = [loaded, pickle.loads(pickle.dumps(buffer)), copy.deepcopy(buffer)]
     expected = buffer.sample(9)

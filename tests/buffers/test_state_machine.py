@@ -63,7 +63,8 @@ class Actor:
     """Stacks frames that change a little, and now and then breaks the pattern."""
 
     def __init__(self, frames, depth, rng):
-        self.frames, self.depth = frames, depth
+        self.frames = frames
+        self.depth = depth
         self.reset(rng)
 
     def reset(self, rng):
@@ -103,7 +104,9 @@ class BufferMachine(RuleBasedStateMachine):
         def pick(*options):
             return options[rng.integers(len(options))]
 
-        self.n_envs, self.depth, size = pick(1, 2, 3), pick(1, 2, 4), pick(1, 4, 7, 30, 90)
+        self.n_envs = pick(1, 2, 3)
+        self.depth = pick(1, 2, 4)
+        size = pick(1, 4, 7, 30, 90)
         self.is_dict = pick(False, True)
         self.frames = {key: pick(*FRAMES) for key in (["x", "y"] if self.is_dict else ["x"])}
         self.goals = {}
@@ -123,16 +126,20 @@ class BufferMachine(RuleBasedStateMachine):
         example = Actor(self.frames, self.depth, rng).obs()
         boxes = {key: spaces.Box(0, 100, array.shape, array.dtype) for key, array in example.items()}
         streams, shares = pick(*STREAMS)
-        self.takers, rules = list(shares), {}
+        self.takers = list(shares)
+        rules = {}
         if pick(False, True):
             rules = {name: keeping_rule(name, seed) for name in pick(["best"], ["reservoir"], ["function", "best"])}
             declared = streams if isinstance(streams, dict) else {name: {} for name in shares}
             streams = declared | {name: {"size": pick(3, 12, 40), "keep": rule} for name, (rule, _) in rules.items()}
             shares = shared_out(streams, {"b": 0.25} if "c" in streams else {})
         self.functions = {"function": last_action} if "function" in rules else {}
-        self.handles_timeouts, self.has_extras = pick(True, True, False), pick(False, True)
-        self.normalize, prioritization = pick("batch", "buffer", None), pick("uniform", "proportional", "rank", "lap")
-        epsilon, rewarded_share = 0.5 if prioritization == "lap" else pick(0, 0.01), pick(None, None, 0.5, 0.3, 1.0)
+        self.handles_timeouts = pick(True, True, False)
+        self.has_extras = pick(False, True)
+        self.normalize = pick("batch", "buffer", None)
+        prioritization = pick("uniform", "proportional", "rank", "lap")
+        epsilon = 0.5 if prioritization == "lap" else pick(0, 0.01)
+        rewarded_share = pick(None, None, 0.5, 0.3, 1.0)
         cap = pick(None, None, 0.4, 4)
         self.directory = tempfile.mkdtemp() if pick(False, False, True) else None
         self.buffer = (HindsightReplayBuffer if self.goals else SumTreeReplayBuffer)(
@@ -167,7 +174,8 @@ class BufferMachine(RuleBasedStateMachine):
         }[len(self.takers)] | {name: streams[name]["size"] for name in rules}
         scores = {name: score for name, (_, score) in rules.items()}
         self.twin = Twin(capacities, shares, prioritization, epsilon, rewarded_share, cap, scores)
-        self.seen, self.first_index = [], 0
+        self.seen = []
+        self.first_index = 0
 
     def teardown(self):
         if self.directory:
@@ -250,7 +258,8 @@ class BufferMachine(RuleBasedStateMachine):
     @rule(seed=seeds)
     def update(self, seed):
         rng = np.random.default_rng(seed)
-        indices, errors = rng.choice(self.seen[-40:], 12), rng.choice([0, 0, 0.25, -1, 3, 40], 12)
+        indices = rng.choice(self.seen[-40:], 12)
+        errors = rng.choice([0, 0, 0.25, -1, 3, 40], 12)
         self.buffer.update_priorities(indices, errors)
         self.twin.update(indices, errors)
 
@@ -259,15 +268,18 @@ class BufferMachine(RuleBasedStateMachine):
     def edit(self, seed):
         rng = np.random.default_rng(seed)
         steps = [self.twin.steps[place] for place in rng.integers(len(self.twin.steps), size=5)]
-        rewards, actions = rng.choice([0.0, 2.0], 5), rng.random((5, 2), np.float32)
+        rewards = rng.choice([0.0, 2.0], 5)
+        actions = rng.random((5, 2), np.float32)
         self.buffer.edit([step.index for step in steps], rewards=rewards, actions=actions)
         for step, reward, action in zip(steps, rewards, actions, strict=True):
-            step.reward, step.action = reward, action
+            step.reward = reward
+            step.action = action
 
     @precondition(lambda self: self.twin.steps and len(self.twin.streams) == 1)
     @rule(seed=seeds)
     def end_at_a_step(self, seed):
-        buffer, steps = self.buffer, self.twin.steps
+        buffer = self.buffer
+        steps = self.twin.steps
         step = steps[seed % len(steps)]
         row, env = divmod((step.index - self.first_index) % self.twin.capacities["default"], buffer.n_envs)
         if row < buffer.buffer_size:  # another n_envs may leave a part of a row over
@@ -277,7 +289,9 @@ class BufferMachine(RuleBasedStateMachine):
 
     @rule(alpha=st.sampled_from([0, 0.5, 1]), n_steps=st.integers(1, 5), gamma=st.sampled_from([0, 0.5, 1]))
     def assign(self, alpha, n_steps, gamma):
-        self.buffer.alpha, self.buffer.n_steps, self.buffer.gamma = alpha, n_steps, gamma
+        self.buffer.alpha = alpha
+        self.buffer.n_steps = n_steps
+        self.buffer.gamma = gamma
 
     @rule(also_reset=st.sampled_from([False, False, False, True]))
     def end_episodes(self, also_reset):
@@ -293,11 +307,13 @@ class BufferMachine(RuleBasedStateMachine):
     @rule(seed=seeds, share=st.sampled_from([0, 0.125, 1]))
     def assign_shares(self, seed, share):
         given = {self.buffer.stream_names[seed % len(self.twin.streams)]: share}
-        self.buffer.shares, self.twin.shares = given, shared_out(self.twin.streams, given)
+        self.buffer.shares = given
+        self.twin.shares = shared_out(self.twin.streams, given)
 
     @rule(how=st.sampled_from(["save", "pickle", "deepcopy", "n_envs"]))
     def reload(self, how):
-        original, file = self.buffer, io.BytesIO()
+        original = self.buffer
+        file = io.BytesIO()
         how = "save" if how == "pickle" and self.functions else how
         if how in ("save", "n_envs"):
             original.save(file)
@@ -313,7 +329,8 @@ class BufferMachine(RuleBasedStateMachine):
         for name in ("compute_reward", "compute_terminated") if self.goals and how != "deepcopy" else ():
             setattr(self.buffer, name, self.goals[name])
         if self.twin.steps and not (self.twin.keep and how == "n_envs"):  # which has offered the open episodes
-            expected, batch = original.sample(9), self.buffer.sample(9)
+            expected = original.sample(9)
+            batch = self.buffer.sample(9)
             assert_same(batch, expected)
 
     def assert_observations(self, tensors, expected):
@@ -365,7 +382,8 @@ class BufferMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.twin.steps)
     @rule(batch_size=st.sampled_from([1, 7, 200]), uniform=st.sampled_from([False, False, True]), newest=newests)
     def sample(self, batch_size, uniform, newest):
-        twin, beta = self.twin, self.buffer.beta
+        twin = self.twin
+        beta = self.buffer.beta
         newest = None if twin.prioritization == "rank" and not uniform else newest
         chances = {name: self.chances(name, uniform, newest) for name in twin.streams}
         batch = self.buffer.sample(batch_size, uniform=uniform, newest=newest)
@@ -427,7 +445,8 @@ class BufferMachine(RuleBasedStateMachine):
 
     @rule(offset=st.integers(-4, 4), newest=newests)
     def query(self, offset, newest):
-        buffer, twin = self.buffer, self.twin
+        buffer = self.buffer
+        twin = self.twin
         held = {step.index: step for step in twin.steps}
         indices = [*held, *self.seen[-20:], -1]
         expected = [twin.neighbour(held[index], offset) if index in held else -1 for index in indices]
@@ -460,7 +479,8 @@ class BufferMachine(RuleBasedStateMachine):
 
     @invariant()
     def holds_the_same(self):
-        indices, steps = self.buffer.stored_indices(), self.twin.steps
+        indices = self.buffer.stored_indices()
+        steps = self.twin.steps
         assert indices.tolist() == [step.index for step in steps]
         assert self.buffer.n_transitions == self.buffer.stats()["n_transitions"] == len(steps)
         assert self.buffer.get_priorities(indices).tolist() == [step.priority for step in steps]

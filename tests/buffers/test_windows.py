@@ -66,7 +66,8 @@ def test_matches_sb3s_n_step_buffer(normalize):
     play(normalizer, [], 50)
     normalizer = normalizer if normalize else None
     indices = buffer.stored_indices()
-    batch, expected = buffer.get(indices, normalizer), stock._get_samples(indices % 50, normalizer)
+    batch = buffer.get(indices, normalizer)
+    expected = stock._get_samples(indices % 50, normalizer)
     assert_same(batch[:4], expected[:4])
     np.testing.assert_allclose(batch.rewards, expected.rewards, atol=1e-6)
     np.testing.assert_allclose(batch.discounts, expected.discounts, rtol=1e-6)
@@ -93,14 +94,16 @@ def test_missing_steps_stay_zero_under_vec_normalize():
     play(normalizer, [], 20)
     buffer = make()
     add(buffer, 3, 2)
-    batch, single = buffer.sample_sequences(1, 3, env=normalizer), buffer.get([0], normalizer)
+    batch = buffer.sample_sequences(1, 3, env=normalizer)
+    single = buffer.get([0], normalizer)
     assert flat(batch.mask) == [False, False, True]
     assert flat(batch.observations) == [0, 0, single.observations.item()]
     assert flat(batch.rewards) == [0, 0, single.rewards.item()]
 
 
 def test_exact_sequences_without_a_full_window():
-    buffer, untouched = make(), make()
+    buffer = make()
+    untouched = make()
     for one in (buffer, untouched):
         for t in range(20):
             add(one, t, done=t % 2 == 1)
@@ -136,12 +139,15 @@ def test_gymnasiums_autoreset_rows_are_not_stored():
     envs = gym.vector.SyncVectorEnv([lambda: Noise(spaces.Box(-1, 1, (2,)))] * 3)
     extras = {"next_mask": spaces.MultiBinary(3)}
     buffer = make(999, 3, envs.single_observation_space, extras=extras)
-    (obs, _), resets, expected = envs.reset(seed=0), np.zeros(3, bool), []
+    (obs, _) = envs.reset(seed=0)
+    resets = np.zeros(3, bool)
+    expected = []
     for _ in range(60):
         next_obs, reward, terminated, truncated, infos = envs.step(np.zeros(3, int))
         buffer.add(obs, next_obs, [0] * 3, reward, terminated, infos, truncated=truncated, mask=~resets)
         expected += [(np.float32(reward[i]), terminated[i], infos["mask"][i].tolist()) for i in np.flatnonzero(~resets)]
-        obs, resets = next_obs, terminated | truncated
+        obs = next_obs
+        resets = terminated | truncated
     batch = everything(buffer)
     assert (
         list(zip(flat(batch.rewards), flat(batch.dones), batch.extras["next_mask"].tolist(), strict=True)) == expected
@@ -177,7 +183,8 @@ def test_a_timeout_without_done_stops_the_window_as_in_sb3(loaded):
 
 
 class Counter(gym.Env):
-    observation_space, action_space = spaces.Dict(t=spaces.Discrete(9)), spaces.Discrete(2)
+    observation_space = spaces.Dict(t=spaces.Discrete(9))
+    action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         self.t = 0
@@ -194,13 +201,15 @@ def test_each_of_gymnasiums_ways_to_reset(mode, as_list):
     envs = gym.vector.SyncVectorEnv([Counter] * 2, autoreset_mode=mode)
     envs = gym.wrappers.vector.DictInfoToList(envs) if as_list else envs
     buffer = make(99, 2, Counter.observation_space, streams=["a", "b"], extras={"next_x": spaces.Discrete(9)})
-    obs, resets = envs.reset()[0], np.zeros(2, bool)
+    obs = envs.reset()[0]
+    resets = np.zeros(2, bool)
     while buffer.n_transitions < 8:
         next_obs, reward, terminated, truncated, infos = envs.step([0, 0])
         given = next_obs["t"].tolist()
         buffer.add(obs, next_obs, [0, 0], reward, terminated, infos, truncated=truncated, mask=~resets)
         assert next_obs["t"].tolist() == given
-        obs, resets = next_obs, truncated & (mode.name == "NEXT_STEP")
+        obs = next_obs
+        resets = truncated & (mode.name == "NEXT_STEP")
         if mode.name == "DISABLED" and truncated.any():
             obs, _ = envs.reset(options={"reset_mask": truncated})
     batch = everything(buffer, "b")
@@ -212,26 +221,33 @@ def test_each_of_gymnasiums_ways_to_reset(mode, as_list):
 def test_ale_pys_final_obs_counts_only_where_an_episode_ended(as_list):
     envs = AtariVectorEnv("breakout", 3, autoreset_mode="SameStep", episodic_life=True, num_threads=1)
     buffer = make(999, 3, envs.single_observation_space, frame_stack=4, extras={"next_lives": spaces.Discrete(6)})
-    rng, obs, expected, mixed = np.random.default_rng(0), envs.reset(seed=0)[0], [], 0
+    rng = np.random.default_rng(0)
+    obs = envs.reset(seed=0)[0]
+    expected = []
+    mixed = 0
     for _ in range(60):
-        next_obs, reward, terminated, truncated, infos = envs.step(action := rng.integers(4, size=3))
+        action = rng.integers(4, size=3)
+        next_obs, reward, terminated, truncated, infos = envs.step(action)
         given = [{key: values[env] for key, values in infos.items()} for env in range(3)] if as_list else infos
         buffer.add(obs, next_obs, action, reward, terminated, given, truncated=truncated)
         expected += [(infos["final_obs"] if terminated[env] else next_obs)[env] for env in range(3)]
-        obs, mixed = next_obs, mixed + (0 < terminated.sum() < 3)
+        obs = next_obs
+        mixed = mixed + (0 < terminated.sum() < 3)
     assert mixed
     assert_same(everything(buffer).next_observations, np.array(expected))
 
 
 def test_a_dict_of_final_observations_without_a_mask():
-    buffer, obs = make(9, 2, Counter.observation_space), {"t": np.array([1, 2])}
+    buffer = make(9, 2, Counter.observation_space)
+    obs = {"t": np.array([1, 2])}
     buffer.add(obs, obs, [0, 0], 0, False, {"final_obs": {"t": np.array([3, 0])}}, truncated=[True, False])
     assert flat(everything(buffer).next_observations["t"]) == [3, 2]
 
 
 def test_gymnasiums_final_obs_shows_a_truncation_that_the_caller_left_out():
     envs = gym.vector.SyncVectorEnv([Counter], autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
-    buffer, obs = make(9, 1, Counter.observation_space, streams=["b"]), envs.reset()[0]
+    buffer = make(9, 1, Counter.observation_space, streams=["b"])
+    obs = envs.reset()[0]
     for _ in range(4):
         next_obs, reward, terminated, _, infos = envs.step([0])
         buffer.add(obs, next_obs, [0], reward, terminated, infos)

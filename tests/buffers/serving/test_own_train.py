@@ -212,9 +212,11 @@ def test_critics_that_step_one_after_the_other_are_both_weighted():
 def test_one_backward_pass_may_serve_several_batches():
     class Accumulating(Own):
         def train(self, gradient_steps, batch_size=100):
-            loss, self.drawn = 0, []
+            loss = 0
+            self.drawn = []
             for _ in range(3):
-                self.drawn.append(batch := self.replay_buffer.sample(batch_size))
+                batch = self.replay_buffer.sample(batch_size)
+                self.drawn.append(batch)
                 loss = loss + functional.mse_loss(th.zeros(BATCH, 1, requires_grad=True), batch.rewards)
             loss.backward()
 
@@ -280,10 +282,12 @@ def test_it_may_give_them_in_a_helper_and_stays_alone_after_loading(tmp_path):
     for cls, kind in ((FeedsInAHelper, "Tensor"), (DQN, "Marked")):
         loaded = cls.load(tmp_path / "model", model.env)
         loaded.replay_buffer.add_from(model.replay_buffer)
-        sample, kinds = loaded.replay_buffer.sample, []
+        sample = loaded.replay_buffer.sample
+        kinds = []
 
         def noting(*args, sample=sample, kinds=kinds, **kwargs):
-            kinds.append(type((batch := sample(*args, **kwargs)).rewards).__name__)
+            batch = sample(*args, **kwargs)
+            kinds.append(type(batch.rewards).__name__)
             return batch
 
         loaded.replay_buffer.sample = noting

@@ -97,14 +97,17 @@ def test_against_a_weighted_mean_written_by_hand(cls, prioritization, monkeypatc
     replay = {"prioritization": prioritization, "epsilon": 0.3, "alpha": 1, "beta": 1, "n_steps": 2, "gamma": 0.99}
     ours = model_of(cls, replay, n_envs=2, gradient_steps=3).learn(60)
     reference = model_of(cls, replay, n_envs=2, gradient_steps=3)
-    buffer, errors = reference.replay_buffer, {}
+    buffer = reference.replay_buffer
+    errors = {}
     batches = record_batches(buffer)
 
     def weighted(current, target, sum_over_quantiles=None):
         if sum_over_quantiles is not None:
-            rows, error = quantile_loss_by_row(current, target, sum_over_quantiles), current.mean(-1) - target.mean(-1)
+            rows = quantile_loss_by_row(current, target, sum_over_quantiles)
+            error = current.mean(-1) - target.mean(-1)
         else:
-            error, threshold = current - target, 0.3 if prioritization == "lap" else 1
+            error = current - target
+            threshold = 0.3 if prioritization == "lap" else 1
             is_huber = cls is DQN or prioritization == "lap"
             rows = functional.huber_loss(current, target, reduction="none", delta=threshold) if is_huber else error**2
         errors.setdefault(len(batches), []).append(error.detach().reshape(BATCH, -1))
@@ -184,7 +187,8 @@ def test_schedules_move_and_every_log_has_the_buffers_figures(tmp_path):
 @pytest.mark.parametrize("event", ["training_start", "rollout_start", "step"])
 @pytest.mark.parametrize("cls", [DQN, PrioritizedDQN])
 def test_what_a_callback_assigns_holds_until_the_next_call(cls, event):
-    model, assigning = model_of(cls, n_steps=3), Hook(event, None)
+    model = model_of(cls, n_steps=3)
+    assigning = Hook(event, None)
     setattr(assigning, f"_on_{event}", lambda: assigning.n_calls > 1 or setattr(model.replay_buffer, "n_steps", 5) or 1)
     assert model.learn(8, assigning).replay_buffer.n_steps == 5
     assert model.learn(8).replay_buffer.n_steps == 3
@@ -225,7 +229,8 @@ def given_to_another(model, folder):
 @pytest.mark.parametrize("change", [lambda model, _: model, loaded, from_checkpoint, assigned, given_to_another])
 def test_it_holds_in_every_later_call(change, tmp_path):
     model = change(model_of(TD3, n_steps=3, gamma=0.5).learn(30), tmp_path)
-    buffer, held = model.replay_buffer, model.replay_buffer.n_transitions
+    buffer = model.replay_buffer
+    held = model.replay_buffer.n_transitions
     batches = record_batches(buffer)
     model.learn(60)
     assert (buffer.n_steps, buffer.gamma, buffer.beta) == (3, 0.5, 1)
@@ -249,14 +254,16 @@ def test_other_readers_batches_are_ordinary_and_change_nothing():
         buffer._store.random.bit_generator.state = state
 
     expected = all_bits(model_of(DQN).learn(60))
-    buffer = (model := model_of(DQN)).replay_buffer
+    model = model_of(DQN)
+    buffer = model.replay_buffer
     assert_same(all_bits(model.learn(60, Hook("step", look))), expected)
 
 
 @pytest.mark.parametrize("buffer_class", [PrioritizedReplayBuffer, Rewarding])
 def test_neither_keeps_the_other_alive(buffer_class):
     model = model_of(SAC, replay_buffer_class=buffer_class).learn(30)
-    buffer, gone = model.replay_buffer, weakref.ref(model)
+    buffer = model.replay_buffer
+    gone = weakref.ref(model)
     assert b"SAC" not in pickle.dumps(buffer)
     del model
     gc.collect()
@@ -329,7 +336,8 @@ def test_stock_dqn_on_pong_has_moving_priorities_and_stores_each_frame_once():
 
 
 def test_other_models_and_saved_files_are_untouched(tmp_path):
-    model, bystander = model_of(SAC), model_of(SAC, replay_buffer_class=None, learning_starts=99).learn(20)
+    model = model_of(SAC)
+    bystander = model_of(SAC, replay_buffer_class=None, learning_starts=99).learn(20)
     actions = {
         event: lambda event=event: model.save(tmp_path / event) for event in ("step", "rollout_start", "rollout_end")
     }

@@ -39,7 +39,10 @@ STREAMS = {
     "by env": {"first": {"envs": [0]}, "second": {"envs": [1]}},
     "keeping": {"agent": {}, "best": {"size": 500, "keep": "best"}},
 }
-TOTAL, STOP, GAMMA, BATCH = 56, 38, 0.5, 6
+TOTAL = 56
+STOP = 38
+GAMMA = 0.5
+BATCH = 6
 
 
 class Walk(gym.Env):
@@ -92,11 +95,16 @@ class Witness:
     """It computes each loss again from plain copies of its arguments, and checks the gradient and the priorities."""
 
     def __init__(self, case, monkeypatch):
-        self.case, self.pairs, self.n_checked, self.least_weight = case, [], 0, 1
+        self.case = case
+        self.pairs = []
+        self.n_checked = 0
+        self.least_weight = 1
         if case["algorithm"] in ("QRDQN", "TQC"):
-            owner, name = getattr(sb3_contrib, case["algorithm"]).train.__globals__, "quantile_huber_loss"
+            owner = getattr(sb3_contrib, case["algorithm"]).train.__globals__
+            name = "quantile_huber_loss"
         else:
-            owner, name = getattr(stable_baselines3, case["algorithm"], sb3_contrib.CrossQ).train.__globals__, "F"
+            owner = getattr(stable_baselines3, case["algorithm"], sb3_contrib.CrossQ).train.__globals__
+            name = "F"
         self.stock = owner[name]
         monkeypatch.setitem(owner, name, self if name == "F" else functools.partial(self.loss, self.stock))
 
@@ -117,7 +125,8 @@ class Witness:
         return function(values, target, **options)
 
     def check(self, *_):
-        batch, errors = self.buffer._link.last_batch, []
+        batch = self.buffer._link.last_batch
+        errors = []
         is_lap = self.case["prioritization"] == "lap"
         for function, values, target in self.pairs:
             own = values.detach().cpu().requires_grad_()
