@@ -115,7 +115,10 @@ def _exploration_rate(model: OffPolicyAlgorithm) -> float | None:
 
 
 def _steps_per_sde_noise(model: OffPolicyAlgorithm) -> int:
-    """Return how often an actor draws new gSDE noise. ``learn()`` also draws for each rollout, which it has not."""
+    """Return after how many steps an actor draws new gSDE noise.
+
+    ``learn()`` also draws at the start of each rollout, and a chunk may be longer than a rollout.
+    """
     assert isinstance(model.train_freq, TrainFreq)
     rollout_length, unit = model.train_freq
     draws_within_a_rollout = 0 < model.sde_sample_freq < rollout_length

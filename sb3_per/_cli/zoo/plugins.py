@@ -29,7 +29,7 @@ def register() -> None:
     # The Zoo evaluates text from a settings file, and from --hyperparams, in these two modules.
     for module in (exp_manager, importlib.import_module("rl_zoo3.utils")):
         vars(module).update(public, sb3_per=sb3_per)
-    for name in _registry.registered(_registry.ALGORITHMS).keys() - ZOO_ALGORITHMS.keys():
+    for name in sorted(_registry.registered(_registry.ALGORITHMS).keys() - ZOO_ALGORITHMS.keys()):
         try:
             _add_algorithm(name, _registry.get_algorithm_class(name))
         except (ImportError, TypeError) as error:
