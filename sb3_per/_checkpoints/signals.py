@@ -2,6 +2,10 @@
 
 The signal may have killed the env's workers too, so a save cannot wait for the next callback. It is made at once if the
 loop's phase allows that, and otherwise when the loop next announces a phase, which it does before each step of the env.
+
+This file serves every run with an ``AtomicCheckpointCallback``, and saves a checkpoint. Saving the command's final
+model at SIGTERM, without ``--run-dir``, is the job of ``sb3_per/_cli/zoo/termination.py``. Where a run has both
+handlers, this one goes first and then passes the signal on.
 """
 
 from __future__ import annotations
