@@ -17,6 +17,7 @@ from sb3_per._envs import normalizers
 from sb3_per._envs.masks import MaskFormat
 from sb3_per._envs.statistics import check_has_statistics
 from sb3_per._networks.recurrent import RecurrentPolicy
+from sb3_per._networks.weights import uncompiled
 from sb3_per._store.layout import subspaces
 
 OBS = "obs"
@@ -64,7 +65,7 @@ def interface_of(model: OffPolicyAlgorithm) -> Interface:
     """Work out what a model's file takes and gives."""
     reserved_names = {ACTION}
     lstm_hidden_size = 0
-    policy = getattr(model.policy, "_orig_mod", model.policy)  # torch.compile wraps it
+    policy = uncompiled(model.policy)
     if isinstance(policy, RecurrentPolicy):
         lstm_hidden_size = policy.lstm_hidden_size
         reserved_names.update(STATE, NEXT_STATE)

@@ -15,6 +15,8 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from sb3_per._networks.weights import uncompiled
+
 _CPU = th.device("cpu")
 
 
@@ -49,9 +51,8 @@ def policy_on_cpu(model: OffPolicyAlgorithm) -> BasePolicy:
 
     with _CopyingToCPU():
         for module in reversed(modules):  # the innermost first
-            uncompiled = module._modules.get("_orig_mod")
-            if uncompiled is not None:
-                replacements[id(module)] = copy.deepcopy(uncompiled, replacements)
+            if uncompiled(module) is not module:
+                replacements[id(module)] = copy.deepcopy(uncompiled(module), replacements)
         policy = copy.deepcopy(model.policy, replacements)
     policy.set_training_mode(False)
     return policy

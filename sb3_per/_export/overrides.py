@@ -15,6 +15,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_per._export.interface import Interface
 from sb3_per._networks.recurrent import RecurrentPolicy
+from sb3_per._networks.weights import uncompiled
 
 _KNOWN_PACKAGES = ("stable_baselines3", "sb3_contrib", "sb3_per")
 _CALLS = 1_000  # enough to meet a rule that goes by chance or by a count
@@ -37,7 +38,7 @@ class _Sealed:
 
 def refuse_overrides(model: OffPolicyAlgorithm, interface: Interface) -> None:
     """Raise unless the model's deterministic actions come from methods that the export knows or can capture."""
-    policy = getattr(model.policy, "_orig_mod", model.policy)  # torch.compile wraps it
+    policy = uncompiled(model.policy)
     in_numpy = ["obs_to_tensor", "unscale_action"]
     if isinstance(policy, RecurrentPolicy):
         in_numpy.append("step")
