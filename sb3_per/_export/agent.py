@@ -50,8 +50,8 @@ class Agent(nn.Module):
         normalizer = self.interface.normalizer
         if normalizer is None or part.moments is None:
             return raw
-        mean = th.tensor(part.moments.mean)
-        deviation = th.tensor(np.sqrt(part.moments.var + normalizer.epsilon))
+        mean = th.tensor(part.moments.mean, device=raw.device)
+        deviation = th.tensor(np.sqrt(part.moments.var + normalizer.epsilon), device=raw.device)
         scaled = ((raw.double() - mean) / deviation).float()
         limit = float(normalizer.clip_obs)
         return scaled.clamp(-limit, limit)
@@ -73,8 +73,8 @@ class Agent(nn.Module):
         if not isinstance(space, spaces.Box):
             return actions
         dtype = np.result_type(np.float32, space.dtype)  # that of predict's arithmetic
-        low = th.tensor(space.low.astype(dtype))
-        high = th.tensor(space.high.astype(dtype))
+        low = th.tensor(space.low.astype(dtype), device=actions.device)
+        high = th.tensor(space.high.astype(dtype), device=actions.device)
         if self.policy.squash_output:
             return low + (0.5 * (actions + 1.0)).to(low.dtype) * (high - low)
         return actions.to(low.dtype).maximum(low).minimum(high)

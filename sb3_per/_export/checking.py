@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -12,25 +11,28 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from sb3_per._datasets.masks import KEY as MASK
 from sb3_per._export.agent import Agent
 from sb3_per._export.interface import STATE, Arrays, Interface
+from sb3_per._export.isolation import policy_on_cpu
 from sb3_per._export.samples import sample_inputs
 from sb3_per._util.optional import require
 
 _ROW_COUNTS = (1, 64)
 _SHAKES = 32  # All of them leave a tie on the same side once in two billion times.
 _SHAKE_SIZE = 1e-3  # of a layer's typical weight: a little more than a GPU's TF32 rounds by
+_LEAST_TYPICAL_WEIGHT = 1e-3  # so that a layer of zeros is shaken too
 
 
-def check_file(contents: bytes, model: OffPolicyAlgorithm, agent: Agent) -> None:
-    """Raise unless the file gives what ``predict`` does, as far as rounding allows. ``agent`` is the file's source."""
+def check_file(contents: bytes, model: OffPolicyAlgorithm, interface: Interface) -> None:
+    """Raise unless the file gives what ``predict`` does, as far as rounding allows."""
     session = require("onnxruntime", "onnx").InferenceSession(contents, providers=["CPUExecutionProvider"])
-    names = agent.interface.output_names
+    names = interface.output_names
     for rows in _ROW_COUNTS:
-        inputs = sample_inputs(agent.interface, rows)
+        inputs = sample_inputs(interface, rows)
         exported = session.run(names, inputs)
-        predicted = _predictions(model, agent.interface, inputs)
+        predicted = _predictions(model, interface, inputs)
         if all(map(_agree, exported, predicted)):
             continue
-        for name, found, expected, spread in zip(names, exported, predicted, _spreads(agent, inputs), strict=True):
+        spreads = _rounding_spreads(Agent(policy_on_cpu(model), interface), inputs)
+        for name, found, expected, spread in zip(names, exported, predicted, spreads, strict=True):
             if not _agree(found, expected, spread):
                 raise ValueError(
                     f"the exported file's {name!r} is not what predict() gives for the same observations, so it was "
@@ -72,22 +74,30 @@ def _predictions(model: OffPolicyAlgorithm, interface: Interface, inputs: Arrays
     return [actions, *(next_state or ())]
 
 
-def _spreads(agent: Agent, inputs: Arrays) -> list[np.ndarray]:
+def _rounding_spreads(agent: Agent, inputs: Arrays) -> list[np.ndarray]:
     """Measure how far rounding can move each output, by shaking the weights a little.
 
     A discrete action that this changes is a near tie, which another runtime may well decide otherwise.
     """
+    unshaken = _spreads(agent, inputs, shake_size=0)
+    if any(spread.any() for spread in unshaken):  # it is not rounding that moves this agent's outputs
+        return [np.zeros_like(spread) for spread in unshaken]
+    return _spreads(agent, inputs, _SHAKE_SIZE)
+
+
+def _spreads(agent: Agent, inputs: Arrays, shake_size: float) -> list[np.ndarray]:
+    """Return the range of each output over many runs, each with other noise on the weights."""
     generator = th.Generator().manual_seed(0)
-    tensors = {name: th.from_numpy(array) for name, array in inputs.items()}
     weights = {name: weight for name, weight in agent.named_parameters() if weight.is_floating_point()}
     runs = []
     for _ in range(_SHAKES):
-        shaken = {name: _shaken(weight, generator) for name, weight in weights.items()}
+        shaken = {name: weight + shake_size * _noise_for(weight, generator) for name, weight in weights.items()}
+        tensors = {name: th.from_numpy(array.copy()) for name, array in inputs.items()}  # a network may write to them
         with th.no_grad():
-            runs.append(th.func.functional_call(agent, shaken, (copy.deepcopy(tensors),)))
+            runs.append(th.func.functional_call(agent, shaken, (tensors,)))
     return [np.ptp(th.stack(outputs).numpy(), axis=0) for outputs in zip(*runs, strict=True)]
 
 
-def _shaken(weight: th.Tensor, generator: th.Generator) -> th.Tensor:
-    typical = weight.abs().mean().clamp(min=_SHAKE_SIZE)  # a layer of zeros is shaken too
-    return weight + _SHAKE_SIZE * typical * th.randn(weight.shape, generator=generator)
+def _noise_for(weight: th.Tensor, generator: th.Generator) -> th.Tensor:
+    typical = weight.abs().mean().clamp(min=_LEAST_TYPICAL_WEIGHT)
+    return typical * th.randn(weight.shape, generator=generator, device=weight.device)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableSequence
 from typing import Any
 
 import numpy as np
@@ -60,19 +61,34 @@ def policy_on_cpu(model: OffPolicyAlgorithm) -> BasePolicy:
 
 @contextlib.contextmanager
 def restored_afterwards(model: OffPolicyAlgorithm) -> Iterator[None]:
-    """Undo what ``predict`` leaves behind, such as the layers' modes and an LSTM's last state, and all random draws."""
-    owners = [model, *model.policy.modules()]
-    attributes = [dict(vars(owner)) for owner in owners]
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    torch_state = th.get_rng_state()
-    try:
+    """Undo what ``predict`` leaves behind: the layers' modes, an LSTM's state, a subclass's notes, random draws."""
+    with contextlib.ExitStack() as restoring:
+        restoring.callback(random.setstate, random.getstate())
+        restoring.callback(np.random.set_state, np.random.get_state())
+        restoring.callback(th.set_rng_state, th.get_rng_state())
+        for buffer in model.policy.buffers():
+            restoring.callback(_restore_tensor, buffer, buffer.clone())
+        for owner in (model, *model.policy.modules()):
+            for value in (vars(owner), *vars(owner).values()):
+                if isinstance(value, dict):
+                    restoring.callback(_restore_dict, value, dict(value))
+                elif isinstance(value, (list, collections.deque)):
+                    restoring.callback(_restore_sequence, value, list(value))
         yield
-    finally:
-        for owner, before in zip(owners, attributes, strict=True):
-            for added in vars(owner).keys() - before.keys():
-                del vars(owner)[added]
-            vars(owner).update(before)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        th.set_rng_state(torch_state)
+
+
+def _restore_tensor(tensor: th.Tensor, before: th.Tensor) -> None:
+    if not th.equal(tensor, before):
+        tensor.detach().copy_(before)
+
+
+def _restore_dict(entries: dict[Any, Any], before: dict[Any, Any]) -> None:
+    for added in entries.keys() - before.keys():
+        del entries[added]
+    for key, value in before.items():
+        entries[key] = value
+
+
+def _restore_sequence(items: MutableSequence[object], before: list[object]) -> None:
+    items.clear()
+    items.extend(before)

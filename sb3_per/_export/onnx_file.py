@@ -66,9 +66,8 @@ def export_onnx(model: OffPolicyAlgorithm, path: str | os.PathLike[str]) -> None
     interface = interface_of(model)
     with isolation.restored_afterwards(model), replacing(path) as file:
         refuse_overrides(model, interface)
-        agent = Agent(isolation.policy_on_cpu(model), interface)
-        contents = _serialized(agent)
-        check_file(contents, model, agent)
+        contents = _serialized(Agent(isolation.policy_on_cpu(model), interface))
+        check_file(contents, model, interface)
         file.write(contents)
 
 

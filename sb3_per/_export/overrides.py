@@ -7,7 +7,7 @@ given values that cannot be looked at. If it hands those on and returns the answ
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -58,7 +58,7 @@ def refuse_overrides(model: OffPolicyAlgorithm, interface: Interface) -> None:
             ) from error
 
 
-def _is_known(method: Callable[..., object]) -> bool:
+def _is_known(method: object) -> bool:
     """Return whether a method is SB3's, sb3-contrib's or ours. A wrapper that has copied its names is not."""
     home = getattr(method, "__globals__", {}).get("__name__", "")
     return home.partition(".")[0] in _KNOWN_PACKAGES
@@ -67,12 +67,11 @@ def _is_known(method: Callable[..., object]) -> bool:
 def _check_hands_on(owner: Any, interface: Interface, takes_masks: bool) -> None:
     """Raise unless ``owner.predict`` gives the known ``predict`` its arguments, and returns what that one does."""
     base = next(cls for cls in type(owner).__mro__ if "predict" in vars(cls) and _is_known(vars(cls)["predict"]))
-    signature = inspect.signature(vars(base)["predict"])
+    known_predict = vars(base)["predict"]
+    signature = inspect.signature(known_predict)
 
-    observation: object = _Sealed()
-    if interface.is_dict:
-        observation = {part.key: _Sealed() for part in interface.observed}
-    parts = list(observation.values()) if isinstance(observation, dict) else []
+    parts = {part.key: _Sealed() for part in interface.observed}
+    observation = dict(parts) if interface.is_dict else parts[None]
     keywords: dict[str, object] = {"deterministic": True}
     if takes_masks:
         keywords["action_masks"] = _Sealed()
@@ -80,21 +79,23 @@ def _check_hands_on(owner: Any, interface: Interface, takes_masks: bool) -> None
     if interface.lstm_hidden_size:
         keywords["state"] = _Sealed()
         next_state = _Sealed()
-    action = _Sealed()
+    answer = (_Sealed(), next_state)
 
-    def known_predict(*args: object, **kwargs: object) -> tuple[object, object]:
-        received = signature.bind(*args, **kwargs).arguments
-        _check_same([received["self"], received["observation"]], [owner, observation])
-        _check_same([received.get(name) for name in keywords], list(keywords.values()))
+    def stand_in(self: object, *args: object, **kwargs: object) -> object:
+        if self is not owner:  # another model, as in another thread
+            return known_predict(self, *args, **kwargs)
+        received = signature.bind(self, *args, **kwargs).arguments
+        _check_same([received["observation"]], [observation])
+        _check_same([received.get(name) for name in keywords], keywords.values())
         if isinstance(observation, dict):
-            _check_same(list(observation.values()), parts)
-        return action, next_state
+            _check_same(observation.values(), parts.values())
+        return answer
 
-    with mock.patch.object(base, "predict", known_predict):
+    with mock.patch.object(base, "predict", stand_in):
         for _ in range(_CALLS):
-            _check_same(list(owner.predict(observation, **keywords)), [action, next_state])
+            _check_same(owner.predict(observation, **keywords), answer)
 
 
-def _check_same(found: list[object], expected: list[object]) -> None:
+def _check_same(found: Iterable[object], expected: Iterable[object]) -> None:
     if list(map(id, found)) != list(map(id, expected)):
         raise TypeError("predict() replaced a value that it was only to hand on")
