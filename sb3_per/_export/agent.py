@@ -74,9 +74,10 @@ class Agent(nn.Module):
             return actions
         dtype = np.result_type(np.float32, space.dtype)  # that of predict's arithmetic
         low = th.tensor(space.low.astype(dtype), device=actions.device)
-        high = th.tensor(space.high.astype(dtype), device=actions.device)
         if self.policy.squash_output:
-            return low + (0.5 * (actions + 1.0)).to(low.dtype) * (high - low)
+            span = th.tensor((space.high - space.low).astype(dtype), device=actions.device)
+            return low + (0.5 * (actions + 1.0)).to(low.dtype) * span
+        high = th.tensor(space.high.astype(dtype), device=actions.device)
         return actions.to(low.dtype).maximum(low).minimum(high)
 
 

@@ -38,25 +38,34 @@ class _CopyingToCPU(TorchFunctionMode):
 
 def policy_on_cpu(model: OffPolicyAlgorithm) -> BasePolicy:
     """Copy the model's policy for an exporter: on the CPU, in evaluation mode, not compiled, and with no optimiser."""
-    modules = list(model.policy.modules())
     # deepcopy takes these in place of the objects with those ids. A hook may be a method of the model.
     replacements: dict[int, object] = {id(model): model}
     for parameter in model.policy.parameters():
         replacements[id(parameter)] = nn.Parameter(_on_cpu(parameter), requires_grad=False)
-    for module in modules:
-        for value in vars(module).values():
-            if isinstance(value, th.optim.Optimizer):
-                replacements[id(value)] = None
-            elif isinstance(value, th.device):
-                replacements[id(value)] = _CPU
 
     with _CopyingToCPU():
-        for module in reversed(modules):  # the innermost first
-            if uncompiled(module) is not module:
+        for module in reversed(list(model.policy.modules())):  # the innermost first
+            if uncompiled(module) is module:
+                _replace_attributes(module, replacements)
+            else:
                 replacements[id(module)] = copy.deepcopy(uncompiled(module), replacements)
         policy = copy.deepcopy(model.policy, replacements)
     policy.set_training_mode(False)
     return policy
+
+
+def _replace_attributes(module: nn.Module, replacements: dict[int, object]) -> None:
+    """Add a replacement for each of the module's attributes that should not or cannot be copied."""
+    for value in vars(module).values():
+        if isinstance(value, th.optim.Optimizer):
+            replacements[id(value)] = None
+        elif isinstance(value, th.device):
+            replacements[id(value)] = _CPU
+        else:
+            try:
+                copy.deepcopy(value, dict(replacements))
+            except (TypeError, RuntimeError):  # a lock or an open file, as in a logger: the copy shares it
+                replacements[id(value)] = value
 
 
 @contextlib.contextmanager

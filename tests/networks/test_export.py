@@ -88,6 +88,12 @@ def test_stock_algorithms_straight_after_training(name, tmp_path):
     assert_exports(lively(model).learn(30), tmp_path)
 
 
+def test_a_policy_that_does_not_squash_its_actions_has_them_clipped(tmp_path):
+    model = lively(build(Noise(VECTOR, spaces.Box(-0.2, 0.3, (2,))), TD3, policy_kwargs=dict(SMALL)))
+    model.policy._squash_output = False
+    assert_exports(model, tmp_path)
+
+
 @pytest.mark.filterwarnings("ignore:torch finds no fast bfloat16")
 def test_stacks_of_channel_last_images_after_training_in_mixed_precision(tmp_path):
     env = VecFrameStack(vectorized(spaces.Box(0, 255, (36, 36, 1), np.uint8)), 3)

@@ -3,6 +3,7 @@
 import functools
 import random
 import sys
+import threading
 
 import numpy as np
 import onnx
@@ -131,6 +132,7 @@ class Ordinary(FlattenExtractor):
         super().__init__(space)
         self.register_buffer("calls", th.zeros(()))
         self.layers = th.nn.Sequential(th.nn.BatchNorm1d(5), th.nn.Dropout(0.5))
+        self.lock = threading.Lock()
 
     def forward(self, obs):
         self.calls += 1
