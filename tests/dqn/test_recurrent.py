@@ -21,7 +21,9 @@ from sb3_per._dqn.update import sequences
 from sb3_per._store.inputs import sequence_errors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*targets lie outside", "ignore:DQfD is learning without")
-VECTOR, HIDDEN, GAMMA = SPACES["MlpPolicy"], 6, 0.9
+VECTOR = SPACES["MlpPolicy"]
+HIDDEN = 6
+GAMMA = 0.9
 
 
 def recurrent(env=None, cls=PrioritizedDQN, policy="MlpLstmPolicy", **settings):
@@ -32,7 +34,8 @@ def recurrent(env=None, cls=PrioritizedDQN, policy="MlpLstmPolicy", **settings):
 
 def stepped(network, obs, state):
     """One observation's values and the next state, with the LSTM's equations written out."""
-    weights, (h, c) = network.lstm, state
+    weights = network.lstm
+    h, c = state
     gates = weights.weight_ih_l0 @ obs + weights.bias_ih_l0 + weights.weight_hh_l0 @ h + weights.bias_hh_l0
     write, forget, new, read = gates.chunk(4)
     c = forget.sigmoid() * c + write.sigmoid() * new.tanh()
@@ -52,18 +55,26 @@ class Spy:
 )
 def test_a_gradient_step_is_that_of_single_steps(cls, n_steps, burn_in, size, is_normalized, monkeypatch):
     env = make_vec_env(lambda: Noise(VECTOR), 2)
-    env, replay = VecNormalize(env) if is_normalized else env, {"epsilon": 0, "beta": 1}
+    if is_normalized:
+        env = VecNormalize(env)
+    replay = {"epsilon": 0, "beta": 1}
     settings = {"n_steps": n_steps, "burn_in": burn_in, "buffer_size": size, "replay": replay, "max_grad_norm": 1e9}
-    settings |= {"l2_weight": 0} if cls is DQfD else {}
+    if cls is DQfD:
+        settings["l2_weight"] = 0
     model = recurrent(env, type("Spied", (Spy, cls), {}), learning_rate=0.02, **settings).learn(104)
-    buffer, model.lr_schedule, updates = model.replay_buffer, lambda _: 0.0, []
+    buffer = model.replay_buffer
+    model.lr_schedule = lambda _: 0.0
+    updates = []
     monkeypatch.setattr(
         sequences, "sequence_errors", lambda *given: updates.append(given[::2]) or sequence_errors(*given)
     )
     before = dict(zip(buffer.stored_indices(), buffer.get_priorities(buffer.stored_indices()), strict=True))
     model.train(1, 24)
 
-    (batch, q_values, targets), ((drawn, is_row),), loss, expected_priorities = model.seen, updates, 0, {}
+    batch, q_values, targets = model.seen
+    ((drawn, is_row),) = updates
+    loss = 0
+    expected_priorities = {}
     places = {index: (one, t) for one in buffer.episodes() for t, index in enumerate(one.indices)}
     for index, rows in zip(drawn, np.split(np.arange(is_row.sum()), is_row.sum(axis=1).cumsum()[:-1]), strict=True):
         episode, first = places[batch.indices[rows[0]]]
@@ -73,9 +84,14 @@ def test_a_gradient_step_is_that_of_single_steps(cls, n_steps, burn_in, size, is
         assert batch.weights[rows, 0].tolist() == pytest.approx(
             [(min(map(before.get, drawn)) / before[index]) ** buffer.alpha] * len(rows)
         )
-        obs, rewards = episode.observations, episode.rewards
-        obs, rewards = (env.normalize_obs(obs), env.normalize_reward(rewards)) if is_normalized else (obs, rewards)
-        values, start, errors = collections.defaultdict(dict), max(first - burn_in, 0), []
+        obs = episode.observations
+        rewards = episode.rewards
+        if is_normalized:
+            obs = env.normalize_obs(obs)
+            rewards = env.normalize_reward(rewards)
+        values = collections.defaultdict(dict)
+        start = max(first - burn_in, 0)
+        errors = []
         for name in ("q_net", "q_net_target"):
             state = th.tensor(episode.extras["lstm_state"][start]).float()
             for t in range(start, len(obs)):
@@ -87,16 +103,15 @@ def test_a_gradient_step_is_that_of_single_steps(cls, n_steps, burn_in, size, is
             assert_same(batch.observations[row], obs[t])
             for column, n in enumerate((1, n_steps) if cls is DQfD else (n_steps,)):
                 end = min(t + n, len(rewards))
-                following = values["q_net_target"][end][values["q_net"][end].argmax()].item() * (
-                    not episode.terminations[end - 1]
-                )
-                target = (
-                    sum(GAMMA**k * reward for k, reward in enumerate(rewards[t:end])) + GAMMA ** (end - t) * following
-                )
+                target = sum(GAMMA**k * reward for k, reward in enumerate(rewards[t:end]))
+                if not episode.terminations[end - 1]:
+                    best = values["q_net"][end].argmax()
+                    target += GAMMA ** (end - t) * values["q_net_target"][end][best].item()
                 assert targets[row, column].item() == pytest.approx(target, abs=1e-5)
                 value = values["q_net"][t][episode.actions[t]]
                 loss += batch.weights[row, 0] * th.nn.functional.huber_loss(value, targets[row, column]) / len(targets)
-                errors += [abs(target - value.item())] * (column == 0)
+                if column == 0:
+                    errors.append(abs(target - value.item()))
             assert_same(batch.next_observations[row], obs[end])
         expected_priorities[index] = 0.9 * max(errors) + 0.1 * np.mean(errors)
     assert buffer.get_priorities(list(expected_priorities)) == pytest.approx(
@@ -123,7 +138,8 @@ def test_the_state_before_each_step_is_stored_even_if_its_action_is_random(learn
 @pytest.mark.parametrize("length", [5, 20])
 def test_the_ends_of_an_episode_are_learned_from_half_as_often_as_its_middle(length):
     model = recurrent(sequence_length=length, replay={"prioritization": "uniform"})
-    obs, ends = np.random.uniform(-1, 1, (61, 3)), np.arange(60) == 59
+    obs = np.random.uniform(-1, 1, (61, 3))
+    ends = np.arange(60) == 59
     model.replay_buffer.add_rollout(obs[:-1], obs[1:], np.zeros(60), np.zeros(60), ends, np.zeros(60))
     counts = np.bincount(model._make_memory().sample(30_000).indices) / (30_000 * length / 60)
     assert counts[[0, 30, 59]] == pytest.approx([(length + 1) / 2 / length, 1, (length + 1) / 2 / length], abs=0.05)
@@ -137,7 +153,8 @@ def test_each_policy_learns_plays_with_its_state_and_reloads(cls, name, tmp_path
     assert model._n_updates > 0
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
-    obs, state = env.reset(), tuple(np.random.normal(size=(2, 1, 2, HIDDEN)).astype(np.float32))
+    obs = env.reset()
+    state = tuple(np.random.normal(size=(2, 1, 2, HIDDEN)).astype(np.float32))
     actions, after = model.predict(obs, state, np.array([True, False]), deterministic=True)
     fresh = model.predict(obs, deterministic=True)[1]
     assert [one.shape for one in after] == [(1, 2, HIDDEN)] * 2
@@ -149,9 +166,11 @@ def test_each_policy_learns_plays_with_its_state_and_reloads(cls, name, tmp_path
 
 
 def test_the_state_moves_on_with_a_random_action_and_q_net_starts_from_zeros():
-    model, obs = recurrent(), np.float32([0.5, -1, 0.2])
+    model = recurrent()
+    obs = np.float32([0.5, -1, 0.2])
     model.exploration_rate = 1
-    (action, state), (values, expected) = model.predict(obs), stepped(model.q_net, th.tensor(obs), th.zeros(2, HIDDEN))
+    action, state = model.predict(obs)
+    values, expected = stepped(model.q_net, th.tensor(obs), th.zeros(2, HIDDEN))
     assert action.shape == ()
     np.testing.assert_allclose(np.squeeze(state), expected.detach(), atol=1e-6)
     th.testing.assert_close(model.q_net(th.tensor(obs)[None])[0], values)
@@ -179,7 +198,8 @@ def test_an_override_of_the_target_gets_the_networks_values_with_their_past():
 
 
 def test_the_lstm_sees_whole_sequences():
-    model, calls = recurrent(sequence_length=30, burn_in=30).learn(20), []
+    model = recurrent(sequence_length=30, burn_in=30).learn(20)
+    calls = []
     for network in (model.q_net, model.q_net_target):
         network.lstm.register_forward_hook(lambda *_: calls.append(1))
     model.train(1, 64)
@@ -188,9 +208,11 @@ def test_the_lstm_sees_whole_sequences():
 
 @pytest.mark.parametrize("settings", [{"augment_images": True}, {"replay": {"random_shift": 4}}])
 def test_all_of_a_sequence_is_augmented_alike(settings):
-    model, picture = recurrent(Noise(PICTURE), policy="CnnLstmPolicy", n_steps=2, **settings), PICTURE.sample()
+    model = recurrent(Noise(PICTURE), policy="CnnLstmPolicy", n_steps=2, **settings)
+    picture = PICTURE.sample()
     model.replay_buffer.add_rollout(*[[picture] * 30] * 2, *np.zeros((4, 30)))
-    (memory := model._make_memory()).sample(1)
+    memory = model._make_memory()
+    memory.sample(1)
     assert len(memory._states) > len(memory._states.flatten(1).unique(dim=0)) == 1
     memory.sample(9)
     assert 4 < len(memory._states.flatten(1).unique(dim=0)) <= 9
@@ -198,7 +220,8 @@ def test_all_of_a_sequence_is_augmented_alike(settings):
 
 def test_data_without_states_starts_from_zeros(tmp_path):
     build(Noise(VECTOR)).learn(20).save_replay_buffer(tmp_path / "buffer")
-    (model := recurrent()).load_replay_buffer(tmp_path / "buffer")
+    model = recurrent()
+    model.load_replay_buffer(tmp_path / "buffer")
     assert_same(everything(model.replay_buffer).extras["lstm_state"], np.zeros((20, 2, HIDDEN), np.float16))
     assert sb3_per.learn_offline(model, 2)._n_updates == 2
 
@@ -213,7 +236,8 @@ def test_a_subclass_may_have_its_own_size():
 
 class Shaping(PrioritizedReplayBuffer):
     def sample(self, *args, **kwargs):
-        return (batch := super().sample(*args, **kwargs))._replace(rewards=batch.rewards + 1)
+        batch = super().sample(*args, **kwargs)
+        return batch._replace(rewards=batch.rewards + 1)
 
 
 class OwnSequences(PrioritizedReplayBuffer):
@@ -230,7 +254,8 @@ class Choosy(PrioritizedReplayBuffer):
 def test_a_subclass_chooses_the_steps_of_sequences_and_their_weights():
     env = VecNormalize(make_vec_env(lambda: Noise(VECTOR)))
     model = recurrent(env, type("Spied", (Spy, PrioritizedDQN), {}), replay_buffer_class=Choosy, n_steps=2).learn(20)
-    buffer, stored = model.replay_buffer, model.replay_buffer.stored_indices()
+    buffer = model.replay_buffer
+    stored = model.replay_buffer.stored_indices()
     for _ in range(5):
         model.train(1, 2)
         batch = model.seen[0]
@@ -296,14 +321,16 @@ def test_the_burn_in_leaves_batch_statistics_alone():
 
 
 def test_a_hook_on_a_network_sees_real_observations():
-    model, shapes = recurrent().learn(20), []
+    model = recurrent().learn(20)
+    shapes = []
     model.q_net_target.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[1:]))
     model.train(1, 4)
     assert shapes == [VECTOR.shape]
 
 
 def test_a_caller_that_never_passes_the_state_gets_the_one_that_was_last_returned():
-    model, observations = recurrent(), np.random.normal(size=(4, 1, 3))
+    model = recurrent()
+    observations = np.random.normal(size=(4, 1, 3))
     starts = np.array([[True], [False], [True], [False]])
     with pytest.raises(ValueError, match="pass the state"):
         model.predict(observations[0], None, starts[1])

@@ -153,7 +153,7 @@ def test_an_lstm_remembers_over_several_steps(cls, tmp_path):
     model = lively(build(Masked(VECTOR, DECISIONS if is_masked else None), cls, "MlpLstmPolicy", **settings))
     session = exported(model, tmp_path)
     for rows in (1, 7):
-        h = c = np.zeros((1, rows, 8), np.float32)
+        h, c = np.zeros((2, 1, rows, 8), np.float32)
         state = None
         masks = random_masks(rows, DECISIONS.nvec) if is_masked else None
         for obs in observations(VECTOR, 10 * rows).reshape(10, rows, 5):
@@ -209,6 +209,6 @@ def test_from_another_device(policy, device, tmp_path):
     obs = observations(model.observation_space)
     inputs = as_inputs(obs)
     if policy == "MlpLstmPolicy":
-        inputs["h"] = inputs["c"] = np.zeros((1, len(obs), 128), np.float32)
+        inputs["h"], inputs["c"] = np.zeros((2, 1, len(obs), 128), np.float32)
     assert_same_actions(session.run(["action"], inputs)[0], model.predict(obs, deterministic=True)[0])
     assert {tensor.device.type for tensor in model.policy.state_dict().values()} == {device}
