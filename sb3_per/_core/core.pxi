@@ -37,12 +37,16 @@ cdef class Core:
     def __cinit__(self, Layout layout not None, PriorityRules rules not None, depths, bint compress, streams,
                   bit_generator, keepers):
         """`streams` holds (files, capacity, share, expected writers, first counter) for each."""
-        self.layout, self.rules, self.bit_generator = layout, rules, bit_generator
+        self.layout = layout
+        self.rules = rules
+        self.bit_generator = bit_generator
         self.generator = <BitGenerator*>PyCapsule_GetPointer(bit_generator.capsule, "BitGenerator")
         self.stackings = tuple([Stacking(field.shape, field.nbytes, depth)
                                 for field, depth in zip(layout.observations, depths, strict=True)])
         self.keepers = [<Keeper?>keeper for keeper in keepers]
-        self.writers_by_env, self.pools, self.outliers = [], {}, Outliers()
+        self.writers_by_env = []
+        self.pools = {}
+        self.outliers = Outliers()
         self.streams = [
             Stream(layout, rules, self.stackings, compress, files, number, *settings, self.writers_by_env, self.pools)
             for number, (files, *settings) in enumerate(streams)
@@ -153,7 +157,8 @@ cdef class Core:
                 (<Stream>placements[i].stream).reserve((<Stream>placements[i].stream).incoming)
         # From here on no other thread runs, so a forked child never inherits staged frames.
         for key in range(n_keys):
-            obs, next_obs = (<View>steps.obs[key]).data, (<View>steps.next_obs[key]).data
+            obs = (<View>steps.obs[key]).data
+            next_obs = (<View>steps.next_obs[key]).data
             nbytes = (<Stacking>self.stackings[key]).nbytes
             for i in range(start - LOOKAHEAD // 2, stop):
                 if (log := log_ahead(placements, i + LOOKAHEAD, stop, key)) != NULL:
@@ -232,9 +237,11 @@ cdef class Core:
         cdef Stream stream
         cdef Writer writer
         for stream in self.streams:
-            for writer in stream.writers:
-                if source is None or writer.source == source:
+            if source is None:
+                for writer in stream.writers:
                     writer.end_episode()
+            elif source in stream.writer_by_source:
+                stream.writer(source).end_episode()
         if offers:
             self.offer_ended_episodes()
 
@@ -265,7 +272,9 @@ cdef class Core:
         cdef Stream source = holder.stream(0)
         if holder.layout is not self.layout:
             raise ValueError("the episode does not match this core")
-        for keeper in self.keepers if source.ring.count else ():
+        if not source.ring.count:
+            return
+        for keeper in self.keepers:
             try:
                 self.offer(keeper, holder, source, source.ring.oldest, infos)
             except Exception as error:
@@ -277,7 +286,9 @@ cdef class Core:
         cdef int64_t length = 0, slot = source.ring.slot_of(first) if first >= source.ring.oldest else -1
         cdef double score = 0
         while slot >= 0:
-            length, score, slot = length + 1, score + source.ring.row(slot).reward, source.ring.next_step(slot)
+            length += 1
+            score += source.ring.row(slot).reward
+            slot = source.ring.next_step(slot)
         if length > stream.ring.capacity:
             raise ValueError(f"it is longer than the stream's size, {stream.ring.capacity:,}")
         if keeper.generator != NULL:
@@ -308,9 +319,14 @@ cdef class Core:
         cdef Transitions transitions = new_transitions(self.streams, self.layout, count, (count,))
         cdef Draw draw = Draw.__new__(Draw)
         draw.streams = self.streams if stream < 0 else [self.stream(stream)]
-        draw.rules, draw.generator = self.rules, self.generator
-        draw.count, draw.uniform, draw.length, draw.newest = count, uniform, length, newest
-        draw.slots, draw.chances = scratch(count * sizeof(int64_t)), scratch(count * sizeof(double))
+        draw.rules = self.rules
+        draw.generator = self.generator
+        draw.count = count
+        draw.uniform = uniform
+        draw.length = length
+        draw.newest = newest
+        draw.slots = scratch(count * sizeof(int64_t))
+        draw.probabilities = scratch(count * sizeof(double))
         cdef list narrowed = self.streams if newest and not uniform else []
         try:
             for one in narrowed:
@@ -340,7 +356,9 @@ cdef class Core:
         cdef Ring ring = (<Stream>self.streams[number]).ring if 0 <= number < len(self.streams) else None
         if ring is None or counter >= ring.oldest + ring.count:
             raise UnknownIndexError(f"indices must come from this buffer, which never issued {index}")
-        choice.stream, choice.slot, choice.weight = <void*>self.streams[number], ring.slot_of(counter), 1
+        choice.stream = <void*>self.streams[number]
+        choice.slot = ring.slot_of(counter)
+        choice.weight = 1
         return counter >= ring.oldest
 
     cdef Transitions look_up(self, indices, bint may_be_missing):
@@ -366,16 +384,11 @@ cdef class Core:
         cdef Transitions found = self.look_up(indices, True)
         cdef View out = blank(found.count, INT64)
         cdef Py_ssize_t i
-        cdef int64_t slot, _
-        cdef Ring ring
+        cdef int64_t slot
         for i in range(found.count):
             slot = -1
             if found.choices[i].stream != NULL:
-                ring, slot = (<Stream>found.choices[i].stream).ring, found.choices[i].slot
-                for _ in range(max(offset, -offset)):
-                    slot = ring.next_step(slot) if offset > 0 else ring.previous_step(slot)
-                    if slot < 0:
-                        break
+                slot = (<Stream>found.choices[i].stream).neighbour(found.choices[i].slot, offset)
             (<int64_t*>out.data)[i] = -1 if slot < 0 else (<Stream>found.choices[i].stream).index_of(slot)
         return out.array
 
@@ -390,7 +403,8 @@ cdef class Core:
         draw.rules = self.rules
         for stream in self.streams:
             if draw.split(stream):
-                total, n_giving = total + stream.share, n_giving + 1
+                total += stream.share
+                n_giving += 1
             if self.rules.prioritization == RANK:
                 stream.selector.refresh_ranks()
         for i in range(found.count):
@@ -424,7 +438,8 @@ cdef class Core:
             return None
         slot = first
         while slot >= 0 and ring.oldest + ring.older_than(slot) < past:
-            slot, count = ring.next_step(slot), count + 1
+            slot = ring.next_step(slot)
+            count += 1
         cdef Transitions steps = new_transitions(self.streams, self.layout, count, (count,))
         for i in range(count):
             slot = first if i == 0 else ring.next_step(slot)
@@ -474,14 +489,14 @@ cdef class Core:
         cdef Group group
         self.rules.set_alpha(alpha, self.largest_priority)
         for stream in self.streams:
-            for group in stream.selector.groups():
-                if group.ranking is None:
+            if self.rules.prioritization == RANK:
+                stream.selector.expire_ranks()
+            else:
+                for group in stream.selector.groups():
                     stream.selector.reweigh(group)
-                else:  # the next draw ranks it anew
-                    group.writes_since_ranking = 2**32
 
     def survey(self, Py_ssize_t most):
-        """(priorities, chances of being drawn) of up to `most` evenly spread transitions."""
+        """(priorities, probabilities of being drawn) of up to `most` evenly spread transitions."""
         cdef int64_t count = self.count, passed = 0, slot
         cdef Py_ssize_t i = 0, taken = max(min(most, count), 0)
         cdef double[:, ::1] found = np.empty((2, taken))

@@ -40,7 +40,9 @@ cdef class Pages:
     cdef Py_ssize_t item_bytes, limit, size, room
 
     def __cinit__(self, Py_ssize_t item_bytes, Py_ssize_t limit):
-        self.item_bytes, self.limit, self.arrays = item_bytes, limit, ()
+        self.item_bytes = item_bytes
+        self.limit = limit
+        self.arrays = ()
 
     cdef inline uint8_t* at(self, Py_ssize_t index) noexcept nogil:
         check_bounds(index, self.size)

@@ -3,6 +3,7 @@
 
 cdef enum:
     COUNTER_BITS = 48  # an index is stream << 48 | counter
+    LONGEST_WALK = 64  # links followed to find a step, before the index of episodes is worth its memory
 
 
 @cython.final
@@ -17,7 +18,7 @@ cdef class Stream:
     cdef double share
     cdef readonly Ring ring
     cdef Selector selector
-    cdef EpisodeIndex episodes  # None until hindsight needs it
+    cdef EpisodeIndex episodes  # None until hindsight or a far neighbour needs it
     cdef list writers
     cdef list logs  # writer by writer, key by key
     # The same without the cost of counting references, which an add of many envs would feel.
@@ -38,19 +39,29 @@ cdef class Stream:
     def __cinit__(self, Layout layout not None, PriorityRules rules not None, tuple stackings not None,
                   bint compress, files, int64_t number, int64_t capacity, double share,
                   int64_t expected_writers, int64_t oldest, list writers_by_env not None, dict pools not None):
-        self.layout, self.rules, self.stackings, self.compress, self.files = layout, rules, stackings, compress, files
         cdef Stacking stacking
         cdef int shift
-        self.number, self.share, self.shifts, self.pools = number, share, [], []
+        self.layout = layout
+        self.rules = rules
+        self.stackings = stackings
+        self.compress = compress
+        self.files = files
+        self.number = number
+        self.share = share
+        self.shifts = []
+        self.pools = []
         for stacking in stackings:
             shift = chunk_shift(stacking.frame_bytes, capacity // max(expected_writers, 1), compress)
             size = stacking.frame_bytes << shift
             self.shifts.append(shift)
-            self.pools.append(pools.setdefault(size, Pool(size)) if size and not compress and files is None else None)
+            is_pooled = size > 0 and not compress and files is None
+            self.pools.append(pools.setdefault(size, Pool(size)) if is_pooled else None)
         self.ring = Ring(capacity, layout.row_bytes, oldest)
         self.selector = Selector(rules, capacity)
         self.writers_by_env = writers_by_env
-        self.writers, self.logs, self.writer_by_source = [], [], {}
+        self.writers = []
+        self.logs = []
+        self.writer_by_source = {}
 
     cdef inline void* env_writer(self, int env) except NULL:
         """Envs mostly join in order, which spares the lookup."""
@@ -72,7 +83,9 @@ cdef class Stream:
         if not <int>BULK_LOADS - MOST_ACTORS <= source < MOST_ENVS:
             raise ValueError(f"there is no env or actor {source}")
         writer = Writer()
-        writer.source, writer.number, writer.open_step, writer.newest_slot = source, len(self.writers), -1, -1
+        writer.source = source
+        writer.number = len(self.writers)
+        writer.open_step = writer.newest_slot = writer.known_step = -1
         writer.logs = [FrameLog(stacking, self.compress, self.files, pool, shift)
                        for stacking, pool, shift in zip(self.stackings, self.pools, self.shifts)]
         writer.ring = self.ring
@@ -82,7 +95,8 @@ cdef class Stream:
             self.writers_by_env.extend([[] for _ in range(len(self.writers_by_env), source + 1)])
             self.writers_by_env[source].append(writer)
         self.writers.append(writer)
-        self.writer_items, self.n_writers = <void**>PySequence_Fast_ITEMS(self.writers), len(self.writers)
+        self.writer_items = <void**>PySequence_Fast_ITEMS(self.writers)
+        self.n_writers = len(self.writers)
         self.writer_by_source[source] = writer
         return writer
 
@@ -133,7 +147,9 @@ cdef class Stream:
         cdef int64_t slot = self.ring.push(writer.open_step if follows else -1)
         cdef Row* row = self.ring.row(slot)
         cdef bint rewarded = self.rules.is_rewarded(reward)
-        row.reward, row.ending, row.writer = reward, ending, writer.number
+        row.reward = reward
+        row.ending = ending
+        row.writer = writer.number
         for i in range(self.layout.n_keys):
             references_in(row)[i] = references[i]
         for i in range(len(columns)):
@@ -154,6 +170,20 @@ cdef class Stream:
             self.episodes.catch_up()
         return 0
 
+    cdef inline int64_t neighbour(self, int64_t slot, int64_t offset) except -2:
+        """The slot of the step that is `offset` later in this one's episode, or -1 if that is not held."""
+        cdef int64_t reached = slot, _
+        cdef bint is_near = -LONGEST_WALK <= offset <= LONGEST_WALK
+        if is_near or self.episodes is None:
+            for _ in range(max(offset, -offset) if is_near else LONGEST_WALK):
+                reached = self.ring.next_step(reached) if offset > 0 else self.ring.previous_step(reached)
+                if reached < 0:
+                    return -1
+            if is_near:
+                return reached
+        self.index_episodes()
+        return self.episodes.neighbour(slot, offset)
+
     cdef void set_reward(self, int64_t slot, float reward) noexcept:
         cdef Row* row = self.ring.row(slot)
         cdef int change = self.rules.is_rewarded(reward) - self.rules.is_rewarded(row.reward)
@@ -170,6 +200,7 @@ cdef class Stream:
         if row.ahead:
             self.ring.cut_after(slot)
             self.episodes = None
+            (<Writer>self.writers[row.writer]).known_step = -1
         elif (<Writer>self.writers[row.writer]).open_step == self.ring.oldest + self.ring.older_than(slot):
             (<Writer>self.writers[row.writer]).open_step = -1
         row.ending = ending
@@ -182,8 +213,38 @@ cdef class Stream:
             self.layout, self.rules, self.stackings, self.compress, self.files, self.number, self.ring.capacity,
             self.share, 1, self.ring.oldest + self.ring.count, self.writers_by_env, {},
         )
-        successor.shifts, successor.pools = self.shifts, self.pools
+        successor.shifts = self.shifts
+        successor.pools = self.pools
         return successor
+
+    cdef void keep_first(self, list lengths) noexcept:
+        """Become what a successor with copies of the first episodes, of these lengths, would be.
+
+        It must have evicted nothing. The frames of the other episodes stay until `cut_frames`.
+        """
+        cdef int64_t slot, length, count = 0, last_terminal = -1
+        for length in lengths:
+            count += length
+            if self.ring.row(count - 1).ending == TERMINATED:
+                last_terminal = count - 1
+        for slot in range(count, self.ring.count):
+            self.n_rewarded -= self.rules.is_rewarded(self.ring.row(slot).reward)
+            self.selector.remove(slot)
+        self.selector.expire_ranks()
+        if self.episodes is not None:
+            self.episodes.keep_first(count)
+        self.ring.keep_first(count)
+        self.past_terminals = 0 if last_terminal < 0 else self.index_of(last_terminal) + 1
+
+    cdef int cut_frames(self) except -1:
+        """Free the frames after those of the newest transition, in a stream that has one writer."""
+        cdef Row* newest = self.ring.row(self.ring.slot_of(self.ring.oldest + self.ring.count - 1))
+        cdef Py_ssize_t key
+        cdef FrameLog log
+        for key in range(self.layout.n_keys):
+            log = <FrameLog>self.log_at(newest.writer, key)
+            log.cut(log.next_position_of(references_in(newest)[key]) + log.depth)
+        return 0
 
     cdef void release_frames(self) noexcept:
         """Give chunks back to the pools and files that outlive it. It is of no use afterwards."""
@@ -202,7 +263,9 @@ cdef class Stream:
         cdef Py_ssize_t key
         cdef Writer writer
         cdef FrameLog log = None
-        for key in range(self.layout.n_keys if self.ring.count else 0):
+        if not self.ring.count:
+            return 0.0
+        for key in range(self.layout.n_keys):
             frames = sealed_frames = sealed_bytes = 0
             for writer in self.writers:
                 log = writer.logs[key]
@@ -210,7 +273,7 @@ cdef class Stream:
                 sealed_frames += log.sealed_frames
                 sealed_bytes += log.sealed_bytes
             total += frames * (sealed_bytes / max(sealed_frames, 1) if self.compress else log.frame_bytes)
-        return total / max(self.ring.count, 1)
+        return total / self.ring.count
 
     @property
     def first_index(self):
@@ -248,7 +311,8 @@ cdef class Stream:
             raise ValueError("a stream's counts contradict each other")
         if count:
             self.reserve(count)
-        self.ring.evicted, self.ring.oldest_slot = evicted, evicted % self.ring.capacity
+        self.ring.evicted = evicted
+        self.ring.oldest_slot = evicted % self.ring.capacity
         self.incoming = count
 
     def restore_rows(self, const int32_t[::1] sources, const uint8_t[::1] follows, const uint8_t[::1] endings,
@@ -294,5 +358,6 @@ cdef class Stream:
         if self.incoming or len(rankings) != len(self.rankings):
             raise ValueError("transitions or rankings are missing")
         for group, (ascending, writes) in zip(self.selector.groups(), rankings):
-            group.ranking, group.writes_since_ranking = Ranking(ascending), writes
+            group.ranking = Ranking(ascending)
+            group.writes_since_ranking = writes
             self.selector.reweigh(group)

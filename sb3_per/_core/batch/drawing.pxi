@@ -17,7 +17,7 @@ cdef class Draw:
     cdef int64_t newest  # only so many of each stream's transitions take part; 0 for all
     cdef set barren  # the groups that have no such window, once one has been met
     cdef Py_ssize_t count
-    cdef Scratch slots, chances
+    cdef Scratch slots, probabilities
 
     cdef inline int64_t size_of(self, Ring ring) noexcept:
         return self.newest if 0 < self.newest < ring.count else ring.count
@@ -32,11 +32,13 @@ cdef class Draw:
             stream.selector.narrow(ring.slot_of(past - self.newest), ring.slot_of(past - 1), self.newest)
         return 0
 
-    cdef inline void draw_slots(self, Ring ring, Tree tree, Py_ssize_t count, int64_t* slots, double* chances) noexcept:
+    cdef inline void draw_slots(self, Ring ring, Tree tree, Py_ssize_t count, int64_t* slots,
+                                double* probabilities) noexcept:
         cdef int64_t i, size = self.size_of(ring)
-        draw_from(tree, size, count, self.generator, slots, chances)
-        for i in range(count if tree is None and size < ring.count else 0):
-            slots[i] = ring.slot_of(ring.oldest + ring.count - size + slots[i])
+        draw_from(tree, size, count, self.generator, slots, probabilities)
+        if tree is None and size < ring.count:  # what was drawn are places among the newest
+            for i in range(count):
+                slots[i] = ring.slot_of(ring.oldest + ring.count - size + slots[i])
 
     cdef inline bint can_give(self, Group group):
         return group is not None and group.count > 0 and (self.barren is None or group not in self.barren)
@@ -48,7 +50,8 @@ cdef class Draw:
             plain = stream.ring.count > 0 and (self.barren is None or stream.selector.plain not in self.barren)
             rewarded = False
         else:
-            plain, rewarded = self.can_give(stream.selector.plain), self.can_give(stream.selector.rewarded)
+            plain = self.can_give(stream.selector.plain)
+            rewarded = self.can_give(stream.selector.rewarded)
         stream.rewarded_share = self.rules.rewarded_share if plain and rewarded else rewarded
         stream.plain_share = 1 - stream.rewarded_share if plain else 0
         return plain or rewarded
@@ -72,8 +75,10 @@ cdef class Draw:
         if n_giving == 0 and self.barren is None:
             raise ValueError("cannot sample: there are no transitions yet, so add some first")
         if n_giving == 0:
-            raise ValueError(f"exact=True found no window of length={self.length}: no stored episode is that long"
-                             + f" up to one of the newest {self.newest} steps" * (self.newest > 0))
+            message = f"exact=True found no window of length={self.length}: no stored episode is that long"
+            if self.newest:
+                message += f" up to one of the newest {self.newest} steps"
+            raise ValueError(message)
         # One offset for all groups rounds each count up or down, and leaves its mean exact.
         offset = random_fraction(self.generator)
         for stream in self.streams:
@@ -100,7 +105,7 @@ cdef class Draw:
 
     cdef bint take(self, Stream stream, Group group, double share, Choice* choices, Py_ssize_t count) except -1:
         cdef int64_t* slots = <int64_t*>self.slots.data
-        cdef double* chances = <double*>self.chances.data
+        cdef double* probabilities = <double*>self.probabilities.data
         cdef Py_ssize_t i
         if count == 0:
             return True
@@ -108,12 +113,12 @@ cdef class Draw:
             stream.selector.refresh_ranks()
         cdef Tree tree = None if self.uniform else group.tree_to_draw()
         cdef int64_t size = self.size_of(stream.ring)
-        self.draw_slots(stream.ring, tree, count, slots, chances)
-        if self.length > 1 and not self.replace_short_windows(stream.ring, tree, count, slots, chances):
+        self.draw_slots(stream.ring, tree, count, slots, probabilities)
+        if self.length > 1 and not self.replace_short_windows(stream.ring, tree, count, slots, probabilities):
             self.find_barren_groups()
             return False
         for i in range(count):
-            choices[i] = Choice(stream=<void*>stream, slot=slots[i], weight=size * share * chances[i])
+            choices[i] = Choice(stream=<void*>stream, slot=slots[i], weight=size * share * probabilities[i])
         return True
 
     cdef int find_barren_groups(self) except -1:
@@ -130,15 +135,19 @@ cdef class Draw:
     cdef bint has_full_window(self, Ring ring, Tree tree) noexcept:
         cdef int64_t first, slot, length
         for first in range(ring.count):
-            slot, length = first if ring.previous_step(first) < 0 else -1, 1
+            if ring.previous_step(first) >= 0:
+                continue
+            slot = first
+            length = 1
             while slot >= 0:
                 if length >= self.length and self.takes_part(ring, slot) and (tree is None or tree.get(slot) > 0):
                     return True
-                slot, length = ring.next_step(slot), length + 1
+                slot = ring.next_step(slot)
+                length += 1
         return False
 
     cdef bint replace_short_windows(self, Ring ring, Tree tree, Py_ssize_t count, int64_t* slots,
-                                    double* chances) except -1:
+                                    double* probabilities) except -1:
         """Redraw within the same group, which keeps the shares. False if it has no full window."""
         cdef Tree full_windows = None
         cdef Py_ssize_t i, redraws
@@ -146,15 +155,15 @@ cdef class Draw:
             redraws = 0
             while not ring.has_history(slots[i], self.length):
                 if full_windows is None and redraws < MOST_REDRAWS:
-                    self.draw_slots(ring, tree, 1, slots + i, chances + i)
+                    self.draw_slots(ring, tree, 1, slots + i, probabilities + i)
                     redraws += 1
                     continue
                 if full_windows is None:
                     full_windows = self.scan(ring, tree)
                 if full_windows.root() == 0:
                     return False
-                draw_from(full_windows, ring.count, 1, self.generator, slots + i, chances + i)
-                chances[i] = 1.0 / self.size_of(ring) if tree is None else tree.get(slots[i]) / tree.root()
+                draw_from(full_windows, ring.count, 1, self.generator, slots + i, probabilities + i)
+                probabilities[i] = 1.0 / self.size_of(ring) if tree is None else tree.get(slots[i]) / tree.root()
         return True
 
     cdef Tree scan(self, Ring ring, Tree tree):
@@ -177,14 +186,15 @@ cdef class Draw:
         cdef Selector selector
         cdef int64_t count
         for stream in streams:
-            selector, count = stream.selector, self.size_of(stream.ring)
+            selector = stream.selector
+            count = self.size_of(stream.ring)
             self.split(stream)
             if self.rules.prioritization == RANK:
                 selector.refresh_ranks()
             if stream.plain_share > 0:
-                smallest = min(smallest, count * stream.plain_share * selector.plain.smallest_chance())
+                smallest = min(smallest, count * stream.plain_share * selector.plain.smallest_probability())
             if stream.rewarded_share > 0:
-                smallest = min(smallest, count * stream.rewarded_share * selector.rewarded.smallest_chance())
+                smallest = min(smallest, count * stream.rewarded_share * selector.rewarded.smallest_probability())
         return smallest
 
     cdef int weigh(self, Choice* choices, double beta, list all_streams) except -1:

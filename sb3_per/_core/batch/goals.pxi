@@ -14,7 +14,7 @@ cdef inline Member* member_of(Choice* choice) noexcept:
 cdef tuple choose_goals(Transitions drawn, Strategy strategy, double share, BitGenerator* generator):
     """Each pass starts the next one's loads, so that their cache misses overlap."""
     cdef View is_chosen = blank(drawn.count, BOOL)
-    cdef Py_ssize_t i, taken = 0
+    cdef Py_ssize_t i, n_left, place, taken = 0
     # Rounding at random keeps the mean exact, even in a batch of one.
     cdef Py_ssize_t count = min(<Py_ssize_t>(share * drawn.count + random_fraction(generator)), drawn.count)
     cdef Transitions goals = drawn.sibling(count, (count,))
@@ -23,8 +23,10 @@ cdef tuple choose_goals(Transitions drawn, Strategy strategy, double share, BitG
     cdef EpisodeSteps* episode
     cdef int64_t first
     for i in range(drawn.count):
-        is_chosen.data[i] = count - taken > min(<Py_ssize_t>(random_fraction(generator) * (drawn.count - i)),
-                                                drawn.count - i - 1)
+        # Of the rows that are left, `count - taken` are still to be chosen.
+        n_left = drawn.count - i
+        place = min(<Py_ssize_t>(random_fraction(generator) * n_left), n_left - 1)
+        is_chosen.data[i] = place < count - taken
         if is_chosen.data[i]:
             goals.choices[taken] = drawn.choices[i]
             (<Stream>drawn.choices[i].stream).index_episodes()

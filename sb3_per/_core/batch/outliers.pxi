@@ -5,7 +5,7 @@ cdef enum:
     DRAWS_PER_LOOK = 32
     LOOKS_TO_BE_SURE = 16
     SURVEYED = 31
-    TIMES_THE_USUAL_CHANCE = 100
+    TIMES_THE_USUAL_PROBABILITY = 100
     TIMES_THE_LARGEST_REWARD = 10
 
 
@@ -27,7 +27,10 @@ cdef class Outliers:
     cdef inline int watch(self, Transitions drawn, PriorityRules rules) except -1:
         self.n_draws += 1
         if self.n_draws % DRAWS_PER_LOOK == 0 and rules.prioritization in (PROPORTIONAL, LAP):
-            self.evidence = max(self.evidence + (1 if 2 * self.count(drawn, rules.alpha) >= drawn.count else -1), 0)
+            if 2 * self.count(drawn, rules.alpha) >= drawn.count:
+                self.evidence += 1
+            elif self.evidence:
+                self.evidence -= 1
             self.dominate = self.evidence >= LOOKS_TO_BE_SURE
         return 0
 
@@ -42,5 +45,5 @@ cdef class Outliers:
             if priority > TIMES_THE_LARGEST_REWARD * max(stream.largest_reward, 1):
                 if stream not in medians:
                     medians[stream] = median_priority(stream)
-                count += pow(priority, alpha) > TIMES_THE_USUAL_CHANCE * pow(medians[stream], alpha)
+                count += pow(priority, alpha) > TIMES_THE_USUAL_PROBABILITY * pow(medians[stream], alpha)
         return count

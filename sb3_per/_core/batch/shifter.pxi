@@ -34,7 +34,9 @@ cdef class Shifter:
         self.planes, self.height, self.width, self.pixel = shape
         if min(shape) < 1 or most < 0:
             raise ValueError(f"cannot shift images of shape {shape} by {most}")
-        self.nbytes, self.most, self.bit_generator = np.prod(shape, dtype=object), most, bit_generator
+        self.nbytes = np.prod(shape, dtype=object)
+        self.most = most
+        self.bit_generator = bit_generator
         self.generator = <BitGenerator*>PyCapsule_GetPointer(bit_generator.capsule, "BitGenerator")
         self.room = scratch(self.nbytes)
 
@@ -70,7 +72,9 @@ cdef class Shifter:
                 raise IndexError("groups are numbered from 0, and there are no more of them than images")
             while n_drawn <= groups[i]:
                 self.draw()
-                distances[2 * n_drawn], distances[2 * n_drawn + 1] = self.down, self.right
+                distances[2 * n_drawn] = self.down
+                distances[2 * n_drawn + 1] = self.right
                 n_drawn += 1
-            self.down, self.right = distances[2 * groups[i]], distances[2 * groups[i] + 1]
+            self.down = distances[2 * groups[i]]
+            self.right = distances[2 * groups[i] + 1]
             self.move(view.data + i * self.nbytes, view.data + i * self.nbytes, self.planes)

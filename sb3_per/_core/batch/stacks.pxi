@@ -46,7 +46,8 @@ cdef int copy_stacks(const Stack* stacks, Py_ssize_t count, Stacking stacking, U
         if shifter is not None and copy_shifted(stack, stacking, shifter):
             frames = NULL
             continue
-        earlier, shared = frames, 0 if frames == NULL else frames_in_common(stacks, i, depth)
+        earlier = frames
+        shared = 0 if frames == NULL else frames_in_common(stacks, i, depth)
         frames = stacking.room_for_frames(stack.out, stack.axis) if shifter is None else shifter.room.data
         if shared:
             memmove(frames, earlier + (depth - shared) * frame_bytes, shared * frame_bytes)

@@ -57,7 +57,8 @@ cdef class Transitions:
             stream = <Stream>self.choices[i].stream
             ages += stream.ring.count - 1 - stream.ring.older_than(self.choices[i].slot)
             rewarded += stream.rules.is_rewarded(row_of(&self.choices[i]).reward)
-        self.mean_age, self.rewarded_share = <double>ages / self.count, <double>rewarded / self.count
+        self.mean_age = <double>ages / self.count
+        self.rewarded_share = <double>rewarded / self.count
 
     # Windows
 
@@ -77,7 +78,10 @@ cdef class Transitions:
         for i in range(self.count):
             ring = (<Stream>self.choices[i].stream).ring
             ends.choices[i] = self.choices[i]
-            slot, total, discount, taken = self.choices[i].slot, 0, 1, 0
+            slot = self.choices[i].slot
+            total = 0
+            discount = 1
+            taken = 0
             while slot >= 0 and taken < n_steps:
                 if normalize is None:
                     total += discount * ring.row(slot).reward
@@ -88,7 +92,8 @@ cdef class Transitions:
                 taken += 1
                 ends.choices[i].slot = slot
                 slot = ring.next_step(slot)
-            (<float*>returns.data)[i], (<float*>discounts.data)[i] = total, discount
+            (<float*>returns.data)[i] = total
+            (<float*>discounts.data)[i] = discount
         return ends, returns.array, discounts.array
 
     cdef void prefetch_windows(self, Py_ssize_t n_steps) noexcept:
@@ -97,7 +102,8 @@ cdef class Transitions:
         cdef int64_t slot, spacing
         cdef Ring ring
         for i in range(self.count):
-            ring, slot = (<Stream>self.choices[i].stream).ring, self.choices[i].slot
+            ring = (<Stream>self.choices[i].stream).ring
+            slot = self.choices[i].slot
             spacing = ring.row(slot).ahead
             for _ in range(min(n_steps, 8) - 1):
                 slot = min(ring.moved(slot, spacing), ring.count - 1)
@@ -110,7 +116,8 @@ cdef class Transitions:
         cdef int64_t slot
         cdef Ring ring
         for i in range(self.count):
-            ring, slot = (<Stream>self.choices[i].stream).ring, self.choices[i].slot
+            ring = (<Stream>self.choices[i].stream).ring
+            slot = self.choices[i].slot
             for _ in range(n_steps):
                 rewards[seen, 0] = ring.row(slot).reward
                 seen += 1
@@ -129,12 +136,14 @@ cdef class Transitions:
         for i in range(self.count):
             choice = self.choices[i]
             for _ in range(n_steps):
-                steps.choices[seen], (<int64_t*>windows.data)[seen] = choice, i
+                steps.choices[seen] = choice
+                (<int64_t*>windows.data)[seen] = i
                 seen += 1
                 choice.slot = (<Stream>choice.stream).ring.next_step(choice.slot)
                 if choice.slot < 0:
                     break
-        steps.count, steps.shape = seen, (seen,)
+        steps.count = seen
+        steps.shape = (seen,)
         return steps, windows.array[:seen]
 
     def fold(self, const int64_t[::1] windows, const float[:, ::1] rewards, const float[:, ::1] dones, double gamma):
@@ -151,13 +160,17 @@ cdef class Transitions:
         cdef double total = 0, discount = 1
         for i in range(self.count):
             if i == 0 or windows[i] != windows[i - 1]:
-                at, total, discount = at + 1, 0, 1
+                at = at + 1
+                total = 0
+                discount = 1
             elif (<float*>last_dones.data)[at]:
                 continue
             total += discount * rewards[i, 0]
             discount *= gamma
-            ends.choices[at], (<float*>last_dones.data)[at] = self.choices[i], dones[i, 0]
-            (<float*>returns.data)[at], (<float*>discounts.data)[at] = total, discount
+            ends.choices[at] = self.choices[i]
+            (<float*>last_dones.data)[at] = dones[i, 0]
+            (<float*>returns.data)[at] = total
+            (<float*>discounts.data)[at] = discount
         return ends, returns.array, last_dones.array, discounts.array
 
     def take(self, const int64_t[::1] positions):
@@ -184,12 +197,14 @@ cdef class Transitions:
                     choice.slot = (<Stream>choice.stream).ring.previous_step(choice.slot)
                     if choice.slot < 0:
                         choice.stream = NULL
-            row, missing = i * length, 0
+            row = i * length
+            missing = 0
             while pads_end and not mask.data[row + missing]:
                 missing += 1
-            for at in range(row, row + length if missing else row):
-                mask.data[at] = at + missing < row + length
-                steps.choices[at] = steps.choices[at + missing] if mask.data[at] else choice
+            if missing:  # the steps move to the front, and the padding to the end
+                for at in range(row, row + length):
+                    mask.data[at] = at + missing < row + length
+                    steps.choices[at] = steps.choices[at + missing] if mask.data[at] else choice
         return steps, mask.array
 
     # Fields
@@ -203,7 +218,8 @@ cdef class Transitions:
             raise ValueError("every step needs an end")
         if self.layout.keys is None:
             return self.read_key(0, ends, shifters.get(None) if shifters else None)
-        obs, next_obs = {}, {}
+        obs = {}
+        next_obs = {}
         for key, name in enumerate(self.layout.keys):
             obs[name], next_obs[name] = self.read_key(key, ends, shifters.get(name) if shifters else None)
         return obs, next_obs
@@ -360,5 +376,8 @@ cdef class Transitions:
 cdef Transitions new_transitions(list owners, Layout layout, Py_ssize_t count, tuple shape):
     cdef Transitions transitions = Transitions.__new__(Transitions)
     transitions.choices = <Choice*>allocate(count * sizeof(Choice))
-    transitions.owners, transitions.layout, transitions.count, transitions.shape = owners, layout, count, shape
+    transitions.owners = owners
+    transitions.layout = layout
+    transitions.count = count
+    transitions.shape = shape
     return transitions

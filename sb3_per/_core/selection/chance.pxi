@@ -13,18 +13,18 @@ cdef inline double random_fraction(BitGenerator* generator) noexcept nogil:
 
 
 cdef void draw_from(Tree tree, int64_t size, Py_ssize_t count, BitGenerator* generator,
-                    int64_t* slots, double* chances) noexcept:
+                    int64_t* slots, double* probabilities) noexcept:
     """Stratified draws from `tree`, or evenly from `size` slots if it is None."""
     cdef double total = size if tree is None else tree.root()
     cdef double stratum = total / count
     cdef Py_ssize_t i
     for i in range(count):
-        chances[i] = (i + random_fraction(generator)) * stratum
+        probabilities[i] = (i + random_fraction(generator)) * stratum
     if tree is None:
         for i in range(count):
-            slots[i] = min(<int64_t>chances[i], size - 1)
-            chances[i] = 1 / total
+            slots[i] = min(<int64_t>probabilities[i], size - 1)
+            probabilities[i] = 1 / total
     else:
-        tree.descend(count, chances, slots)
+        tree.descend(count, probabilities, slots)
         for i in range(count):
-            chances[i] = tree.get(slots[i]) / total
+            probabilities[i] = tree.get(slots[i]) / total

@@ -22,12 +22,14 @@ cdef class Ranking:
 
     def __cinit__(self, double[::1] ascending):
         cdef Py_ssize_t i, bucket = 0, n_buckets
-        self.ascending, self.count = ascending, ascending.shape[0]
+        self.ascending = ascending
+        self.count = ascending.shape[0]
         for i in range(self.count):
             if not bits_of(ascending[max(i - 1, 0)]) <= bits_of(ascending[i]) <= bits_of(LARGEST_LEAF):
                 raise ValueError("a ranking must be sorted, finite and not negative")
         if self.count:
-            self.lowest, self.highest = bits_of(ascending[0]), bits_of(ascending[self.count - 1])
+            self.lowest = bits_of(ascending[0])
+            self.highest = bits_of(ascending[self.count - 1])
         while (self.highest - self.lowest) >> self.shift > <uint64_t>self.count // 2:
             self.shift += 1
         n_buckets = ((self.highest - self.lowest) >> self.shift) + 1

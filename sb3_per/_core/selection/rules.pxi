@@ -21,7 +21,9 @@ cdef class PriorityRules:
 
     def __cinit__(self, Prioritization prioritization, double alpha, double epsilon, cap, normalize_weights,
                   rewarded_share, float reward_threshold):
-        self.prioritization, self.epsilon, self.reward_threshold = prioritization, epsilon, reward_threshold
+        self.prioritization = prioritization
+        self.epsilon = epsilon
+        self.reward_threshold = reward_threshold
         self.cap = INFINITY if cap is None else cap
         self.normalize_by_batch = normalize_weights == "batch"
         self.normalize_by_buffer = normalize_weights == "buffer"
@@ -35,7 +37,8 @@ cdef class PriorityRules:
             limit = pow(LARGEST_LEAF, 1 / alpha)
         if largest_stored > limit:
             raise ValueError(f"alpha={alpha} is too large: the stored priority {largest_stored:g} would overflow")
-        self.alpha, self.largest_priority = alpha, limit
+        self.alpha = alpha
+        self.largest_priority = limit
         return 0
 
     cdef inline double priority_of(self, double error) except -1:

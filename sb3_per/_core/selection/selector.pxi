@@ -67,7 +67,7 @@ cdef class Group:
             return self.masses
         return self.members
 
-    cdef double smallest_chance(self) noexcept:
+    cdef double smallest_probability(self) noexcept:
         if self.masses is not None and self.masses.root() > 0:
             return 1 / self.rarities.root() / self.masses.root()
         return 1.0 / self.count
@@ -155,7 +155,8 @@ cdef class Selector:
                 tree.narrow(first, last)
             if self.rewarded is not None:  # without `members` all have mass, and a draw asks only if there are any
                 count = group.masses.root() > 0 if group.members is None else <int64_t>group.members.root()
-            group.count, group.hidden = count, group.count - count
+            group.hidden = group.count - count
+            group.count = count
         return 0
 
     cdef int widen(self) except -1:
@@ -164,7 +165,8 @@ cdef class Selector:
         for group in self.groups():
             for tree in group.trees():
                 tree.widen()
-            group.count, group.hidden = group.count + group.hidden, 0
+            group.count += group.hidden
+            group.hidden = 0
         return 0
 
     cdef inline double priority_for_new(self) noexcept:
@@ -195,6 +197,12 @@ cdef class Selector:
         group.writes_since_ranking = 0
         self.reweigh(group)
         return 0
+
+    cdef void expire_ranks(self) noexcept:
+        """Have the next draw rank every group anew."""
+        self.plain.writes_since_ranking = 2**32
+        if self.rewarded is not None:
+            self.rewarded.writes_since_ranking = 2**32
 
     cdef int refresh_ranks(self) except -1:
         if self.plain.ranks_are_stale():

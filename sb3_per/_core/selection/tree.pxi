@@ -37,7 +37,8 @@ cdef class Tree:
         """It can grow to `limit` leaves."""
         if not 1 <= size <= max(size, limit) < 2**32:
             raise ValueError(f"a tree cannot have {size} leaves")
-        self.keeps_maximum, self.limit = keeps_maximum, max(size, limit)
+        self.keeps_maximum = keeps_maximum
+        self.limit = max(size, limit)
         self.reserve(size)
 
     cdef int reserve(self, Py_ssize_t size) except -1:
@@ -71,7 +72,9 @@ cdef class Tree:
         else:
             self.nodes = nodes
         memcpy(self.starts, starts, sizeof(starts))
-        self.top, self.room, self.n_pending = top, room, 0
+        self.top = top
+        self.room = room
+        self.n_pending = 0
         for slot in range(kept):
             self.set(slot, nodes[slot])
         return 0
@@ -99,7 +102,9 @@ cdef class Tree:
         cdef Py_ssize_t node, below, here
         cdef double value
         for level in range(1, self.top + 1):
-            below, here, changed = self.starts[level - 1], self.starts[level], 0
+            below = self.starts[level - 1]
+            here = self.starts[level]
+            changed = 0
             for i in range(count):
                 node = self.pending[i]
                 value = self.combine(&self.nodes[below + node * FANOUT])
@@ -125,25 +130,31 @@ cdef class Tree:
         """
         cdef Py_ssize_t parent, node
         cdef int level, side, shift
+        cdef bint is_before, is_after, wraps_around = first > last
         self.settle()
-        self.is_narrowed, self.ends[0], self.ends[1] = True, first, last
+        self.is_narrowed = True
+        self.ends[0] = first
+        self.ends[1] = last
         for level in range(self.top):
             for side in range(2):
                 memcpy(self.hidden[level][side], self.siblings_of_end(level, side), FANOUT * sizeof(double))
         for level in range(self.top):
             for side in range(2):
                 shift = FANOUT_BITS * level
-                parent = self.ends[side] >> shift + FANOUT_BITS
+                parent = self.ends[side] >> (shift + FANOUT_BITS)
                 for node in range(parent * FANOUT, (parent + 1) * FANOUT):
-                    if (node < first >> shift) + (node > last >> shift) > (first > last):
+                    is_before = node < first >> shift
+                    is_after = node > last >> shift
+                    if (is_before and is_after) if wraps_around else (is_before or is_after):
                         self.nodes[self.starts[level] + node] = 0
                 self.nodes[self.starts[level + 1] + parent] = self.combine(self.siblings_of_end(level, side))
 
     cdef void widen(self) noexcept nogil:
         cdef int level, side
-        for level in range(self.top if self.is_narrowed else 0):
-            for side in range(2):
-                memcpy(self.siblings_of_end(level, side), self.hidden[level][side], FANOUT * sizeof(double))
+        if self.is_narrowed:
+            for level in range(self.top):
+                for side in range(2):
+                    memcpy(self.siblings_of_end(level, side), self.hidden[level][side], FANOUT * sizeof(double))
         self.nodes[self.starts[self.top]] = self.combine(self.siblings_of_end(self.top - 1, 0))
         self.is_narrowed = False
 
@@ -159,7 +170,9 @@ cdef class Tree:
         for level in range(self.top - 1, -1, -1):
             for i in range(count):
                 children = &self.nodes[self.starts[level] + slots[i] * FANOUT]
-                target, running, child = targets[i], 0, 0
+                target = targets[i]
+                running = 0
+                child = 0
                 for c in range(1, FANOUT):
                     running += children[c - 1]
                     before[c] = running

@@ -20,7 +20,9 @@ cdef int make_room_in(EpisodeSteps* episode) except -1:
         if count:
             memcpy(slots, episode.slots + (episode.first - episode.origin), count * sizeof(int32_t))
         free(episode.slots)
-        episode.slots, episode.origin, episode.room = slots, episode.first, count + count // 2 + 6
+        episode.slots = slots
+        episode.origin = episode.first
+        episode.room = count + count // 2 + 6
     return 0
 
 
@@ -36,7 +38,8 @@ cdef class EpisodeIndex:
     cdef int64_t episode_bytes
 
     def __cinit__(self, Ring ring not None):
-        self.ring, self.members = ring, Pages(sizeof(Member), ring.capacity)
+        self.ring = ring
+        self.members = Pages(sizeof(Member), ring.capacity)
 
     def __dealloc__(self):
         cdef Py_ssize_t slot
@@ -82,6 +85,21 @@ cdef class EpisodeIndex:
             episode.past += 1
             self.indexed += 1
         return 0
+
+    cdef inline int64_t neighbour(self, int64_t slot, int64_t offset) noexcept:
+        """The slot of the step that is `offset` later in this one's episode, or -1. The index must have caught up."""
+        cdef Member* member = self.member(slot)
+        cdef EpisodeSteps* episode = member.episode
+        if not episode.first - member.number <= offset < episode.past - member.number:
+            return -1
+        return episode.slots[member.number + offset - episode.origin]
+
+    cdef void keep_first(self, int64_t count) noexcept:
+        """Call before the ring's method of this name."""
+        cdef int64_t slot, n_indexed = max(self.indexed - self.ring.oldest, 0)
+        for slot in range(count, n_indexed):
+            self.forget(self.member(slot))
+        self.indexed = self.ring.oldest + self.ring.count + min(n_indexed, count)
 
     cdef inline int64_t nbytes(self) noexcept:
         return self.members.nbytes() + self.episode_bytes

@@ -99,9 +99,14 @@ cdef class FrameLog:
     cdef int64_t sealed_frames, sealed_bytes  # of all time, on disk too
 
     def __cinit__(self, Stacking stacking not None, bint compress, files, Pool pool, int shift):
-        self.stacking, self.compress, self.files = stacking, compress, files
-        self.frame_bytes, self.depth = stacking.frame_bytes, stacking.depth
-        self.pool, self.pooled_size, self.shift = pool, -1 if pool is None else pool.chunk_bytes, shift
+        self.stacking = stacking
+        self.compress = compress
+        self.files = files
+        self.frame_bytes = stacking.frame_bytes
+        self.depth = stacking.depth
+        self.pool = pool
+        self.pooled_size = -1 if pool is None else pool.chunk_bytes
+        self.shift = shift
         self.axis = self.committed_axis = stacking.likely_axis
         self.is_parked = True
 
@@ -139,7 +144,8 @@ cdef class FrameLog:
                 grown = realloc(self.chunks, (count + count // 4 + 4) * sizeof(Chunk))
                 if grown == NULL:
                     raise MemoryError("the replay buffer could not grow its list of frames")
-                self.chunks, self.room = <Chunk*>grown, count + count // 4 + 4
+                self.chunks = <Chunk*>grown
+                self.room = count + count // 4 + 4
             memmove(self.chunks, self.chunk(self.first), count * sizeof(Chunk))
             self.origin = self.first
         self.open_chunk = self.take(size)
@@ -204,7 +210,8 @@ cdef class FrameLog:
         cdef bint apart = axis < 0
         cdef Py_ssize_t shared = 0 if apart else self.depth - 1
         if not apart and axis != self.axis:
-            self.axis, has_obs = axis, False
+            self.axis = axis
+            has_obs = False
         if not has_obs:
             self.append(self.stacking.frames_of(obs, self.axis, self.stacking.first), self.depth)
         cdef int64_t position = self.end - self.depth
@@ -217,10 +224,14 @@ cdef class FrameLog:
         if self.tail_copy is not None and self.tail != NULL and self.tail != self.tail_copy.data:
             memcpy(self.tail_copy.data, self.tail, self.stacking.nbytes)
             self.tail = self.tail_copy.data
-        self.committed_end, self.committed_axis, self.committed_tail = self.end, self.axis, self.tail
+        self.committed_end = self.end
+        self.committed_axis = self.axis
+        self.committed_tail = self.tail
 
     cdef void roll_back(self) noexcept:
-        self.end, self.axis, self.tail = self.committed_end, self.committed_axis, self.committed_tail
+        self.end = self.committed_end
+        self.axis = self.committed_axis
+        self.tail = self.committed_tail
         while self.past > self.first and (self.past - 1) << self.shift >= self.end:
             self.past -= 1
             self.drop(self.chunk(self.past))
@@ -237,6 +248,30 @@ cdef class FrameLog:
             self.drop(self.chunk(self.first))
             self.first += 1
         self.sealed = max(self.sealed, self.first)
+
+    cdef int cut(self, int64_t stop) except -1:
+        """Forget the frames from position `stop` on, or fail with all of them still there."""
+        cdef int64_t number = stop >> self.shift
+        cdef Py_ssize_t count = stop - (number << self.shift), size = self.frame_bytes << self.shift
+        cdef Scratch frames
+        cdef Chunk reopened
+        if self.is_parked:
+            self.wake()
+        cdef int64_t end = self.end
+        if count and number < self.sealed:  # later frames go into this chunk, so it must be raw and in memory
+            frames = scratch(count * self.frame_bytes)
+            self.read(stop - count, count, frames.data, Unpacker())
+            if self.end != end:  # a signal handler added steps during the read
+                return 0
+            reopened = in_memory(self.take(size), size)
+            memcpy(reopened.data, frames.data, count * self.frame_bytes)
+            self.drop(self.chunk(number))
+            self.chunk(number)[0] = reopened
+        self.sealed = min(self.sealed, number)
+        self.committed_end = stop
+        self.committed_tail = NULL
+        self.roll_back()
+        return 0
 
     cdef inline int seal(self) except -1:
         """Compress full chunks and move them to disk. After a failure it can simply be called again."""
@@ -255,12 +290,14 @@ cdef class FrameLog:
         cdef Chunk final = self.chunk(number)[0]
         cdef Segment segment
         if packed is not None:
-            final.size, final.packing = <uint32_t>len(packed), packing_and_bytes[0]
+            final.size = <uint32_t>len(packed)
+            final.packing = packing_and_bytes[0]
         if self.files is not None:
             segment, final.offset = self.files.write(packed or final.data[:final.size], 1 << self.shift)
             if number != self.sealed:  # a signal handler added steps during the write
                 return 0
-            final.data, final.segment = NULL, <void*>segment
+            final.data = NULL
+            final.segment = <void*>segment
             segment.live += 1
         elif packed is not None:
             final.data = self.take(final.size)
@@ -291,7 +328,8 @@ cdef class FrameLog:
                 self.replace_last(packed, len(packed), len(packed))
                 self.chunk(self.past - 1).packing = packing
         self.tail = self.committed_tail = NULL
-        self.tail_copy, self.is_parked = None, True
+        self.tail_copy = None
+        self.is_parked = True
         return 0
 
     cdef int wake(self) except -1:
@@ -310,7 +348,8 @@ cdef class FrameLog:
         cdef Chunk last = in_memory(self.take(room), room)
         memcpy(last.data, content, nbytes)
         self.drop(self.chunk(self.past - 1))
-        self.chunk(self.past - 1)[0], self.open_chunk = last, last.data
+        self.chunk(self.past - 1)[0] = last
+        self.open_chunk = last.data
         return 0
 
     # Reading
@@ -356,12 +395,14 @@ cdef class FrameLog:
         cdef Packing packing = self.chunk(number).packing
         if packing != AS_PATCHES:
             starts = self.stored(number, 4 * within, 4 * (within + count + 1), &unpacker.table)
-            start, stop = read_uint32(starts), read_uint32(starts + 4 * count)
+            start = read_uint32(starts)
+            stop = read_uint32(starts + 4 * count)
             return unpacker.read_alone(packing, starts, self.stored(number, start, stop, &unpacker.fetched),
                                        stop - start, count, self.frame_bytes, out)
         if unpacker.log != <void*>self or unpacker.chunk != number or unpacker.n_read > within:
             unpacker.open(self.stored(number, 0, size, &unpacker.fetched), size, 1 << self.shift, self.frame_bytes)
-            unpacker.log, unpacker.chunk = <void*>self, number
+            unpacker.log = <void*>self
+            unpacker.chunk = number
         while unpacker.n_read < within:
             unpacker.next_frame(NULL)
         for i in range(count):
@@ -394,7 +435,8 @@ cdef class FrameLog:
         if chunk.packing == UNPACKED:
             nbytes = min(count, (1 << self.shift) - within) * self.frame_bytes
         else:
-            within, nbytes = 0, chunk.size if chunk.packing == AS_PATCHES else 1
+            within = 0
+            nbytes = chunk.size if chunk.packing == AS_PATCHES else 1
         prefetch_start(chunk.data + within * self.frame_bytes, nbytes)
         for page in range(1, min(nbytes // PAGE, 16) + 1):  # the processor does not read ahead across pages
             prefetch(chunk.data + within * self.frame_bytes + page * PAGE - 1)

@@ -58,7 +58,8 @@ cdef int grow(Room* room, Py_ssize_t size) except -1 nogil:
     """What it held is lost."""
     if size > room.size or room.data == NULL:
         free(room.data)
-        room.data, room.size = <uint8_t*>malloc(size + 1), size
+        room.data = <uint8_t*>malloc(size + 1)
+        room.size = size
         if room.data == NULL:
             return lack_memory(size)
     return 0
@@ -96,8 +97,10 @@ cdef class Unpacker:
         grow(&self.frame, frame_bytes)
         if not read_lz4(packed + 4, size - 4, self.patches.data, length):
             return damaged()
-        self.at, self.end = self.patches.data, self.patches.data + length
-        self.frame_bytes, self.n_read = frame_bytes, 0
+        self.at = self.patches.data
+        self.end = self.patches.data + length
+        self.frame_bytes = frame_bytes
+        self.n_read = 0
         memset(self.frame.data, 0, frame_bytes)
         return 0
 
@@ -120,7 +123,8 @@ cdef class Unpacker:
         cdef int64_t i, start, stop = 0
         grow(&self.planes, frame_bytes)
         for i in range(count):
-            start, stop = stop, read_uint32(starts + 4 * (i + 1)) - read_uint32(starts)
+            start = stop
+            stop = read_uint32(starts + 4 * (i + 1)) - read_uint32(starts)
             if not start <= stop <= size or not (
                 read_predicted(blocks + start, stop - start, out, frame_bytes, self.planes.data)
                 if packing == PREDICTED else read_lz4(blocks + start, stop - start, out, frame_bytes)

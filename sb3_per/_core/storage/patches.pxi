@@ -57,7 +57,8 @@ cdef const uint8_t* apply_patch(const uint8_t* at, const uint8_t* end, uint8_t* 
     """Where the next patch starts, or NULL if this one does not fit the frame."""
     cdef int64_t position = 0, distance, length, token = read_number(&at, end)
     while token != END_OF_FRAME:
-        distance, length = read_number(&at, end), token - RUN
+        distance = read_number(&at, end)
+        length = token - RUN
         position += distance
         if length < 1 or distance < 0 or position + length > size or length > end - at:
             return NULL

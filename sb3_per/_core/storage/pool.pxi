@@ -20,7 +20,8 @@ cdef class Pool:
     cdef uint8_t* spare  # each spare chunk starts with the address of the next
 
     def __cinit__(self, Py_ssize_t chunk_bytes):
-        self.chunk_bytes, self.slabs = chunk_bytes, []
+        self.chunk_bytes = chunk_bytes
+        self.slabs = []
 
     cdef inline uint8_t* take(self) except NULL:
         cdef uint8_t* chunk = self.spare
@@ -44,7 +45,9 @@ cdef class Pool:
         try:
             slab = blank(size, UINT8)
         except MemoryError:  # one chunk may still fit
-            slab, size = scratch_view(self.chunk_bytes), self.chunk_bytes
+            slab = scratch_view(self.chunk_bytes)
+            size = self.chunk_bytes
         self.slabs.append(slab)
-        self.uncut, self.end = slab.data, slab.data + size
+        self.uncut = slab.data
+        self.end = slab.data + size
         return 0

@@ -174,7 +174,8 @@ cdef bint read_predicted(const uint8_t* block, Py_ssize_t nbytes, uint8_t* out, 
     cdef const uint8_t* at = block + PICTURE_HEADER + pairs
     cdef const uint8_t* end = at + left
     for i in range(pairs):
-        low, high = block[PICTURE_HEADER + i] & 15, block[PICTURE_HEADER + i] >> 4
+        low = block[PICTURE_HEADER + i] & 15
+        high = block[PICTURE_HEADER + i] >> 4
         if low > 8 or high > 8 or low + high > end - at:
             return False
         read_eight(at, low, planes + 16 * i)

@@ -17,6 +17,12 @@ cdef struct Row:  # followed by one frame reference per observation key, then by
     uint8_t is_new_end  # it ends an episode that keeping streams have not been offered
 
 
+cdef int check_first_counter(int64_t counter) except -1:
+    if not 0 <= counter < 2**47:
+        raise ValueError("a stream's first index is out of range")
+    return 0
+
+
 cdef inline int64_t* references_in(Row* row) noexcept nogil:
     return <int64_t*>(row + 1)
 
@@ -33,9 +39,12 @@ cdef class Ring:
     cdef int64_t new_ends_from  # no transition with a lower counter is a new end
 
     def __cinit__(self, int64_t capacity, Py_ssize_t row_bytes, int64_t oldest):
-        if not (0 < capacity < 2**31 and 0 <= oldest < 2**47):
-            raise ValueError("a stream's capacity or first index is out of range")
-        self.capacity, self.oldest, self.new_ends_from = capacity, oldest, INT64_MAX
+        if not 0 < capacity < 2**31:
+            raise ValueError("a stream's capacity is out of range")
+        check_first_counter(oldest)
+        self.capacity = capacity
+        self.oldest = oldest
+        self.new_ends_from = INT64_MAX
         self.rows = Pages(row_bytes, capacity)
 
     cdef inline Row* row(self, int64_t slot) noexcept nogil:
@@ -94,7 +103,8 @@ cdef class Ring:
         for counter in range(max(self.new_ends_from, self.oldest), self.oldest + self.count):
             slot = self.slot_of(counter)
             if self.row(slot).is_new_end:
-                self.row(slot).is_new_end, self.new_ends_from = False, counter + 1
+                self.row(slot).is_new_end = False
+                self.new_ends_from = counter + 1
                 return slot
         self.new_ends_from = INT64_MAX
         return -1
@@ -103,6 +113,11 @@ cdef class Ring:
         """Its next step, which must exist, then begins an episode."""
         self.row(self.next_step(slot)).back = 0
         self.row(slot).ahead = 0
+
+    cdef void keep_first(self, int64_t count) noexcept:
+        """Drop all later transitions, and give these new counters. The ring must have evicted nothing."""
+        self.oldest += self.count
+        self.count = count
 
     cdef inline void pop(self) noexcept nogil:
         self.oldest_slot = self.moved(self.oldest_slot, 1)

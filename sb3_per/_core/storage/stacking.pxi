@@ -27,7 +27,9 @@ cdef class Stacking:
         cdef int axis
         if depth < 1 or len(shape) > MAX_AXES or not any([size % depth == 0 for size in shape or (1,)]):
             raise ValueError(f"shape {shape} is no stack of {depth} frames")
-        self.depth, self.nbytes, self.frame_bytes = depth, nbytes, nbytes // depth
+        self.depth = depth
+        self.nbytes = nbytes
+        self.frame_bytes = nbytes // depth
         self.n_axes = len(shape) if depth > 1 else 1
         self.likely_axis = -1
         for axis, size in enumerate(shape if depth > 1 else (1,)):
@@ -39,7 +41,8 @@ cdef class Stacking:
                     self.likely_axis = axis
             pieces *= size
         if depth > 1:
-            self.first, self.second = scratch(nbytes), scratch(nbytes)
+            self.first = scratch(nbytes)
+            self.second = scratch(nbytes)
 
     cdef inline bint is_leading(self, int axis) noexcept nogil:
         return self.pieces[axis] == 1

@@ -23,7 +23,9 @@ cdef class Field:
     cdef public object default  # gives it for steps that come without it; None makes that an error
 
     def __cinit__(self, tuple shape not None, dtype, conform):
-        self.shape, self.dtype, self.conform = shape, np.dtype(np.dtype(dtype).str), conform
+        self.shape = shape
+        self.dtype = np.dtype(np.dtype(dtype).str)
+        self.conform = conform
         self.nbytes = np.prod((self.dtype.itemsize, *shape), dtype=object)
 
     cdef bint fits(self, View view, Py_ssize_t rows):
@@ -71,8 +73,12 @@ cdef class Layout:
 
     def __cinit__(self, tuple keys, tuple observations not None, tuple columns not None,
                   Field reward not None, Field done not None, Field error not None):
-        self.keys, self.observations, self.columns = keys, observations, columns
-        self.reward, self.done, self.error = reward, done, error
+        self.keys = keys
+        self.observations = observations
+        self.columns = columns
+        self.reward = reward
+        self.done = done
+        self.error = error
         self.n_keys = len(observations)
         ends = np.cumsum([sizeof(Row) + 8 * self.n_keys] + [field.nbytes for field in columns], dtype=np.intp)
         self.offsets = ends
@@ -143,7 +149,8 @@ cdef class Steps:
     def __cinit__(self, Layout layout not None, Py_ssize_t count, obs, next_obs, action, reward, endings, errors,
                   extras):
         cdef Py_ssize_t i
-        self.layout, self.count = layout, count
+        self.layout = layout
+        self.count = count
         self.obs = layout.take_observations(obs, count, "obs")
         self.next_obs = layout.take_observations(next_obs, count, "next_obs")
         self.columns = [(<Field>layout.columns[0]).take(action, count, "action")]

@@ -21,6 +21,8 @@ cdef class Writer:
     cdef readonly list logs  # one per observation key
     cdef readonly int64_t open_step  # counter of its newest step if that did not end the episode, else -1
     cdef int64_t newest_slot  # while a checkpoint is being read
+    # The counters of the open step and of its episode's start when `reach` last looked; -1 if they are not known.
+    cdef int64_t known_step, known_start
 
     cdef inline void end_episode(self) noexcept:
         if self.open_step >= self.ring.oldest:
@@ -30,9 +32,20 @@ cdef class Writer:
 
     cdef int64_t reach(self) noexcept:
         """How many transitions the ring holds from the start of this writer's open episode on."""
-        if self.open_step < self.ring.oldest:
+        cdef Ring ring = self.ring
+        cdef int64_t start = self.open_step
+        if start < ring.oldest:
             return 0
-        return self.ring.count - self.ring.older_than(self.ring.first_step(self.ring.slot_of(self.open_step)))
+        # Going back only to the known step keeps an episode that comes in many pieces linear in its length.
+        while start != self.known_step and ring.previous_step(ring.slot_of(start)) >= 0:
+            start -= ring.row(ring.slot_of(start)).back
+        if start == self.known_step:
+            start = max(self.known_start, ring.oldest)
+            while ring.row(ring.slot_of(start)).writer != self.number:  # its start has been evicted
+                start += 1
+        self.known_step = self.open_step
+        self.known_start = start
+        return ring.oldest + ring.count - start
 
     cdef int park_if_idle(self) except -1:
         cdef FrameLog log
