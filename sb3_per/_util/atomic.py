@@ -20,15 +20,16 @@ _WAITS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # seconds
 
 
 def workbench(folder: Path, name: str) -> ScratchFolder:
-    """A place for work that will become ``name``."""
+    """Make a hidden folder inside ``folder``, for work that will become ``name``."""
     return ScratchFolder(folder, f".{name[:50]}.", PARTIAL)
 
 
 def rename(source: Path, target: Path) -> None:
-    """On Windows this fails for a moment while a virus scanner or an indexer has a file open."""
+    """Rename a file or a folder, and wait if need be: on Windows, a virus scanner or an indexer may have it open."""
     for seconds in _WAITS:
         with contextlib.suppress(PermissionError):
-            return os.replace(source, target)
+            os.replace(source, target)
+            return
         time.sleep(seconds)
     os.replace(source, target)
 
@@ -48,8 +49,9 @@ def _sync(descriptor: int) -> None:
 
 def sync_folder(folder: Path) -> None:
     """Make a rename survive a power cut, where the system can."""
+    access = os.O_RDWR if sys.platform == "win32" else os.O_RDONLY  # on Windows, fsync needs the right to write
     with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)  # there, fsync needs that
+        descriptor = os.open(folder, access)
         try:
             _sync(descriptor)
         finally:
@@ -58,7 +60,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def synced(path: Path) -> Iterator[BinaryIO]:
-    """A new file that is on the disk when the block ends."""
+    """Open a new file that is on the disk when the block ends."""
     with open(path, "xb") as file:
         yield file
         file.flush()
@@ -67,14 +69,15 @@ def synced(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of ``path`` once it is complete."""
+    """Open a file that takes the place of ``path`` if the block ends without an error."""
     target = checks.path("path", path).resolve()
     if target.exists() and not target.is_file():
         raise ValueError(f"path must name a regular file, and {os.fspath(path)!r} is a folder or a device")
     with workbench(target.parent, target.name) as folder:
-        with synced(folder / "file") as file:
+        draft = folder / "file"
+        with synced(draft) as file:
             yield file
         if target.exists():
-            shutil.copymode(target, folder / "file")
-        rename(folder / "file", target)
+            shutil.copymode(target, draft)
+        rename(draft, target)
     sync_folder(target.parent)

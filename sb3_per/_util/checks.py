@@ -1,4 +1,8 @@
-"""Limits, and checks that turn what a caller passes into what the core takes."""
+"""Limits, and checks that turn what a caller passes into what the core takes.
+
+Each check takes the argument's ``name`` for its message. It returns the value as a plain type, or raises
+``TypeError`` or ``ValueError``.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +27,13 @@ MAX_BATCH_SIZE = 2**24
 MAX_SEQUENCE_LENGTH = 100_000
 MAX_STREAMS = 4_096
 MAX_FIELD_BYTES = 2**28
+MAX_COUNT = 2**62  # of whatever has no limit of its own, so that a sum of two fits in an int64
+
+_MOST_CHOICES_LISTED = 20
 
 
-def integer(name: str, value: Any, low: int, high: int) -> int:
+def integer(name: str, value: object, low: int, high: int) -> int:
+    """Check a whole number from ``low`` to ``high``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not low <= int(value) <= high:
@@ -33,14 +41,15 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
     return int(value)
 
 
-def size(name: str, value: Any, most: int = MAX_CAPACITY, least: int = 1) -> int:
-    """A count, which people also write as ``1e6``."""
+def size(name: str, value: object, most: int = MAX_CAPACITY, least: int = 1) -> int:
+    """Check a count, which people also write as ``1e6``."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return integer(name, value, least, most)
 
 
-def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+def number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
+    """Check a finite number from ``low`` to ``high``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     try:
@@ -48,42 +57,55 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
     except OverflowError:
         result = math.inf
     if not (math.isfinite(result) and low <= result <= high):
-        bounds = f"finite and at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
-        raise ValueError(f"{name} must be {'finite' if low == -math.inf else bounds}, got {value}")
+        raise ValueError(f"{name} must be {_range_in_words(low, high)}, got {value}")
     return result
 
 
-def flag(name: str, value: Any) -> bool:
+def _range_in_words(low: float, high: float) -> str:
+    if low == -math.inf:
+        return "finite"
+    if high == math.inf:
+        return f"finite and at least {low:g}"
+    return f"between {low:g} and {high:g}"
+
+
+def flag(name: str, value: object) -> bool:
+    """Check a boolean. The numbers 0 and 1 are refused."""
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def path(name: str, value: Any) -> Path:
-    """A leading ``~`` is expanded to the home folder."""
+def path(name: str, value: object) -> Path:
+    """Check a path, and expand a leading ``~`` to the home folder."""
     if not isinstance(value, (str, os.PathLike)):
         raise TypeError(f"{name} must be a path, got {value!r}")
     return Path(os.path.expanduser(value))
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Write the end of a message about an unknown ``word``: the closest name, and the choices."""
     known = list(known)
-    close = difflib.get_close_matches(str(word), known, n=1)
-    listed = ", ".join(map(repr, known[:20])) + (", ..." if len(known) > 20 else "")
-    return (f" Did you mean {close[0]!r}?" if close else "") + f" The choices are {listed}."
+    listed = ", ".join(repr(name) for name in known[:_MOST_CHOICES_LISTED])
+    if len(known) > _MOST_CHOICES_LISTED:
+        listed += ", ..."
+    closest = difflib.get_close_matches(str(word), known, n=1)
+    if closest:
+        return f" Did you mean {closest[0]!r}? The choices are {listed}."
+    return f" The choices are {listed}."
 
 
-def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+    """Check a string that must be one of ``choices``."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} cannot be {value!r}.{suggestion(value, choices)}")
     return value
 
 
 def numeric_array(name: str, value: Any) -> np.ndarray:
-    """An array of real numbers, from an array, a list or a tensor on any device."""
+    """Make an array of real numbers from an array, a list, or a tensor on any device."""
     try:
-        if hasattr(value, "detach"):
+        if hasattr(value, "detach"):  # a tensor, which this layer knows without importing torch
             try:
                 value = value.numpy(force=True)
             except TypeError:  # NumPy has no bfloat16
@@ -93,22 +115,25 @@ def numeric_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} must be a regular array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
         found = f"dtype {array.dtype}" if isinstance(value, np.ndarray) else f"{value!r:.80}"
-        if array.dtype == object and array.ndim:  # as from pandas, whose missing values and dates hide in long columns
-            for place, one in np.ndenumerate(array):
-                if not isinstance(one, (numbers.Real, np.bool_)):
-                    found += f", with {one!r:.40} in row {place[0]}"
-                    break
-        raise TypeError(f"{name} must be an array of real numbers, got {found}")
+        raise TypeError(f"{name} must be an array of real numbers, got {found}{_first_non_number(array)}")
     return array
 
 
-def column(name: str, value: Any, dtype: DTypeLike) -> np.ndarray:
-    """A flat array from one of shape ``(B,)`` or ``(B, 1)``."""
+def _first_non_number(array: np.ndarray) -> str:
+    """Point at the culprit in an array of objects. In pandas, missing values and dates hide in long columns."""
+    if array.dtype == object and array.ndim:
+        for place, item in np.ndenumerate(array):
+            if not isinstance(item, (numbers.Real, np.bool_)):
+                return f", with {item!r:.40} in row {place[0]}"
+    return ""
+
+
+def column(name: str, value: object, dtype: DTypeLike) -> np.ndarray:
+    """Copy an array of shape ``(B,)`` or ``(B, 1)`` into a flat one of ``dtype``."""
     array = numeric_array(name, value)
     if array.ndim > 2 or array.shape[1:] not in ((), (1,)):
-        raise ValueError(
-            f"{name} must have shape (B,) or (B, 1), got {array.shape}" + ": sequences need mask=" * (name == "errors")
-        )
+        hint = ": sequences need mask=" if name == "errors" else ""
+        raise ValueError(f"{name} must have shape (B,) or (B, 1), got {array.shape}{hint}")
     if np.dtype(dtype).kind == "i" and array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} must be integers, got dtype {array.dtype}")
     return np.array(array.reshape(-1), dtype, order="C")

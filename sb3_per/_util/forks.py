@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from types import MethodType
 
-_REPAIRS: weakref.WeakKeyDictionary[object, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+# Each object's method is held as a plain function, since a bound one would keep the object alive.
+_REPAIRS: weakref.WeakKeyDictionary[object, Callable[..., None]] = weakref.WeakKeyDictionary()
 
 
-def call_in_children(method: Any) -> None:
+def call_in_children(method: Callable[[], None]) -> None:
     """Call this bound method in every forked child, for as long as its object lives."""
+    assert isinstance(method, MethodType)
     _REPAIRS[method.__self__] = method.__func__
 
 

@@ -7,6 +7,7 @@ from types import ModuleType
 
 
 def require(module: str, extra: str) -> ModuleType:
+    """Import ``module``, or raise an error that says which ``extra`` installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -10,49 +10,58 @@ _ABSENT = object()
 
 
 class Overlay:
-    """``base``, with some attributes replaced."""
+    """An object that reads like ``base``, except for the attributes that are ``replaced``."""
 
-    def __init__(self, base: Any, **replaced: Any) -> None:
+    def __init__(self, base: object, **replaced: object) -> None:
         vars(self).update(replaced, _base=base)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._base, name)
 
 
-def with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
-    """The same code, bound to a private copy of its globals in which some names mean something else."""
-    if unknown := replaced.keys() - (names_in(function) & function.__globals__.keys()):
+def with_globals(function: Callable[..., Any], **replaced: object) -> Callable[..., Any]:
+    """Make a twin of ``function`` with a private copy of its globals, in which some names mean something else."""
+    used_globals = _names_in(function.__code__) & function.__globals__.keys()
+    unused = replaced.keys() - used_globals
+    if unused:
         raise RuntimeError(
-            f"{function.__module__}.{function.__qualname__} no longer uses {' or '.join(sorted(unknown))}: "
+            f"{function.__module__}.{function.__qualname__} no longer uses {' or '.join(sorted(unused))}: "
             "this sb3-per does not know that version of it, so upgrade sb3-per"
         )
-    namespace = {**function.__globals__, **replaced}
     twin = types.FunctionType(
-        function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__
+        function.__code__,
+        globals=function.__globals__ | replaced,
+        name=function.__name__,
+        argdefs=function.__defaults__,
+        closure=function.__closure__,
     )
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
 
 
-def names_in(function: Any) -> set[str]:
-    """The globals and attributes that a function uses, in its generator expressions too."""
-    code = getattr(function, "__code__", function)
-    return set(code.co_names).union(*map(names_in, code.co_consts)) if isinstance(code, types.CodeType) else set()
+def _names_in(code: types.CodeType) -> set[str]:
+    """Collect the globals and attributes that some code uses, in its generator expressions too."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names |= _names_in(constant)
+    return names
 
 
 class temporarily:
-    """Gives ``owner`` these attributes for the length of a ``with`` block."""
+    """A context manager that gives ``owner`` these attributes for the length of a ``with`` block."""
 
-    def __init__(self, owner: object, /, **attributes: Any) -> None:
-        self._own, self._attributes = vars(owner), attributes
+    def __init__(self, owner: object, /, **attributes: object) -> None:
+        self._namespace = vars(owner)
+        self._attributes = attributes
 
     def __enter__(self) -> None:
-        self._before = [(name, self._own.get(name, _ABSENT)) for name in self._attributes]
-        self._own.update(self._attributes)
+        self._before = [(name, self._namespace.get(name, _ABSENT)) for name in self._attributes]
+        self._namespace.update(self._attributes)
 
     def __exit__(self, *_: object) -> None:
         for name, value in self._before:
             if value is _ABSENT:
-                del self._own[name]
+                del self._namespace[name]
             else:
-                self._own[name] = value
+                self._namespace[name] = value

@@ -16,7 +16,7 @@ class _Bar(tqdm):
 
     @classmethod
     def renew_lock(cls) -> None:
-        """Processes share tqdm's own lock, so one that is killed while it holds it would hang the others."""
+        """Use a lock of this process alone. tqdm's own is shared, so a holder that is killed would hang the others."""
         cls.set_lock(threading.RLock())
 
 
@@ -25,7 +25,13 @@ forks.call_in_children(_Bar.renew_lock)
 
 
 def progress_bar(description: str, total: int, unit: str) -> tqdm:
-    """Shows only in a terminal, and only once the work has taken a while."""
+    """Make a bar that shows only in a terminal, and only once the work has taken a while."""
     return _Bar(
-        desc=description, total=total, unit=unit, unit_scale=True, delay=_DELAY_SECONDS, disable=None, leave=False
+        desc=description,
+        total=total,
+        unit=unit,
+        unit_scale=True,
+        delay=_DELAY_SECONDS,
+        disable=None,  # which tqdm reads as: unless the output is a terminal
+        leave=False,
     )

@@ -8,5 +8,6 @@ _VARIABLE = "SB3_PER_SHORTCUTS"
 
 
 def takes_shortcuts() -> bool:
-    """A model or a buffer asks once, when it is built or loaded."""
-    return checks.choice(f"the environment variable {_VARIABLE}", os.environ.get(_VARIABLE) or "1", ("0", "1")) == "1"
+    """Return whether shortcuts are on. A model or a buffer asks once, when it is built or loaded."""
+    value = os.environ.get(_VARIABLE) or "1"
+    return checks.choice(f"the environment variable {_VARIABLE}", value, ("0", "1")) == "1"

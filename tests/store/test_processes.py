@@ -87,7 +87,7 @@ def die_with_a_buffer(directory):
 
 
 def test_the_working_folder_of_a_killed_process_goes_and_a_living_one_stays(tmp_path):
-    (tmp_path / "sb3-per-abcd1234").mkdir()  # of the first release, which cannot say whether it is alive
+    (tmp_path / "sb3-per-abcd1234").mkdir()  # not named as ours are, so it stays
     living = make(directory=tmp_path)
     before = set(os.listdir(tmp_path))
     (child := PROCESSES.Process(target=die_with_a_buffer, args=[tmp_path])).start()

@@ -1,12 +1,13 @@
 """We delete only what we made, and show it to nobody else."""
 
+import errno
 import os
 import shutil
 import socket
 import stat
 
 import pytest
-from helpers import WINDOWS, make
+from helpers import WINDOWS, fork_only, make
 
 from sb3_per._util import atomic, scratch
 
@@ -77,3 +78,27 @@ def test_work_is_private_and_what_is_finished_has_the_usual_permissions(tmp_path
         assert mode(path) == 0o600
     finally:
         os.umask(umask)
+
+
+@fork_only
+def test_a_forked_child_neither_deletes_nor_unlocks_its_parents_folder(tmp_path):
+    with atomic.workbench(tmp_path, "saved") as folder:
+        inherited = scratch.ScratchFolder(tmp_path, ".", atomic.PARTIAL)
+        child = os.fork()
+        if child == 0:
+            del inherited
+            os._exit(0)
+        os.waitpid(child, 0)
+        scratch.sweep(tmp_path, ".", atomic.PARTIAL)
+        assert set(tmp_path.iterdir()) == {folder, inherited.path}
+        assert scratch.claim(inherited.path) is None
+
+
+def test_without_locks_folders_can_be_used_but_none_is_swept(tmp_path, monkeypatch):
+    def unsupported(descriptor, blocking):
+        raise OSError(errno.ENOLCK, "no locks available")
+
+    left = abandoned(tmp_path)
+    monkeypatch.setattr("filelock.lock_descriptor", unsupported)
+    sweep_by_use(tmp_path)
+    assert set(os.listdir(tmp_path)) == left
