@@ -10,14 +10,15 @@ _CALLS_BEFORE_WARNING = 100
 
 
 class Advice:
-    """Is told what the store is asked to do. Gives each warning once."""
+    """Gives each warning once. The store calls these methods to tell it what has happened."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._given: set[str] = set()
-        self._draws = self._updates = 0
-        self.awaits_update = options.prioritization != "uniform"
-        self.awaits_progress = True
+        self._draws = 0
+        self._updates = 0
+        self.awaits_update = options.prioritization != "uniform"  # until update_priorities() is first called
+        self.awaits_progress = True  # until set_progress() is first called
 
     def _warn(self, message: str) -> None:
         if message not in self._given:

@@ -17,18 +17,21 @@ from sb3_per._util.scratch import ScratchFolder, sweep
 
 # Space comes back a segment at a time, so this bounds the waste to about one part in 32.
 _SEGMENTS_PER_STREAM = 32
-_WORKSPACE = ("sb3-per-", ".work")
+_PREFIX = "sb3-per-"
+_SUFFIX = ".work"
 
 
 def new_workspace(directory: str) -> ScratchFolder:
+    """Make a private folder for one store's files inside ``directory``."""
     try:
-        return ScratchFolder(Path(directory), *_WORKSPACE)
+        return ScratchFolder(Path(directory), _PREFIX, _SUFFIX)
     except OSError as error:
         raise OSError(error.errno, f"cannot use directory={directory!r} for replay: {error.strerror}") from None
 
 
 def sweep_workspaces(directory: str) -> None:
-    sweep(Path(directory), *_WORKSPACE)
+    """Delete the folders that killed processes of this host have left in ``directory``."""
+    sweep(Path(directory), _PREFIX, _SUFFIX)
 
 
 class StreamFiles:
@@ -42,19 +45,21 @@ class StreamFiles:
         forks.call_in_children(self._disown)
 
     def _disown(self) -> None:
-        """A forked child reads its parent's files, but writes and deletes only its own."""
-        self._inherited, self._segments = self._inherited + self._segments, []
+        """Mark all files as inherited. A forked child reads its parent's, but writes and deletes only its own."""
+        self._inherited += self._segments
+        self._segments = []
 
     @property
     def nbytes(self) -> int:
         return sum(segment.size for segment in self._inherited + self._segments)
 
     def write(self, data: bytes, n_frames: int) -> tuple[Segment, int]:
-        """Store a chunk and say where. A failed write leaves nothing that the next does not overwrite."""
+        """Store a chunk, and return its file and its offset. The next write overwrites what a failed one left."""
         try:
             self._delete_unused()
             if not self._segments or self._segments[-1].n_frames > self._frames_per_segment:
-                self._segments.append(Segment(str(self._workspace.path / f"{secrets.token_hex(8)}.frames")))
+                path = self._workspace.path / f"{secrets.token_hex(8)}.frames"
+                self._segments.append(Segment(str(path)))
             segment = self._segments[-1]
             with open(segment.path, "r+b" if segment.size else "wb") as file:
                 file.seek(segment.size)
@@ -71,6 +76,7 @@ class StreamFiles:
         return segment, offset
 
     def read(self, segment: Segment, offset: int, size: int) -> bytes:
+        """Read back some of the bytes that ``write`` stored."""
         try:
             with open(segment.path, "rb", buffering=0) as file:
                 file.seek(offset)
@@ -84,7 +90,8 @@ class StreamFiles:
             raise
 
     def _delete_unused(self) -> None:
-        for segment in [segment for segment in self._segments if not segment.live]:
+        unused = [segment for segment in self._segments if not segment.live]
+        for segment in unused:
             self._segments.remove(segment)
             with contextlib.suppress(FileNotFoundError):
                 os.remove(segment.path)

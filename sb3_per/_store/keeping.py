@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from sb3_per._core import Keeper, Transitions
 from sb3_per._store.infos import Infos
 from sb3_per._store.options import Blueprint
-from sb3_per._store.reading import as_episode
+from sb3_per._store.reading import Episode, as_episode
 from sb3_per._store.routing import LOST, StreamSettings
 from sb3_per._util import checks
 from sb3_per._util.warn import warn
@@ -21,7 +20,10 @@ _FAILURES_BEFORE_ERROR = 3
 
 
 class Scorer:
-    """Asks a stream's keep function. It does not refer to the store, which is then freed as soon as it is dropped."""
+    """Scores episodes with a stream's keep function, and counts its failures.
+
+    It has no reference to the store, so that a store is freed as soon as it is dropped.
+    """
 
     def __init__(self, blueprint: Blueprint, name: str) -> None:
         self._blueprint = blueprint
@@ -42,15 +44,16 @@ class Scorer:
         return score
 
     @property
-    def _function(self) -> Any:
+    def _function(self) -> Callable[[Episode], float]:
         return self._blueprint.options.streams[self._name]["keep"]
 
     @property
     def is_lost(self) -> bool:
+        """Whether the store came from a file, and has not been given the function again."""
         return self._function is LOST
 
     def check(self) -> None:
-        """Call before an add. The offers come after it, when it is too late to refuse."""
+        """Refuse an add whose episodes could not be scored. The offers come after the add, when that is too late."""
         if self.is_lost:
             raise ValueError(
                 f"the stream {self._name!r} keeps episodes by a function, which the buffer's file could not hold, so "
@@ -66,40 +69,50 @@ class Scorer:
 
 
 def new_scorers(blueprint: Blueprint) -> dict[str, Scorer]:
+    """Make a scorer for each stream that keeps episodes by a function."""
     return {name: Scorer(blueprint, name) for name in scored_by_function(blueprint.options.streams)}
 
 
 def new_keepers(
     streams: StreamSettings, scorers: Mapping[str, Scorer], generator: np.random.BitGenerator, infos: Infos | None
 ) -> list[Keeper]:
-    return [
-        Keeper(
-            number,
-            scorers.get(name),
-            generator if settings["keep"] == "reservoir" else None,
-            None if infos is None else infos.streams,
-            functools.partial(_pass_over, name),
+    """Make the core's keeper of each keeping stream. All reservoirs share the ``generator``."""
+    keepers = []
+    for number, (name, settings) in enumerate(streams.items()):
+        if "keep" not in settings:
+            continue
+        keeper = Keeper(
+            number=number,
+            score_of=scorers.get(name),
+            bit_generator=generator if settings["keep"] == "reservoir" else None,
+            infos=None if infos is None else infos.streams,
+            pass_over=functools.partial(_warn_of_passing_over, name),
         )
-        for number, (name, settings) in enumerate(streams.items())
-        if "keep" in settings
-    ]
+        keepers.append(keeper)
+    return keepers
 
 
-def _pass_over(name: str, error: Exception) -> None:
+def _warn_of_passing_over(name: str, error: Exception) -> None:
     # The message of a full disk says that nothing was added, which is not true of the step that ended the episode.
     cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
     warn(f"The keeping stream {name!r} passed over an episode. {type(error).__name__}: {cause}")
 
 
-def scored_by_function(streams: StreamSettings) -> dict[str, Any]:
-    """The function of each stream that has one, or ``LOST``."""
-    return {name: one["keep"] for name, one in streams.items() if not isinstance(one.get("keep", ""), str)}
+def scored_by_function(streams: StreamSettings) -> dict[str, object]:
+    """Return the function, or ``LOST``, of each stream that keeps episodes by one."""
+    keep_by_name = {name: settings["keep"] for name, settings in streams.items() if "keep" in settings}
+    return {name: keep for name, keep in keep_by_name.items() if not isinstance(keep, str)}
 
 
-def with_functions(streams: StreamSettings, keep: Any) -> StreamSettings:
-    if not (isinstance(keep, Mapping) and all(map(callable, keep.values()))):
+def with_functions(streams: StreamSettings, keep: object) -> StreamSettings:
+    """Return a copy of ``streams`` with the functions that ``load(keep=...)`` gives back."""
+    if not isinstance(keep, Mapping) or not all(callable(function) for function in keep.values()):
         raise TypeError(f"keep must be a dict from the names of streams to functions, got {keep!r}")
-    for name in keep.keys() - (known := scored_by_function(streams)).keys():
-        hint = checks.suggestion(name, known) if known else ""
-        raise ValueError(f"keep names {name!r}, which is no stream that was saved with a function.{hint}")
-    return streams | {name: {**streams[name], "keep": function} for name, function in keep.items()}
+    known = scored_by_function(streams)
+    changed = dict(streams)
+    for name, function in keep.items():
+        if name not in known:
+            hint = checks.suggestion(name, known) if known else ""
+            raise ValueError(f"keep names {name!r}, which is no stream that was saved with a function.{hint}")
+        changed[name] = streams[name] | {"keep": function}
+    return changed

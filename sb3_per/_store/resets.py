@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from sb3_per._core import Core, Layout
+from sb3_per._store.hints import Observations
 
-_MOST_DOUBTS = 32  # after so many ends that showed nothing, it stops looking
-_FEWEST_STEPS = 4  # to judge by
+_MOST_DOUBTS = 32  # after so many ends that showed nothing, the watch stops
+# How many recent steps a suspect is compared with.
+_FEWEST_STEPS = 4
 _MOST_STEPS = 512
-_JUMP = 3  # times the largest move that a step has made
+_JUMP = 3  # a reset moves at least so many times as far as any of those
 
 
 class ResetWatch:
@@ -25,25 +25,28 @@ class ResetWatch:
     def __init__(self, layout: Layout, n_envs: int) -> None:
         self._layout = layout
         self._n_envs = n_envs
-        # Whole numbers repeat by chance.
+        # Only floats count, since whole numbers repeat by coincidence.
         self._float_keys = [key for key, field in enumerate(layout.observations) if field.dtype.kind == "f"]
         self.is_watching = bool(self._float_keys)
         self.no_endings = bytes(n_envs)
-        self.last_states: dict[int, list[np.ndarray]] = {}  # of the envs that have just ended, by key
+        self.last_states: dict[int, list[np.ndarray]] = {}  # each key's last observation, of the envs that just ended
         self._doubts = 0
 
-    def look(self, core: Core, obs: Any, next_obs: Any, reward: Any, done: Any, endings: bytearray) -> None:
-        """Call with a step that has been checked, and before it is stored."""
-        if not getattr(done, "shape", ()):  # no vector env gives this
+    def look(
+        self, core: Core, obs: Observations, next_obs: Observations, reward: object, done: object, endings: bytearray
+    ) -> None:
+        """Raise ``ValueError`` if an env's step is a reset. The step has been checked, but is not stored yet."""
+        if not getattr(done, "shape", ()):  # a vector env would have given an array
             self.is_watching = False
             return
         starts = self._by_key(obs)
         arrivals = self._by_key(next_obs)
         rewards = self._layout.reward.conform(reward, self._n_envs, "reward")
-        moves = {}
+        moves = {}  # how far each env moves whose step may be a reset
         for env, last_state in self.last_states.items():
-            start = [array[env] for array in starts]
-            goes_on = all(one.tobytes() == other.tobytes() for one, other in zip(start, last_state, strict=True))
+            goes_on = all(
+                start[env].tobytes() == last.tobytes() for start, last in zip(starts, last_state, strict=True)
+            )
             if not goes_on or rewards[env] or endings[env]:
                 self.is_watching = False
                 return
@@ -54,21 +57,22 @@ class ResetWatch:
         ended = [env for env, ending in enumerate(endings) if ending]
         self.last_states = {env: [array[env].copy() for array in arrivals] for env in ended}
 
-    def _by_key(self, obs: Any) -> list[np.ndarray]:
-        layout = self._layout
-        parts = [obs] if layout.keys is None else [obs[key] for key in layout.keys]
-        return [
-            field.conform(part, self._n_envs, "obs") for field, part in zip(layout.observations, parts, strict=True)
-        ]
+    def _by_key(self, obs: Observations) -> list[np.ndarray]:
+        keys = self._layout.keys
+        fields = self._layout.observations
+        parts = [obs] if keys is None else [obs[key] for key in keys]
+        return [field.conform(part, self._n_envs, "obs") for field, part in zip(fields, parts, strict=True)]
 
     def _judge(self, core: Core, moves: dict[int, float]) -> None:
+        """Refuse a suspect step that is unlike all recent ones, or else count one more doubt."""
         steps = core.locate(_recent_true_steps(core))
         if len(steps) >= _FEWEST_STEPS:
             always_has_reward = steps.rewards().all()
             pairs = [(steps.observation(key, False), steps.observation(key, True)) for key in self._float_keys]
             largest_move = _distances(pairs).max()
             for env, move in moves.items():
-                if move > 0 and (always_has_reward or move >= _JUMP * largest_move > 0):
+                is_jump = largest_move > 0 and move >= _JUMP * largest_move
+                if move > 0 and (always_has_reward or is_jump):
                     raise ValueError(
                         f"the step of env {env} is a reset: it leads from the last observation of an episode to a "
                         "new one, with no reward. Gymnasium's vector envs reset like that by default. Skip those "
@@ -80,23 +84,25 @@ class ResetWatch:
 
 
 def _recent_true_steps(core: Core) -> np.ndarray:
-    """The indices of the envs' newest steps, without those that follow an end, which may be resets."""
-    each = max(_MOST_STEPS // len(core.streams), _FEWEST_STEPS)
+    """Return the indices of the envs' newest steps, without those that follow an end, which may be resets."""
+    per_stream = max(_MOST_STEPS // len(core.streams), _FEWEST_STEPS)
     newest = []
     for stream in core.streams:
         held = stream.ring.count
-        newest.append(stream.first_index + np.arange(max(held - each, 0), held, dtype=np.int64))
+        newest.append(stream.first_index + np.arange(max(held - per_stream, 0), held, dtype=np.int64))
     indices = np.concatenate(newest)
     sources, follows, _ = core.locate(indices).episodes()
     is_true = follows.astype(bool)
     _, firsts = np.unique(sources, return_index=True)
     is_true[firsts] = True
-    return indices[is_true & (sources >= 0)]
+    is_from_env = sources >= 0
+    return indices[is_true & is_from_env]
 
 
 def _distances(pairs: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """How far each row moves, over all keys. What is not finite does not count."""
-    squares = np.zeros(len(pairs[0][0]))
+    """Measure how far each row moves, given each key's starts and arrivals. What is not finite does not count."""
+    first_starts, _ = pairs[0]
+    squares = np.zeros(len(first_starts))
     for starts, arrivals in pairs:
         with np.errstate(invalid="ignore", over="ignore"):
             changes = np.square(arrivals - starts, dtype=np.float64)

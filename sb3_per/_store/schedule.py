@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from sb3_per._util import checks
 
@@ -12,29 +11,39 @@ ScheduleLike = float | Sequence[float] | Callable[[float], float]
 
 
 class Schedule:
-    """A constant, a line over training, a line over sampling calls, or a function of the progress remaining."""
+    """A constant, a line over training, a line over sampling calls, or a function of the progress remaining.
 
-    def __init__(self, name: str, setting: Any) -> None:
+    Their settings are a number, ``(start, end)``, ``(start, end, n_calls)`` and the function.
+    """
+
+    def __init__(self, name: str, setting: object) -> None:
         self.name = name
-        self.calls = 0
-        self.function: Callable[[float], float] | None = setting if callable(setting) else None
+        self.calls = 0  # the sampling calls so far
+        self.function: Callable[[float], float] | None = None
         self.n_calls: int | None = None
-        self.start = self.end = 0.0
-        if isinstance(setting, (tuple, list)):
+        self.start = 0.0
+        self.end = 0.0
+        if callable(setting):
+            self.function = setting
+        elif isinstance(setting, (tuple, list)):
             if len(setting) not in (2, 3):
                 raise ValueError(f"{name} as a sequence must be (start, end) or (start, end, n), got {setting!r}")
-            self.start, self.end = self.checked(setting[0]), self.checked(setting[1])
+            self.start = self.checked(setting[0])
+            self.end = self.checked(setting[1])
             if len(setting) == 3:
-                self.n_calls = checks.size(f"n in {name}=(start, end, n)", setting[2], 2**62)
-        elif self.function is None:
-            self.start = self.end = self.checked(setting)
+                self.n_calls = checks.size(f"n in {name}=(start, end, n)", setting[2], checks.MAX_COUNT)
+        else:
+            self.start = self.checked(setting)
+            self.end = self.start
 
-    def checked(self, value: Any) -> float:
-        return checks.number(self.name, value, 0.0, 1.0 if self.name == "beta" else math.inf)
+    def checked(self, value: object) -> float:
+        """Check a value of this setting. It cannot be negative, and only ``beta`` has an upper limit."""
+        highest = 1.0 if self.name == "beta" else math.inf
+        return checks.number(self.name, value, 0.0, highest)
 
     @property
     def setting(self) -> ScheduleLike:
-        """What would build this schedule again."""
+        """The setting that would build this schedule again."""
         if self.function is not None:
             return self.function
         if self.n_calls is not None:
@@ -43,13 +52,20 @@ class Schedule:
 
     @property
     def follows_progress(self) -> bool:
+        """Whether the value moves only if someone calls ``set_progress``."""
         return self.function is not None or (self.n_calls is None and self.start != self.end)
 
     def value(self, progress_remaining: float) -> float:
+        """Return the value at this progress, which goes from 1 to 0 as in SB3."""
         if self.function is not None:
             return self.checked(self.function(progress_remaining))
         done = self.fraction_done(progress_remaining)
-        return self.end if done == 1 else self.start + (self.end - self.start) * done
+        if done == 1:  # exactly, which the sum below need not give
+            return self.end
+        return self.start + (self.end - self.start) * done
 
     def fraction_done(self, progress_remaining: float) -> float:
-        return 1 - progress_remaining if self.n_calls is None else min(self.calls / self.n_calls, 1.0)
+        """Return how far along its line the schedule is, from 0 to 1."""
+        if self.n_calls is None:
+            return 1 - progress_remaining
+        return min(self.calls / self.n_calls, 1.0)
