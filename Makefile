@@ -44,6 +44,7 @@ bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python -m benchmarks.hindsight
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.ideas
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.stock
 	$(BIN)/python -m benchmarks.rainbow

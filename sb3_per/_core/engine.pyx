@@ -47,7 +47,7 @@ include "selection/tree.pxi"
 include "selection/ranking.pxi"
 include "selection/rules.pxi"
 include "selection/selector.pxi"
-include "selection/chance.pxi"
+include "selection/probability.pxi"
 
 # One of each
 include "stream.pxi"
