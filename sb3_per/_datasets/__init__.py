@@ -1,1 +1,1 @@
-"""Episodes in and out: other buffers, logs, and Minari."""
+"""Episodes in and out: other buffers, logs, tables and Minari."""

@@ -109,7 +109,7 @@ def _read_pandas(name: Hashable, series: Any, rows: RowNames) -> _Read:
         except (TypeError, NotImplementedError):  # Some cells are arrays.
             pass
         else:
-            return _read_texts(distinct.tolist(), places)
+            return _read_texts(distinct.to_numpy(object).tolist(), places)
     return _read_array(name, series.to_numpy(object), rows)
 
 
@@ -146,7 +146,7 @@ def _read_objects(name: Hashable, cells: list[Any], rows: RowNames) -> _Read:
 
 def _read_texts(distinct: list[Any], places: np.ndarray) -> _Read:
     """Read cells that are given as places in ``distinct``. pandas gives an empty cell the place -1."""
-    texts = [_text_of(cell) for cell in distinct]
+    texts = [cell.strip() if type(cell) is str else _text_of(cell) for cell in distinct]
     is_empty = places < 0
     if "" in texts:
         is_empty |= np.array([not text for text in texts])[places]

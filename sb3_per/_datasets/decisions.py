@@ -132,7 +132,7 @@ def read_masks(columns: Sequence[Column], decisions: Decisions, step_rows: np.nd
         )
     actions = decisions.actions.reshape(len(allowed), -1)
     is_forbidden = masks.forbidden_rows(allowed, actions, space)[step_rows]
-    if is_forbidden.mean() > _MOST_FORBIDDEN_SHARE:
+    if is_forbidden.sum() > _MOST_FORBIDDEN_SHARE * len(step_rows):
         raise ValueError(
             f"in row {columns[0].rows[step_rows[is_forbidden].min()]}, the mask in {names} forbids the action that was "
             f"taken, as in {is_forbidden.sum():,} of {len(step_rows):,} steps. A mask is true for what is allowed, and "

@@ -1,9 +1,12 @@
-"""Values that can be stored, but may not be meant. A few get a warning, and many show a mistake."""
+"""Reporting a log's faults by row. A few doubtful values get a warning, and many show a mistake."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
+from sb3_per._store.layout import RowError
 from sb3_per._util.warn import warn
 
 
@@ -11,6 +14,18 @@ class RowLabels(Protocol):
     """What a message calls each row: a range, an array of numbers, or a table's own names."""
 
     def __getitem__(self, row: int, /) -> object: ...
+
+    def __len__(self) -> int: ...
+
+
+@contextlib.contextmanager
+def naming_rows(rows: RowLabels) -> Iterator[None]:
+    """Turn a ``RowError`` in the block into a ``ValueError`` that names its row."""
+    try:
+        yield
+    except RowError as error:
+        place = f"in row {rows[error.row]}, " if len(rows) else ""
+        raise ValueError(f"{place}{error}") from None
 
 
 class Kind(NamedTuple):

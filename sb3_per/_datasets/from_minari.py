@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 from gymnasium import spaces
@@ -14,26 +13,36 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_per._core import Ending
 from sb3_per._datasets import masks
-from sb3_per._datasets.blocks import Block, Load, for_each_key
+from sb3_per._datasets.blocks import Block, Load, arrays_of, for_each_key
 from sb3_per._datasets.buffers import check_same_spaces
 from sb3_per._datasets.doubts import Doubts
 from sb3_per._datasets.frames import flat_parts, form_of, frames_by_key
 from sb3_per._datasets.logs import Log, endings_of
+from sb3_per._store.hints import Info, Observations
 from sb3_per._store.inputs import can_be_scaled, keys_of_extra
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
 from sb3_per._util.progress import progress_bar
 from sb3_per._util.warn import warn
 
+if TYPE_CHECKING:
+    from minari import EpisodeData, MinariDataset
+
 _SMALLEST_JPEG = 32
 
 
-def is_minari_dataset(source: object) -> bool:
+class _Spaces(NamedTuple):
+    observation_space: spaces.Space
+    action_space: spaces.Space
+
+
+def is_minari_dataset(source: object) -> TypeGuard[MinariDataset]:
     # Whoever holds a dataset has imported Minari, so nobody else need have it installed.
     return isinstance(source, getattr(sys.modules.get("minari"), "MinariDataset", ()))
 
 
-def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
+def minari_loads(dataset: MinariDataset, target: Store, stream: str | None) -> list[Load]:
+    """Check a dataset, and plan to store its episodes."""
     number = target.router.for_bulk(stream)
     observation_space = _wanted_space(dataset.observation_space, target)
     transposed_keys(_as_stacked(observation_space, target), dataset.action_space, target)
@@ -53,7 +62,8 @@ def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
             try:
                 _log(episode, target).check(doubts)
             except (ValueError, TypeError) as error:
-                raise (ValueError if isinstance(error, ValueError) else TypeError)(
+                error_type = ValueError if isinstance(error, ValueError) else TypeError
+                raise error_type(
                     f"episode {episode.id} of the source cannot be loaded: {str(error).rstrip('.')}. "
                     "dataset.filter_episodes() can leave it out"
                 ) from None
@@ -62,19 +72,21 @@ def minari_loads(dataset: Any, target: Store, stream: str | None) -> list[Load]:
 
     def blocks() -> Iterator[Block]:
         for episode in _episodes(dataset):
-            steps = range(0 if target.infos is None else len(episode.rewards))
-            infos = [_info_at(episode.infos or {}, step, len(steps)) for step in steps]
+            count = len(episode.rewards)
+            infos = []
+            if target.infos is not None:
+                infos = [_info_at(episode.infos or {}, step, count) for step in range(count)]
             yield from _log(episode, target).blocks(infos)
 
     return [Load(number, doubts.n_steps, blocks())]
 
 
-def _episodes(dataset: Any) -> Iterator[Any]:
+def _episodes(dataset: MinariDataset) -> Iterator[EpisodeData]:
     return (episode for episode in dataset.iterate_episodes() if len(episode.rewards))
 
 
 def _wanted_space(observation_space: spaces.Space, target: Store) -> spaces.Space:
-    """The space without nesting, and without the parts that the target lacks, such as a mission's text."""
+    """Return the space without nesting, and without the parts that the target lacks, such as a mission's text."""
     keys = target.layout.keys
     if keys is None or not isinstance(observation_space, (spaces.Dict, spaces.Tuple)):
         return observation_space
@@ -85,36 +97,43 @@ def _wanted_space(observation_space: spaces.Space, target: Store) -> spaces.Spac
 
 
 def _as_stacked(observation_space: spaces.Space, store: Store) -> spaces.Space:
-    """The space of the observations once those that are single frames have been stacked."""
+    """Return the space of the observations once those that are single frames have been stacked."""
     parts = subspaces(observation_space)
-    for (key, needed), depth in zip(subspaces(store.blueprint.observation_space).items(), store.depths, strict=True):
-        part = parts.get(key)
-        form = None if part is None or part.shape is None else form_of(part.shape, needed.shape, depth)
+    needed_parts = subspaces(store.blueprint.observation_space)
+    for (key, needed), depth in zip(needed_parts.items(), store.depths, strict=True):
+        if key not in parts or parts[key].shape is None:
+            continue
+        form = form_of(parts[key].shape, needed.shape, depth)
         if form is not None and form.depth > 1:
             stack = batch_space(parts[key], depth)
             if isinstance(stack, spaces.Box):
                 stack = spaces.Box(stack.low.min(), stack.high.max(), needed.shape, stack.low.dtype.type)
             parts[key] = stack
+    return _space_from(parts)
+
+
+def _space_from(parts: dict[Any, spaces.Space]) -> spaces.Space:
+    """Undo ``subspaces``."""
     return parts[None] if None in parts else spaces.Dict(parts)
 
 
 def transposed_keys(observation_space: spaces.Space, action_space: spaces.Space, store: Store) -> list[Any]:
-    """The images that an env has channel-last, and the store channel-first. Raises for any other difference."""
-    offered, needed = subspaces(observation_space), subspaces(store.blueprint.observation_space)
+    """List the keys of images that an env has channel-last and the store channel-first. Refuse other differences."""
+    offered = subspaces(observation_space)
+    needed = subspaces(store.blueprint.observation_space)
     transposed = [key for key in offered if key in needed and _needs_transposing(offered[key], needed[key])]
     offered |= {key: needed[key] for key in transposed}
-    space = offered[None] if None in offered else spaces.Dict(offered)
-    check_same_spaces(SimpleNamespace(observation_space=space, action_space=action_space), store.blueprint)
+    check_same_spaces(_Spaces(_space_from(offered), action_space), store.blueprint)
     return transposed
 
 
 def forces_jpeg() -> bool:
-    """Earlier versions know no JPEG, and later ones can turn it off."""
+    """Tell whether Minari stores every image as JPEG. Earlier versions know none, and later ones can turn it off."""
     return sys.modules["minari"].__version__ == "0.5.3"
 
 
 def has_images(*wholes: spaces.Space[Any]) -> bool:
-    """Whether Minari would store a part of these spaces as JPEG. Its rule has changed between its versions."""
+    """Tell whether Minari would store a part of these spaces as JPEG. Its rule has changed between its versions."""
     is_image = getattr(sys.modules["minari.dataset.minari_storage"], "is_image_space", _is_image)
     return any(is_image(space) for whole in wholes for space in subspaces(whole).values())
 
@@ -125,11 +144,13 @@ def _is_image(space: spaces.Space[Any]) -> bool:
 
 
 def _needs_transposing(offered: spaces.Space, needed: spaces.Space) -> bool:
-    shape = offered.shape or ()
-    return is_image_space(offered) and needed.shape != shape and needed.shape == (shape[2], shape[0], shape[1])
+    if not is_image_space(offered) or offered.shape == needed.shape:
+        return False
+    height, width, channels = offered.shape or ()
+    return needed.shape == (channels, height, width)
 
 
-def _log(episode: Any, target: Store) -> Log:
+def _log(episode: EpisodeData, target: Store) -> Log:
     count = len(episode.rewards)
     obs = episode.observations
     recorded = dict(leaves(episode.infos or {}))
@@ -138,41 +159,64 @@ def _log(episode: Any, target: Store) -> Log:
         obs = {key: parts[key] for key in target.layout.keys}
         if masks.KEY in parts and masks.are_needed(target):
             recorded.setdefault(masks.KEY, parts[masks.KEY])
-    for array in obs.values() if isinstance(obs, dict) else [obs]:
+    _check_one_more(obs, count)
+    endings = endings_of(target, count, terminations=episode.terminations, truncations=episode.truncations)
+    if endings[-1] == Ending.GOES_ON:
+        endings[-1] = Ending.CUT
+    extras = _extras(recorded, count, target)
+    own_masks = None
+    if masks.are_claimed(target) and len(recorded.get(masks.KEY, ())) == count + 1:
+        own_masks = recorded[masks.KEY][:-1]
+    return Log(
+        target,
+        obs=frames_by_key(target, "obs", for_each_key(lambda array: array[:-1], obs), count),
+        next_obs=frames_by_key(target, "next_obs", for_each_key(lambda array: array[1:], obs), count),
+        actions=episode.actions,
+        rewards=episode.rewards,
+        endings=endings,
+        extras=extras,
+        scale_actions=can_be_scaled(target.blueprint.action_space),
+        own_masks=own_masks,
+    )
+
+
+def _check_one_more(obs: Observations, count: int) -> None:
+    for array in arrays_of(obs):
         if len(array) != count + 1:
             raise ValueError(
                 f"its {count} steps need {count + 1} observations, the last included, but it has {len(array)}"
             )
-    endings = endings_of(target, count, terminations=episode.terminations, truncations=episode.truncations)
-    endings[-1] = endings[-1] or Ending.CUT
+
+
+def _extras(recorded: Mapping[str, Any], count: int, target: Store) -> dict[str, object]:
+    """Find the target's extras among an episode's recorded infos."""
     extras = {}
     for name, field in target.extras.items():
         key = next((key for key in keys_of_extra(name) if key in recorded), None)
         # The state of an LSTM of another size is no loss. Any other extra must fit.
         must_fit = field.default is None or masks.is_mask(name, target)
         if key is not None and (must_fit or np.size(recorded[key][0]) == np.prod(field.shape)):
-            extras[name] = recorded[key][-count:]  # the first info, if there is one too many, came from reset()
+            extras[name] = recorded[key][-count:]  # If there is one info too many, the first came from reset().
         elif field.default is None:
             raise ValueError(f"the extra {name!r} is missing from its infos")
-    own_masks = None
-    if masks.are_claimed(target) and len(recorded.get(masks.KEY, ())) == count + 1:
-        own_masks = recorded[masks.KEY][:-1]
-    before = frames_by_key(target, "obs", for_each_key(lambda array: array[:-1], obs), count)
-    after = frames_by_key(target, "next_obs", for_each_key(lambda array: array[1:], obs), count)
-    scale = can_be_scaled(target.blueprint.action_space)
-    return Log(target, before, after, episode.actions, episode.rewards, endings, extras, scale, own_masks=own_masks)
+    return extras
 
 
 def leaves(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each array with its path. Minari reads an info named ``a/b`` back as a dict within a dict."""
+    """Yield each array with its path. Minari reads an info named ``a/b`` back as a dict within a dict."""
     for key, value in nested.items():
-        yield from leaves(value, f"{prefix}{key}/") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
 
 
-def _info_at(infos: Mapping[str, Any], step: int, count: int) -> dict[str, Any]:
-    """One step's info, from those entries that have a row for each of the ``count`` steps."""
-    return {
-        key: _info_at(rows, step, count) if isinstance(rows, Mapping) else rows[step - count]
-        for key, rows in infos.items()
-        if isinstance(rows, Mapping) or (isinstance(rows, (np.ndarray, list)) and len(rows) >= count)
-    }
+def _info_at(infos: Mapping[str, Any], step: int, count: int) -> Info:
+    """Return one step's info, from those entries that have a row for each of the ``count`` steps."""
+    info = {}
+    for key, rows in infos.items():
+        if isinstance(rows, Mapping):
+            info[key] = _info_at(rows, step, count)
+        elif isinstance(rows, (np.ndarray, list)) and len(rows) >= count:
+            info[key] = rows[step - count]  # Counting from the end passes over the info of reset().
+    return info

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -27,12 +28,22 @@ class Selection(NamedTuple):
         return Selection(self.stream, self.indices[rows], self.endings[rows], self.writers[rows], actions)
 
     def episodes(self) -> Iterator[slice]:
+        """Yield the rows of each episode."""
         stops = (np.flatnonzero(self.endings != Ending.GOES_ON) + 1).tolist()
-        return map(slice, [0, *stops], stops)
+        return itertools.starmap(slice, itertools.pairwise([0, *stops]))
+
+
+class Match(NamedTuple):
+    """Two flags for each step of an ordinary stream."""
+
+    has_copy: np.ndarray  # whether a keeping stream has a copy of its episode
+    is_remnant: np.ndarray  # whether eviction has taken the start of that episode, so that only the copy is whole
 
 
 class Overlap:
-    """Compares episodes by their contents, since a copy does not know its original. Hold the source's lock.
+    """Matches copies to their originals by their contents, since a copy does not know its original.
+
+    Hold the source's lock while you use it.
 
     :ivar copies: the keeping streams' episodes. One that several of those streams hold appears once.
     """
@@ -41,7 +52,7 @@ class Overlap:
         self._source = source
         self.copies: list[Selection] = []
         self._with_whole_original: set[int] = set()  # by their places in copies
-        self._unmatched: dict[bytes, list[int]] = defaultdict(list)
+        self._unmatched: dict[bytes, list[int]] = defaultdict(list)  # places in copies, by fingerprint
         for selection in kept:
             # A deterministic policy repeats episodes, and each repetition counts.
             seen: dict[bytes, int] = defaultdict(int)
@@ -56,37 +67,42 @@ class Overlap:
         for copy in self.copies:
             self._by_last_step[self._fingerprint(copy.indices[-1:])].append(copy)
 
-    def match(self, ordinary: Selection, has_evicted: bool) -> tuple[np.ndarray, np.ndarray]:
-        """For each step: whether its episode has a copy, and whether it is what eviction has left of such a one."""
+    def match(self, ordinary: Selection, has_evicted: bool) -> Match:
+        """Find the episodes of an ordinary stream that have a copy."""
         has_copy = np.zeros(len(ordinary.indices), bool)
         is_remnant = np.zeros(len(ordinary.indices), bool)
         # Only the oldest episode of each writer can have lost its start.
-        oldest = set(np.unique(ordinary.writers, return_index=True)[1].tolist()) if has_evicted else set()
+        oldest_rows: set[int] = set()
+        if has_evicted:
+            _, first_rows = np.unique(ordinary.writers, return_index=True)
+            oldest_rows = set(first_rows.tolist())
         for rows in ordinary.episodes():
             indices = ordinary.indices[rows]
             places = self._unmatched.get(self._fingerprint(indices)) if len(indices) in self._lengths else None
             if places:
                 self._with_whole_original.add(places.pop())
                 has_copy[rows] = True
-            elif rows.start in oldest and self._ends_a_copy(indices):
+            elif rows.start in oldest_rows and self._ends_a_copy(indices):
                 has_copy[rows] = True
                 is_remnant[rows] = True
-        return has_copy, is_remnant
+        return Match(has_copy, is_remnant)
 
     def only_kept(self) -> list[Selection]:
-        """The copies that no matched stream holds whole."""
+        """List the copies that no matched stream holds whole."""
         return [copy for place, copy in enumerate(self.copies) if place not in self._with_whole_original]
 
     def _ends_a_copy(self, indices: np.ndarray) -> bool:
+        """Tell whether these steps are the last ones of a longer copy."""
         fingerprint = self._fingerprint(indices)
         candidates = self._by_last_step.get(self._fingerprint(indices[-1:]), [])
         longer = [copy for copy in candidates if len(copy.indices) > len(indices)]
         return any(self._fingerprint(copy.indices[-len(indices) :]) == fingerprint for copy in longer)
 
     def _fingerprint(self, indices: np.ndarray) -> bytes:
-        """Of the observations it takes only the first and the last, since all would mean unpacking every image."""
+        """Hash the steps' rewards and actions, and two observations. All of those would mean unpacking every image."""
         with self._source.locating(indices) as steps:
             arrays = [steps.rewards(), steps.column(0)]
         with self._source.locating(indices[[0, -1]]) as ends:
-            arrays += [ends.states(key, np.array([0, 1], np.uint8)) for key in range(len(self._source.depths))]
+            is_next = np.array([False, True], np.uint8)  # the first step's obs, and the last step's next_obs
+            arrays += [ends.states(key, is_next) for key in range(len(self._source.depths))]
         return hashlib.blake2b(b"".join(array.tobytes() for array in arrays)).digest()

@@ -6,26 +6,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_per._datasets.doubts import RowLabels
+from sb3_per._datasets.table_log import Origin
 
 _FEWEST_TO_COMPARE = 3  # One or two rewards may be the log's extremes by chance.
 _DROPPING = "without 'next_observations', an episode that does not terminate loses its last row"
 
 
-class Remedies(NamedTuple):
+class _Remedies(NamedTuple):
     """What keeps the rows, and what keeps the rewards, in the terms of the function that the user has called."""
 
     for_rows: str
     for_rewards: str
 
 
-def check_dropped_rows(
-    is_dropped: np.ndarray, rewards: np.ndarray, rows: RowLabels, remedies: Remedies, column: str = ""
-) -> None:
-    """Refuse to drop most of a log, or rewards of a kind that the rest of it lacks.
+_FOR_MAPPINGS = _Remedies(
+    for_rows=(
+        "Sort the rows by episode and then by time, and mark only each episode's last, or give 'next_observations'"
+    ),
+    for_rewards="give 'next_observations', or set 'terminals' in those rows if nothing follows them",
+)
+_FOR_TABLES = _Remedies(
+    for_rows="Give read_log an episode= that names whole series, or next_observations=, or terminated=True",
+    for_rewards="give read_log next_observations=, or terminated= with flags for those rows if nothing follows them",
+)
 
-    :param column: the words that follow a row's name in a message
-    """
+
+def check_dropped_rows(is_dropped: np.ndarray, rewards: np.ndarray, origin: Origin | None) -> None:
+    """Refuse to drop most of a log, or rewards of a kind that the rest of it lacks."""
+    remedies = _FOR_MAPPINGS if origin is None else _FOR_TABLES
     dropped_rows = np.flatnonzero(is_dropped)
     n_kept = len(rewards) - len(dropped_rows)
     if len(dropped_rows) == 0:
@@ -45,8 +53,9 @@ def check_dropped_rows(
     is_outside = is_reward & ((dropped < low - margin) | (dropped > high + margin))
     if 2 * is_outside.sum() > is_reward.sum():
         first = is_outside.argmax()
+        row = dropped_rows[first]
+        place = row if origin is None else f"{origin.rows[row]} of the column {origin.rewards!r}"
         raise ValueError(
-            f"{_DROPPING}. That would drop rewards such as {dropped[first]:g} in row {rows[dropped_rows[first]]}"
-            f"{column}, while all that stay lie between {low:g} and {high:g}. To keep them, {remedies.for_rewards}. "
-            "To drop them, set them to 0"
+            f"{_DROPPING}. That would drop rewards such as {dropped[first]:g} in row {place}, while all that stay lie "
+            f"between {low:g} and {high:g}. To keep them, {remedies.for_rewards}. To drop them, set them to 0"
         )

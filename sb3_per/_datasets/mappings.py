@@ -8,57 +8,70 @@ from typing import Any
 import numpy as np
 
 from sb3_per._core import Ending
+from sb3_per._datasets import masks
 from sb3_per._datasets.blocks import Load
 from sb3_per._datasets.doubts import Doubts
 from sb3_per._datasets.frames import frames_by_key, unboxed
-from sb3_per._datasets.last_rows import Remedies, check_dropped_rows
-from sb3_per._datasets.logs import Log, count_of, endings_of
-from sb3_per._datasets.masks import flat_rows, is_mask, names_for_own_masks
+from sb3_per._datasets.last_rows import check_dropped_rows
+from sb3_per._datasets.logs import Log, Picks, count_of, endings_of
+from sb3_per._datasets.table_log import origin_of
 from sb3_per._datasets.unread_keys import check_unread_keys
 from sb3_per._store.inputs import can_be_scaled
 from sb3_per._store.store import Store
 from sb3_per._util import checks
 
 _NEEDED = ("observations", "actions", "rewards", "terminals")
-_REMEDIES = Remedies(
-    for_rows=(
-        "Sort the rows by episode and then by time, and mark only each episode's last, or give 'next_observations'"
-    ),
-    for_rewards="give 'next_observations', or set 'terminals' in those rows if nothing follows them",
-)
+_OPTIONAL = ("timeouts", "next_observations")
 
 
 def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) -> list[Load]:
-    number, columns = target.router.for_bulk(stream), _columns(source, target)
-    columns["rewards"] = checks.numeric_array("rewards", unboxed(columns["rewards"]))
-    count = count_of(columns["rewards"])
+    """Check a mapping of arrays, and plan to store its rows."""
+    number = target.router.for_bulk(stream)
+    columns = _columns(source, target)
+    rewards = checks.numeric_array("rewards", unboxed(columns["rewards"]))
+    count = count_of(rewards)
     timeouts = columns.get("timeouts", np.zeros(count, bool))
     endings = endings_of(target, count, terminals=columns["terminals"], timeouts=timeouts)
-    endings[-1:][endings[-1:] == Ending.GOES_ON] = Ending.CUT
+    if count and endings[-1] == Ending.GOES_ON:
+        endings[-1] = Ending.CUT
     obs = frames_by_key(target, "observations", columns["observations"], count)
     check_unread_keys(source, columns.keys(), obs, target)
     if "next_observations" in columns:
-        next_obs, picks = frames_by_key(target, "next_observations", columns["next_observations"], count), None
+        next_obs = frames_by_key(target, "next_observations", columns["next_observations"], count)
+        picks = None
     else:
-        next_obs, (picks, endings) = obs, _without_next_observations(endings)
+        next_obs = obs
+        picks, endings = _without_next_observations(endings)
 
-    def column(name: str) -> np.ndarray:
-        if is_mask(name, target):
-            array = flat_rows(name, columns[name], target.blueprint.action_space)
+    def of_steps(name: str, value: object) -> np.ndarray:
+        """Return a column's rows that are steps."""
+        if masks.is_mask(name, target):
+            array = masks.flat_rows(name, value, target.blueprint.action_space)
         else:
-            array = checks.numeric_array(name, unboxed(columns[name]))
+            array = checks.numeric_array(name, unboxed(value))
         if array.shape[:1] != (count,):
             raise ValueError(f"{name} must have a row for each of the {count:,} rewards, got shape {array.shape}")
-        return array if picks is None else array.take(picks[0], axis=0)
+        return array if picks is None else array.take(picks.rows, axis=0)
 
-    extras = {name: column(name) for name in target.extras if name in columns}
-    scale = can_be_scaled(target.blueprint.action_space)
-    masks = next((columns[name] for name in names_for_own_masks(target) if name in columns), None)
-    log = Log(target, obs, next_obs, column("actions"), column("rewards"), endings, extras, scale, picks, masks)
+    own_masks = [columns[name] for name in masks.names_for_own_masks(target) if name in columns]
+    origin = origin_of(source, count)
+    log = Log(
+        target,
+        obs=obs,
+        next_obs=next_obs,
+        extras={name: of_steps(name, columns[name]) for name in target.extras if name in columns},
+        actions=of_steps("actions", columns["actions"]),
+        rewards=of_steps("rewards", rewards),
+        endings=endings,
+        scale_actions=can_be_scaled(target.blueprint.action_space),
+        picks=picks,
+        row_names=None if origin is None else origin.rows,
+        own_masks=own_masks[0] if own_masks else None,
+    )
     if picks is not None:
         is_dropped = np.ones(count, bool)
-        is_dropped[picks[0]] = False
-        check_dropped_rows(is_dropped, columns["rewards"], range(count), _REMEDIES)
+        is_dropped[picks.rows] = False
+        check_dropped_rows(is_dropped, rewards, origin)
     doubts = Doubts()
     log.check(doubts)
     doubts.settle()
@@ -66,26 +79,31 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
 
 
 def _columns(source: Mapping[Any, Any], target: Store) -> dict[str, Any]:
-    """Reads each wanted key once, since an ``.npz`` unpacks an array whenever it is asked for it."""
+    """Fetch each wanted key once, since an ``.npz`` unpacks an array whenever it is asked for it."""
     keys = list(map(str, source))
     columns = {}
-    for name in (*_NEEDED, "timeouts", "next_observations", *target.extras, *names_for_own_masks(target)):
+    for name in (*_NEEDED, *_OPTIONAL, *target.extras, *masks.names_for_own_masks(target)):
+        paths = [key for key in keys if key.startswith(f"{name}/")]
+        is_needed = name in _NEEDED or (name in target.extras and target.extras[name].default is None)
         if name in source:
             columns[name] = source[name]
-        elif parts := [key for key in keys if key.startswith(f"{name}/")]:
-            columns[name] = {key.removeprefix(f"{name}/"): source[key] for key in parts}
-        elif name in _NEEDED or (name in target.extras and target.extras[name].default is None):
+        elif paths:
+            columns[name] = {path.removeprefix(f"{name}/"): source[path] for path in paths}
+        elif is_needed:
             raise ValueError(f"the source needs the key {name!r}, but has only {keys!r:.400}: rename one, or add it")
     return columns
 
 
-def _without_next_observations(endings: np.ndarray) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
-    """The rows of each step's obs and next_obs, and its ending.
+def _without_next_observations(endings: np.ndarray) -> tuple[Picks, np.ndarray]:
+    """Find the steps of a log in which each row leads to the following one. Return their rows and their endings.
 
-    A truncated episode's last row only serves as a next_obs, and hands its ending to the row before.
+    A terminal row leads to itself. A truncated episode's last row serves only as a next_obs, and hands its ending to
+    the row before.
     """
-    goes_on, is_terminal = endings == Ending.GOES_ON, endings == Ending.TERMINATED
-    hands_over = np.flatnonzero(goes_on[:-1] & ~(goes_on | is_terminal)[1:])
-    endings[hands_over] = endings[hands_over + 1]
-    rows = np.flatnonzero(is_step := goes_on | is_terminal)
-    return (rows, rows + goes_on[is_step]), endings[is_step]
+    goes_on = endings == Ending.GOES_ON
+    is_step = goes_on | (endings == Ending.TERMINATED)
+    before_dropped = np.flatnonzero(goes_on[:-1] & ~is_step[1:])
+    endings[before_dropped] = endings[before_dropped + 1]
+    rows = np.flatnonzero(is_step)
+    next_rows = np.where(goes_on[is_step], rows + 1, rows)
+    return Picks(rows, next_rows), endings[is_step]

@@ -1,8 +1,6 @@
-"""A log's action masks. It has the one under which each action was chosen, and a target needs the next."""
+"""A log's action masks. A log has the mask under which each action was chosen, and learning needs the next one."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -14,7 +12,8 @@ from sb3_per._store.store import Store
 from sb3_per._util import checks
 
 KEY = "action_mask"  # in an observation, an info or a log
-NEXT, CURRENT = "next_action_mask", "current_action_mask"  # the buffer's extras
+NEXT = "next_action_mask"  # the buffer's extra with the mask that an action led to
+CURRENT = "current_action_mask"  # the buffer's extra with the mask under which an action was chosen
 
 _FORBIDDEN = Kind(
     "A mask is true for what is allowed, in the state in which the action was chosen. Correct one of the two.",
@@ -23,16 +22,17 @@ _FORBIDDEN = Kind(
 
 
 def are_claimed(target: Store) -> bool:
-    """Whether a model with masks uses the store."""
+    """Tell whether a model with masks uses the store."""
     return NEXT in target.extras and target.extras[NEXT].default is not None
 
 
 def are_needed(target: Store) -> bool:
-    """Whether the store keeps masks that its observations do not show."""
+    """Tell whether the store keeps masks that its observations do not show."""
     return are_claimed(target) and KEY not in (target.layout.keys or ())
 
 
 def names_for_own_masks(target: Store) -> tuple[str, ...]:
+    """Return the names under which a log may give the mask of each row's own state."""
     return (KEY, CURRENT) if are_claimed(target) else ()
 
 
@@ -40,8 +40,8 @@ def is_mask(name: str, target: Store) -> bool:
     return name in (NEXT, CURRENT) and are_claimed(target)
 
 
-def flat_rows(name: str, value: Any, space: spaces.Space) -> np.ndarray:
-    """One flat mask for each row. Several decisions may each have their own, padded to one length or not."""
+def flat_rows(name: str, value: object, space: spaces.Space) -> np.ndarray:
+    """Return one flat mask for each row. Several decisions may each have their own, padded to one length or not."""
     sizes = sizes_of(space)
     value = unboxed(value)
     if len(sizes) > 1 and isinstance(value, (list, tuple)):
@@ -50,7 +50,8 @@ def flat_rows(name: str, value: Any, space: spaces.Space) -> np.ndarray:
     if rows.ndim < 3:
         return rows
     rows = rows.reshape(len(rows), np.prod(rows.shape[1:]))
-    if rows.shape[1] == len(sizes) * sizes.max() > sizes.sum():
+    padded_size = len(sizes) * sizes.max()
+    if rows.shape[1] == padded_size and padded_size > sizes.sum():
         is_choice = np.arange(sizes.max()) < sizes[:, None]
         return rows[:, is_choice.ravel()]
     return rows

@@ -1,4 +1,4 @@
-"""Whether a load fits. It may take the place of played steps, as any new step does, but never of loaded ones."""
+"""Checking that a load fits. It may take the place of played steps, as any new step does, but never of loaded ones."""
 
 from __future__ import annotations
 
@@ -26,21 +26,25 @@ def check_room(target: Store, counts: Mapping[int, int]) -> None:
 
 
 def _rows_since_oldest_loaded(target: Store, stream: int, fill: Fill, among_oldest: int) -> int:
-    """A ring evicts its oldest first, so all of these must stay. It is 0 if none of the oldest rows was loaded."""
+    """Count the rows from the oldest loaded one on. A ring evicts its oldest first, so all of those must stay.
+
+    :param among_oldest: how many of the oldest rows to look at. If none of them was loaded, the count is 0.
+    """
     settings = target.options.streams[target.router.names[stream]]
     # A stream that no env feeds, such as DQfD's demonstrations, is also loaded with add_rollout.
     is_set_aside = stream != target.router.fallback and "size" in settings and not settings.get("envs")
     for start in range(0, among_oldest, _ROWS_AT_ONCE):
         places = np.arange(start, min(start + _ROWS_AT_ONCE, among_oldest), dtype=np.int64)
         with target.locating(fill.first_index + places) as steps:
-            sources = steps.episodes()[0]
-        is_loaded = sources <= Source.ROLLOUTS if is_set_aside else sources == Source.BULK_LOADS
+            sources, _, _ = steps.episodes()
+        is_loaded = (sources <= Source.ROLLOUTS) if is_set_aside else (sources == Source.BULK_LOADS)
         if is_loaded.any():
             return fill.held - int(places[is_loaded.argmax()])
     return 0
 
 
 def _lack_of_room(target: Store, stream: int, count: int, staying: int) -> str:
+    """Word the refusal, with the size that would do."""
     streams = target.options.streams
     name = target.router.names[stream]
     needed = staying + count

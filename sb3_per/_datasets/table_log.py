@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from sb3_per._datasets.blocks import for_each_key
+from sb3_per._datasets.cells import RowNames
 from sb3_per._util import checks
+
+
+class Origin(NamedTuple):
+    """What a log remembers of its table, for ``split`` and for the messages of ``add_from``."""
+
+    rows: RowNames
+    rewards: Hashable  # the column's name
+    ends_group: np.ndarray  # whether a row is the last of those that split keeps together
+
+    def take(self, rows: np.ndarray) -> Origin:
+        return Origin(self.rows.take(rows), self.rewards, self.ends_group[rows])
+
+
+def origin_of(source: Mapping[Any, Any], count: int) -> Origin | None:
+    """Return a mapping's origin if ``read_log`` has made it, and it still has its ``count`` rows."""
+    if not isinstance(source, TableLog):
+        return None
+    origin = source._origin  # noqa: SLF001
+    return origin if len(origin.rows) == count else None
 
 
 class TableLog(dict[str, Any]):
@@ -39,13 +59,13 @@ class TableLog(dict[str, Any]):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         action_labels: list[Any] | None,
-        ends_group: np.ndarray,
+        origin: Origin,
     ) -> None:
         super().__init__(arrays)
         self.observation_space = observation_space
         self.action_space = action_space
         self.action_labels = action_labels
-        self._ends_group = ends_group  # whether a row is the last of those that split keeps together
+        self._origin = origin
 
     def split(self, share: float, seed: int | None = None) -> tuple[TableLog, TableLog]:
         """Draw a share of the episodes at random, and return the rest and that share.
@@ -58,7 +78,7 @@ class TableLog(dict[str, Any]):
         """
         if not 0 < checks.number("share", share, 0, 1) < 1:
             raise ValueError(f"share must be above 0 and below 1, got {share}")
-        lengths = np.diff(np.flatnonzero(self._ends_group), prepend=-1)
+        lengths = np.diff(np.flatnonzero(self._origin.ends_group), prepend=-1)
         n_episodes = len(lengths)
         if n_episodes < 2:
             raise ValueError(
@@ -72,14 +92,13 @@ class TableLog(dict[str, Any]):
 
     def _part(self, is_kept: np.ndarray) -> TableLog:
         arrays = {key: for_each_key(lambda array: np.asarray(array)[is_kept], value) for key, value in self.items()}
-        return TableLog(
-            arrays, self.observation_space, self.action_space, self.action_labels, self._ends_group[is_kept]
-        )
+        origin = self._origin.take(np.flatnonzero(is_kept))
+        return TableLog(arrays, self.observation_space, self.action_space, self.action_labels, origin)
 
     def __repr__(self) -> str:
         n_episodes = np.count_nonzero(self["terminals"] | self["timeouts"])
         labels = "" if self.action_labels is None else f" for {self.action_labels!r:.200}"
         return (
-            f"<TableLog of {len(self._ends_group):,} rows in {n_episodes:,} episodes, with observations in "
+            f"<TableLog of {len(self._origin.rows):,} rows in {n_episodes:,} episodes, with observations in "
             f"{self.observation_space} and actions in {self.action_space}{labels}>"
         )

@@ -14,17 +14,11 @@ from sb3_per._datasets.cells import Column
 from sb3_per._datasets.columns import read_columns
 from sb3_per._datasets.decisions import read_decisions, read_masks
 from sb3_per._datasets.headers import Table
-from sb3_per._datasets.last_rows import Remedies, check_dropped_rows
 from sb3_per._datasets.row_order import arrange
-from sb3_per._datasets.table_log import TableLog
+from sb3_per._datasets.table_log import Origin, TableLog
 
 Names = Hashable | Sequence[Hashable]  # a column's name, or a list of them
 ObservationNames = Names | Mapping[str, Names]
-
-_REMEDIES = Remedies(
-    for_rows="Name whole series in episode=. Or pass next_observations=, or terminated=True for independent rows",
-    for_rewards="pass next_observations=, or terminated= with a column that is true in those rows if nothing follows",
-)
 
 
 def read_log(
@@ -117,15 +111,15 @@ def read_log(
         time=None if time is None else columns[time],
         terminated=ending if terminated is None else columns[terminated],
     )
-    is_dropped = timeouts if next_observations is None else np.zeros_like(timeouts)
     arrays = {key: for_each_key(lambda array: array.take(order, axis=0), value) for key, value in arrays.items()}
-    check_dropped_rows(is_dropped, arrays["rewards"], rows.take(order), _REMEDIES, f" of the column {rewards!r}")
     if mask_names:
-        allowed = read_masks([columns[name] for name in mask_names], decisions, step_rows=order[~is_dropped])
+        step_rows = order[~timeouts] if next_observations is None else order
+        allowed = read_masks([columns[name] for name in mask_names], decisions, step_rows)
         arrays[masks.KEY] = allowed.take(order, axis=0)
     arrays["terminals"] = terminals
     arrays["timeouts"] = timeouts
-    return TableLog(arrays, observation_space, decisions.space, decisions.labels, ends_group)
+    origin = Origin(rows.take(order), rewards, ends_group)
+    return TableLog(arrays, observation_space, decisions.space, decisions.labels, origin)
 
 
 def _names(argument: str, value: object) -> list[Hashable]:

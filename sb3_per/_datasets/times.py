@@ -10,9 +10,10 @@ from sb3_per._datasets.cells import Column, ranked
 
 _ISO_DATE = re.compile(
     r"""(?P<local>\d{4}-\d\d(?:-\d\d(?:[T ]\d\d(?::\d\d(?::\d\d(?:\.\d{1,9})?)?)?)?)?)
-        (?:(?<=.{13})[ ]?(?P<zone>Z|UTC|[+-]\d\d(?::?\d\d)?))?""",
+        (?:(?<=.{13})[ ]?(?:Z|UTC|[+-]\d\d(?::?\d\d)?))?""",
     re.VERBOSE | re.ASCII,
 )
+_DIGITS_TO_ZEROS = str.maketrans("123456789", "0" * 9)
 _NOT_A_TIME = (
     "which is neither a number nor an ISO date such as '2024-12-31' or '2024-12-31 23:59'. Correct the cell, or "
     "convert the column with pd.to_datetime and its format="
@@ -25,30 +26,46 @@ def time_ranks(column: Column) -> np.ndarray:
     if column.texts is None and column.cells.dtype.kind in "mM":
         return ranked(column.cells.astype(np.int64)).ranks
     if column.texts is not None:
-        matches = list(map(_ISO_DATE.fullmatch, column.texts))
-        if any(matches) or not column.is_mostly_numbers():
-            return ranked(_instants(column, matches)).ranks[column.cells]
+        # Even a million different dates have few patterns, and only those need be matched.
+        patterns = _patterns(column.texts)
+        matches = {pattern: _ISO_DATE.fullmatch(pattern) for pattern in set(patterns)}
+        local_lengths = {pattern: match.end("local") for pattern, match in matches.items() if match}
+        if len(local_lengths) == len(matches):
+            return ranked(_instants(column, column.texts, patterns, local_lengths)).ranks[column.cells]
+        if local_lengths or not column.is_mostly_numbers():
+            raise column.text_error([pattern not in local_lengths for pattern in patterns], _NOT_A_TIME)
     return ranked(column.numbers()).ranks
 
 
-def _instants(column: Column, matches: list[re.Match[str] | None]) -> np.ndarray:
-    """Return the instant of each of the column's texts. Text would sort wrongly across zones and precisions."""
-    dates = [match for match in matches if match]
-    if len(dates) < len(matches):
-        raise column.text_error([match is None for match in matches], _NOT_A_TIME)
-    local_times = [date["local"] for date in dates]
+def _patterns(texts: list[str]) -> list[str]:
+    """Replace every digit with 0. One long text is much faster to translate than many short ones."""
+    lines = "\n".join([text.replace("\n", "?") for text in texts])
+    return lines.translate(_DIGITS_TO_ZEROS).split("\n")
+
+
+def _instants(column: Column, texts: list[str], patterns: list[str], local_lengths: dict[str, int]) -> np.ndarray:
+    """Return the instant of each of the column's texts, which as text would sort wrongly across zones.
+
+    :param local_lengths: for each pattern, the length of the date without its zone
+    """
+    if all(len(pattern) == length for pattern, length in local_lengths.items()):
+        return _parsed(column, texts).astype(np.int64)
+    lengths = [local_lengths[pattern] for pattern in patterns]
+    zones = [text[length:] for text, length in zip(texts, lengths, strict=True)]
+    if "" in zones:
+        problem = "which has no time zone, while other rows have one. Give all of them a zone, or none"
+        raise column.text_error([not zone for zone in zones], problem)
+    local_times = _parsed(column, [text[:length] for text, length in zip(texts, lengths, strict=True)])
+    minutes_ahead = {zone: _minutes_ahead(zone.strip()) for zone in set(zones)}
+    offsets = np.array([minutes_ahead[zone] for zone in zones]).astype("timedelta64[m]")
+    return (local_times - offsets).astype(np.int64)
+
+
+def _parsed(column: Column, local_times: list[str]) -> np.ndarray:
     try:
-        instants = np.array(local_times, "datetime64")
+        return np.array(local_times, "datetime64")
     except ValueError:
         raise column.text_error([not _exists(text) for text in local_times], _NOT_A_TIME) from None
-    zones = [date["zone"] for date in dates]
-    if any(zones):
-        if not all(zones):
-            problem = "which has no time zone, while other rows have one. Give all of them a zone, or none"
-            raise column.text_error([zone is None for zone in zones], problem)
-        offsets = {zone: _minutes_ahead(zone) for zone in set(zones)}
-        instants = instants - np.array([offsets[zone] for zone in zones]).astype("timedelta64[m]")
-    return instants.astype(np.int64)
 
 
 def _exists(text: str) -> bool:

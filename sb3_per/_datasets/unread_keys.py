@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sb3_per._datasets import masks
-from sb3_per._datasets.frames import Frames, unboxed
+from sb3_per._datasets.frames import Frames, is_on_disk, unboxed
 from sb3_per._store.store import Store
 
 _NEVER_READ = ("infos", "metadata", masks.KEY, masks.NEXT, masks.CURRENT)
@@ -20,18 +20,21 @@ _OTHERWISE = "If it is something else, leave it out, or build the log with read_
 def check_unread_keys(source: Mapping[Any, Any], read: Collection[str], obs: list[Frames], target: Store) -> None:
     """Refuse a key that could be one of the optional keys that the log lacks."""
     count = len(obs[0].array)
-    lacks_masks = masks.are_needed(target) and not {masks.KEY, masks.NEXT, masks.CURRENT} & set(read)
-    if count == 0 or ("timeouts" in read and "next_observations" in read and not lacks_masks):
+    lacks_timeouts = "timeouts" not in read
+    lacks_next_observations = "next_observations" not in read
+    lacks_masks = masks.are_needed(target) and {masks.KEY, masks.NEXT, masks.CURRENT}.isdisjoint(read)
+    if count == 0 or not (lacks_timeouts or lacks_next_observations or lacks_masks):
         return
     unmatched_shapes = Counter(frames.array.shape for frames in obs)
     like_observations = []
     for key, array in _unread_arrays(source, read, count):
-        if "timeouts" not in read and array.shape[1:] in ((), (1,)) and _could_mark_episodes(np.ravel(array[:])):
+        is_column = array.shape[1:] in ((), (1,))
+        if lacks_timeouts and is_column and _could_mark_episodes(np.ravel(array[:])):
             raise ValueError(
                 f"the log has no 'timeouts', and {key!r} could mark its episodes. If it does, add 'timeouts', true in "
                 f"the last row of each episode that did not terminate. {_OTHERWISE}"
             )
-        if "next_observations" not in read and unmatched_shapes[array.shape] > 0:
+        if lacks_next_observations and unmatched_shapes[array.shape] > 0:
             unmatched_shapes[array.shape] -= 1
             like_observations.append(key)
             if unmatched_shapes.total() == 0:
@@ -47,7 +50,7 @@ def check_unread_keys(source: Mapping[Any, Any], read: Collection[str], obs: lis
 
 
 def _unread_arrays(source: Mapping[Any, Any], read: Collection[str], count: int) -> Iterator[tuple[str, Any]]:
-    """Those with a row for each step, one at a time, since an ``.npz`` unpacks whatever it is asked for."""
+    """Yield the unread arrays that have a row for each step. An ``.npz`` unpacks each, so they come one at a time."""
     known = (*_NEVER_READ, *read)
     for key in source:
         if any(f"{key}/".startswith(f"{name}/") for name in known):
@@ -61,6 +64,7 @@ def _unread_arrays(source: Mapping[Any, Any], read: Collection[str], count: int)
 
 
 def _arrays_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each array in a value with its path. A DataFrame counts both as a whole and by its columns."""
     if hasattr(value, "columns"):
         yield path, np.asarray(value)
         value = {name: value[name] for name in value.columns}
@@ -70,8 +74,8 @@ def _arrays_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for name in value:
             yield from _arrays_in(f"{path}/{name}", value[name])
-    elif hasattr(value, "chunks"):
-        yield path, value  # HDF5 stays on disk
+    elif is_on_disk(value):
+        yield path, value
     elif hasattr(value, "detach"):
         yield path, value.detach().cpu().double().numpy()
     else:
@@ -79,19 +83,21 @@ def _arrays_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _could_mark_episodes(column: np.ndarray) -> bool:
-    """Flags and whole numbers could, unless they are constant. So could names, if each has one run of rows."""
+    """Tell whether a column has flags or whole numbers that vary, or names that each fill one run of rows."""
     if column.dtype.kind == "f":
         present = column[np.isfinite(column)]
         if (present % 1 != 0).any():
             return False
-        return _varies(present) or (len(present) < len(column) and bool(present.any()))  # a gap may stand for false
+        has_gaps = len(present) < len(column)
+        return _varies(present) or (has_gaps and bool(present.any()))  # A gap may stand for false.
     if column.dtype.kind in "biu":
         return _varies(column)
     names = column.astype(str)
     if set(np.char.lower(np.unique(names))) <= _FLAGS_AS_TEXT:
         return _varies(names)
     n_runs = 1 + np.count_nonzero(names[1:] != names[:-1])
-    return bool(1 < n_runs <= len(names) / 2 and n_runs == len(np.unique(names)))
+    has_long_runs = 1 < n_runs <= len(names) / 2
+    return bool(has_long_runs and n_runs == len(np.unique(names)))
 
 
 def _varies(column: np.ndarray) -> bool:

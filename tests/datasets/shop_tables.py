@@ -3,8 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from sb3_per import SumTreeReplayBuffer
-from sb3_per._datasets.tables import read_log
+from sb3_per import SumTreeReplayBuffer, read_log
 
 COLUMNS = {
     "observations": ["price", "stock"],

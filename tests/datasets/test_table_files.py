@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 from shop_tables import assert_same_log, buffer_with, read, shops
 
-from sb3_per._datasets.tables import read_log
+from sb3_per import read_log
 
 
 def exported(above="", sep=",", **options):

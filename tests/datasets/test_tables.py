@@ -10,8 +10,7 @@ import pytest
 from gymnasium import spaces
 from shop_tables import assert_same_log, buffer_with, read, shops
 
-from sb3_per import PlaceholderEnv, PrioritizedDQN
-from sb3_per._datasets.tables import read_log
+from sb3_per import PlaceholderEnv, PrioritizedDQN, read_log
 
 
 def refusal(table, message, error=ValueError, **changes):
@@ -210,10 +209,15 @@ def test_independent_decisions_keep_every_row():
 
 
 def test_final_rewards_are_not_dropped_in_silence():
-    table = shops().assign(last=lambda table: table["day"] == 11, later=lambda table: table["price"] + 1)
+    table = shops().assign(last=lambda table: table["day"] == 11)
     table.loc[table["last"], "profit"] = 500
-    refusal(table, "rewards such as 500 in row 44 of the column 'profit'.*next_observations=.*terminated=")
-    refusal(table, "leave 0 of 48 rows.*terminated=True", episode=["shop", "day"])
+    with pytest.raises(ValueError, match=r"500 in row 44 of the column 'profit'.*next_observations=.*terminated="):
+        buffer_with(read(table))
+    part, _ = read(table.assign(row=table.index), observations="row").split(0.75, seed=0)
+    with pytest.raises(ValueError, match=f"500 in row {part['observations'][-1, 0]:.0f} of"):
+        buffer_with(part)
+    with pytest.raises(ValueError, match=r"leave 0 of 48 rows.*terminated=True"):
+        buffer_with(read(table, episode=["shop", "day"]))
     for remedy in ({"terminated": "last"}, {"observations": "price", "next_observations": "price"}):
         constant = table.assign(price=1.0)
         rewards = [episode.rewards[-1] for episode in buffer_with(read(constant, **remedy)).episodes()]
@@ -392,6 +396,8 @@ def test_wrong_arguments_are_refused():
     refusal(table, "observations must be a column's name", TypeError, observations={"price", "stock"})
     refusal(table, "observations must name at least one", observations=[])
     refusal(table, "time must name one column", time=["day", "stock"])
+    with pytest.raises(TypeError, match="read_log"):
+        buffer_with(read(table)).add_from(table)
     refusal(table[:0], "no rows")
     refusal(table[:0].reindex([1, 2]), "only empty rows")
     refusal(dict(table) | {"profit": [1.0]}, "'profit' has 1 rows, but 'price' has 48")
