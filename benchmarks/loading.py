@@ -1,6 +1,8 @@
 """Loading a million steps beside storing them unchecked, reading a table beside sorting it, and small loads."""
 
 import functools
+import statistics
+import time
 
 import numpy as np
 import pandas as pd
@@ -42,7 +44,7 @@ def publish_large_loads() -> None:
     publish(
         "performance.md",
         "loading",
-        table(("a million steps", "ms"), [(name, f"{time / 1000:,.0f}") for name, time in times.items()]),
+        table(("a million steps", "ms"), [(name, f"{taken / 1000:,.0f}") for name, taken in times.items()]),
     )
 
 
@@ -88,22 +90,25 @@ def single_step_ratio() -> Row:
     return at_most("`add_rollout` of one step / `add`", times["add_rollout"] / times["add"], 5)
 
 
-def streams_ratio() -> Row:
+def seconds_to_copy(n_streams: int) -> float:
+    """Each copy needs an empty buffer, whose building does not count."""
     work = vector_workload(10_000, 32)
     step = [column[:1] for column in work.columns()]
+    names = [f"stream {number}" for number in range(n_streams)]
+    source = PrioritizedReplayBuffer(*work.arguments, streams=names)
+    for name in names:
+        source.add(*step, stream=name)
+    seconds = []
+    for _ in range(9):
+        target = PrioritizedReplayBuffer(*work.arguments, streams=names)
+        start = time.perf_counter()
+        target.add_from(source)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
 
-    def copy(source: PrioritizedReplayBuffer, names: list[str]) -> None:
-        PrioritizedReplayBuffer(*work.arguments, streams=names).add_from(source)
 
-    calls = {}
-    for count in (100, 1000):
-        names = [f"stream {number}" for number in range(count)]
-        source = PrioritizedReplayBuffer(*work.arguments, streams=names)
-        for name in names:
-            source.add(*step, stream=name)
-        calls[str(count)] = functools.partial(copy, source, names)
-    times = microseconds(calls, rounds=5)
-    return at_most("`add_from` of 1,000 streams / of 100", times["1000"] / times["100"], 12)
+def streams_ratio() -> Row:
+    return at_most("`add_from` of 1,000 streams / of 100", seconds_to_copy(1000) / seconds_to_copy(100), 12)
 
 
 def main() -> None:
