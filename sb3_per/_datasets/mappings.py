@@ -105,5 +105,6 @@ def _without_next_observations(endings: np.ndarray) -> tuple[Picks, np.ndarray]:
     before_dropped = np.flatnonzero(goes_on[:-1] & ~is_step[1:])
     endings[before_dropped] = endings[before_dropped + 1]
     rows = np.flatnonzero(is_step)
-    next_rows = np.where(goes_on[is_step], rows + 1, rows)
+    next_rows = rows + 1
+    next_rows[~goes_on[is_step]] -= 1
     return Picks(rows, next_rows), endings[is_step]
