@@ -103,7 +103,8 @@ def test_another_runs_directory_is_refused_at_the_start(tmp_path, env, released)
         shutil.copytree(ROOT / "tests/data/version-1/dqn-checkpoints", tmp_path, dirs_exist_ok=True)
     else:
         exploring().learn(60, AtomicCheckpointCallback(40, tmp_path))
-    before, other = os.listdir(tmp_path), exploring(env)
+    before = os.listdir(tmp_path)
+    other = exploring(env)
     if env == "Acrobot-v1":
         other.learn(8, AtomicCheckpointCallback(99, tmp_path.with_name(f"{tmp_path.name}-other")))
     with pytest.raises(ValueError, match="another run"):
@@ -218,7 +219,9 @@ def test_clear_errors(tmp_path):
 
 @pytest.mark.parametrize("moment", ["env", "callback", "add", "target update", "train", "save"])
 def test_ctrl_c_saves_a_matching_model_and_buffer_with_no_further_step(tmp_path, moment, monkeypatch):
-    model, env_steps, handler = exploring(), [], signal.getsignal(signal.SIGINT)
+    model = exploring()
+    env_steps = []
+    handler = signal.getsignal(signal.SIGINT)
 
     def interrupting(function, is_chosen, step):
         def wrapper(*args, **kwargs):
@@ -241,7 +244,8 @@ def test_ctrl_c_saves_a_matching_model_and_buffer_with_no_further_step(tmp_path,
     with pytest.raises(KeyboardInterrupt):
         model.learn(1000, callbacks)
     assert (signal.getsignal(signal.SIGINT), [model.env.envs[0].total_steps]) == (handler, env_steps)
-    resumed, steps = load_checkpoint(tmp_path, gym.make("CartPole-v1")), {"train": 44, "save": 48}.get(moment, 41)
+    resumed = load_checkpoint(tmp_path, gym.make("CartPole-v1"))
+    steps = {"train": 44, "save": 48}.get(moment, 41)
     assert resumed.num_timesteps == resumed.replay_buffer.n_transitions == resumed._n_calls == steps
     assert resumed._n_updates == (steps - 20) // 4
 

@@ -123,7 +123,10 @@ class Tally(BaseCallback):
 
 class Run:
     def __init__(self, folder, cls, make_env, settings):
-        self.folder, self.cls, self.make_env, self.settings = folder, cls, make_env, settings
+        self.folder = folder
+        self.cls = cls
+        self.make_env = make_env
+        self.settings = settings
 
     def start(self):
         defaults = {"batch_size": 4, "train_freq": 4, "policy_kwargs": {"net_arch": [4]}}
@@ -138,7 +141,8 @@ class Run:
         self.evaluation = MaskedEvalCallback(
             self.eval_env, eval_freq=11, n_eval_episodes=1, verbose=0, log_path=self.folder
         )
-        self.tally, saving = Tally(), AtomicCheckpointCallback(save_freq, self.folder)
+        self.tally = Tally()
+        saving = AtomicCheckpointCallback(save_freq, self.folder)
         listed = [self.tally, saving, self.evaluation, *more]
         model.learn(TOTAL - model.num_timesteps, listed, reset_num_timesteps=False)
         return {**all_bits(model), "heard": repr(self.tally.heard), "scores": repr(self.evaluation.evaluations_results)}
@@ -160,7 +164,8 @@ def crash_at(step):
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_every_way_to_stop_in_turn(name, tmp_path):
-    run, rng = Run(tmp_path, *SETUPS[name]), np.random.default_rng(list(SETUPS).index(name))
+    run = Run(tmp_path, *SETUPS[name])
+    rng = np.random.default_rng(list(SETUPS).index(name))
     run.learn(run.start(), Every(lambda step: False))  # with nothing stored yet
     run.learn(run.start(), Every(lambda step: step != 10))
     with pytest.raises(ZeroDivisionError):  # as a kill would, this loses all since the last periodic checkpoint
@@ -179,7 +184,8 @@ def test_every_way_to_stop_in_turn(name, tmp_path):
 def test_a_signal_at_any_call_of_a_step(name, tmp_path):
     expected = unbroken(tmp_path, *SETUPS[name])
     for calls in range(0, 400, 37):
-        model = (run := Run(tmp_path / str(calls), *SETUPS[name])).start()
+        run = Run(tmp_path / str(calls), *SETUPS[name])
+        model = run.start()
         with pytest.raises(KeyboardInterrupt), signal_after(calls, lambda: model.num_timesteps >= 46):  # noqa: B023
             run.learn(model)
         assert_same(run.learn(run.start()), expected)
@@ -191,7 +197,8 @@ def test_a_signal_at_any_call_of_a_step(name, tmp_path):
 def test_as_the_child_of_an_event(event, step, cls, tmp_path):
     def trained(folder, stops):
         model = Run(folder, cls, envs, {}).start()
-        saving, tally = AtomicCheckpointCallback(1, folder), Tally()
+        saving = AtomicCheckpointCallback(1, folder)
+        tally = Tally()
         best = EvalCallback(envs(), saving, eval_freq=step // 2, n_eval_episodes=1, verbose=0)
         listed = [EveryNTimesteps(step, saving) if event == "every" else best, tally, *stops]
         return all_bits(model.learn(TOTAL - model.num_timesteps, listed, reset_num_timesteps=False)), repr(tally.heard)
@@ -214,7 +221,8 @@ def test_as_the_child_of_an_event(event, step, cls, tmp_path):
 @pytest.mark.parametrize("moment", ["step_async", "step_wait", "_store_transition", "train"])
 def test_a_signal_that_kills_the_workers_too(moment, cls, make_env, without_workers, tmp_path, monkeypatch):
     run = Run(tmp_path, cls, make_env, {})
-    model, owner = run.start(), SubprocVecEnv if moment.startswith("step") else cls
+    model = run.start()
+    owner = SubprocVecEnv if moment.startswith("step") else cls
     method = getattr(owner, "_update_learning_rate" if moment == "train" else moment)
 
     def killing(self, *args):
@@ -246,7 +254,8 @@ def test_the_previous_checkpoint_stands_if_the_step_cannot_be_finished(tmp_path)
             signal.raise_signal(signal.SIGINT)
 
     setup = PrioritizedDQN, make_env, {"action_masking": True}
-    model = (run := Run(tmp_path, *setup)).start()
+    run = Run(tmp_path, *setup)
+    model = run.start()
     with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="previous checkpoint stands"):
         run.learn(model, Every(kill), save_freq=16)
     resumed = run.start()
@@ -271,7 +280,8 @@ ASSIGNMENTS = {
 @pytest.mark.filterwarnings("ignore:The loaded replay buffer keeps its own options")
 def test_what_a_callback_has_assigned_stays(name, cls, tmp_path):
     def trained(run, stop):
-        model, (*path, attribute) = run.start(), name.split(".")
+        model = run.start()
+        *path, attribute = name.split(".")
         assign = functools.partial(setattr, functools.reduce(getattr, path, model), attribute, ASSIGNMENTS[name])
         return run.learn(model, Every(lambda step: assign() if step == 26 else step != stop))
 
@@ -300,7 +310,8 @@ def test_a_save_asks_no_worker_of_an_evaluations_env(wrapper, tmp_path):
 
 
 def test_a_save_that_fails_at_a_signal_says_so(tmp_path):
-    tally, interrupt = Tally(), Every(lambda step: signal.raise_signal(signal.SIGINT))
+    tally = Tally()
+    interrupt = Every(lambda step: signal.raise_signal(signal.SIGINT))
     tally.state_dict = lambda: 1 / 0
     with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="could not be saved.*ZeroDivisionError"):
         build().learn(4, [tally, AtomicCheckpointCallback(99, tmp_path), interrupt])
@@ -429,7 +440,8 @@ def test_callbacks_are_kept_without_the_wrapper_too(stop, tmp_path):
     first = counting_callbacks(tmp_path)
     build(cart_pole()).learn(99, [*first, Every(lambda step: step != stop)])
     model = load_checkpoint(tmp_path, cart_pole())
-    model.learn(0, untouched := Tally(), reset_num_timesteps=False)  # which has no AtomicCheckpointCallback
+    untouched = Tally()
+    model.learn(0, untouched, reset_num_timesteps=False)  # which has no AtomicCheckpointCallback
     evaluation, sevens, others, episodes, _ = second = counting_callbacks(tmp_path)
     others.n_calls = 1000
     model.learn(20, second, reset_num_timesteps=False)
@@ -455,6 +467,7 @@ def test_a_callbacks_tensors_move_with_the_run(device, tmp_path):
     tally = Tally()
     tally.heard = [th.ones(2, device=device)]
     build(envs(), device=device).learn(4, [tally, AtomicCheckpointCallback(99, tmp_path)])
-    listed = [tally := Tally(), AtomicCheckpointCallback(99, tmp_path)]
+    tally = Tally()
+    listed = [tally, AtomicCheckpointCallback(99, tmp_path)]
     load_checkpoint(tmp_path, envs(), "cpu").learn(0, listed, reset_num_timesteps=False)
     assert tally.heard[0].is_cpu

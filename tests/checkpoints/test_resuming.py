@@ -73,7 +73,9 @@ def test_each_generator_goes_on_from_where_it_was(tmp_path):
 class Counting(PrioritizedReplayBuffer):
     def __init__(self, *args, bonus, **kwargs):
         super().__init__(*args, **kwargs)
-        self.bonus, self.count, self.guard = bonus, 0, threading.Lock()
+        self.bonus = bonus
+        self.count = 0
+        self.guard = threading.Lock()
 
     def add(self, *step):
         self.count += 1

@@ -68,7 +68,8 @@ def test_targets_bootstrap_from_allowed_actions_only(cls, double_q):
     batch = model.replay_buffer.sample(99)
     batch.extras["next_action_mask"][:5] = 0
     with th.no_grad():
-        targets, values = model.compute_target(batch), model.q_net_target(batch.next_observations)
+        targets = model.compute_target(batch)
+        values = model.q_net_target(batch.next_observations)
         choosing = model.q_net(batch.next_observations) if double_q else values
         for row, mask in enumerate(batch.extras["next_action_mask"]):
             best = max(np.flatnonzero(mask) if mask.any() else range(N_ACTIONS), key=choosing[row].__getitem__)
@@ -154,7 +155,8 @@ def test_the_command_trains_evaluates_and_plays_with_masks(source, tmp_path, mon
 class RarelyStrict(gym.Env):
     """The best action is forbidden in one state of 1,000, and another is allowed as rarely."""
 
-    observation_space, action_space = spaces.Dict(action_mask=spaces.Box(0, 1, (3,))), spaces.Discrete(3)
+    observation_space = spaces.Dict(action_mask=spaces.Box(0, 1, (3,)))
+    action_space = spaces.Discrete(3)
     t = 0
 
     def observe(self):
@@ -265,9 +267,12 @@ def test_demonstrations_get_the_masks_in_their_observations(way, depth):
     def make_env():
         return VecFrameStack(envs("observation", 1), depth)
 
-    steps = everything((teacher := model_of(make_env(), n_steps=1).learn(40)).replay_buffer)
-    buffer, spaces_ = model_of(make_env(), DQfD).replay_buffer, (teacher.observation_space, teacher.action_space)
-    buffer.n_steps, unmasked = 1, (DictReplayBuffer if way == "stock" else SumTreeReplayBuffer)(40, *spaces_)
+    teacher = model_of(make_env(), n_steps=1).learn(40)
+    steps = everything(teacher.replay_buffer)
+    buffer = model_of(make_env(), DQfD).replay_buffer
+    spaces_ = (teacher.observation_space, teacher.action_space)
+    buffer.n_steps = 1
+    unmasked = (DictReplayBuffer if way == "stock" else SumTreeReplayBuffer)(40, *spaces_)
     if way == "add_rollout":
         arrays = steps.observations, steps.next_observations, steps.actions, steps.rewards
         buffer.add_rollout(*arrays, np.ones(40), np.zeros(40), stream="demonstrations")
@@ -311,7 +316,8 @@ def test_sb3_contribs_callback_keeps_its_own_masks():
 class Costly(gym.Env):
     """Each step costs 1, so at a gamma of 0.9 each value is -10. Each of two states allows one action."""
 
-    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(2)
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         self.state = 0

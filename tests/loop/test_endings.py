@@ -42,7 +42,8 @@ class Counting(AtomicCheckpointCallback):
 @pytest.mark.parametrize("cls", [PrioritizedDQN, DQN])
 @pytest.mark.parametrize("way", ["raises", "under an event", "no steps"])
 def test_no_handler_or_stand_in_outlives_a_call(cls, way, tmp_path):
-    model, saving = model_of(cls), Counting(999, tmp_path)
+    model = model_of(cls)
+    saving = Counting(999, tmp_path)
     handlers = [signal.getsignal(number) for number in SIGNALS]
     for _ in range(3):
         if way == "raises":
@@ -147,11 +148,13 @@ def test_an_offline_phase_after_an_online_one_resumes_exactly_with_a_keeping_str
 class Numbered(gym.Env):
     """An observation is the episode's number and its step. Each has four."""
 
-    observation_space, action_space = spaces.Box(0, 99, (2,)), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 99, (2,))
+    action_space = spaces.Discrete(2)
     episode = 0
 
     def reset(self, *, seed=None, options=None):
-        self.episode, self.age = self.episode + 1, 0
+        self.episode = self.episode + 1
+        self.age = 0
         return np.float32([self.episode, 0]), {}
 
     def step(self, action):

@@ -14,7 +14,8 @@ from sb3_per import DQfD, PrioritizedDQN, SumTreeReplayBuffer
 class Diary(BaseCallback):
     def __init__(self, stop_at):
         super().__init__()
-        self.entries, self.stop_at = [], stop_at
+        self.entries = []
+        self.stop_at = stop_at
 
     def write(self, event):
         model = self.model
@@ -50,7 +51,8 @@ def test_callbacks_see_what_they_see_under_sb3(n_envs, settings, stop_at):
     def diary(cls):
         env = make_vec_env("CartPole-v1", n_envs)
         model = exploring(env, cls, replay_buffer_class=SumTreeReplayBuffer, exploration_fraction=0.5, **settings)
-        model.learn(90, callback := Diary(stop_at), log_interval=2)
+        callback = Diary(stop_at)
+        model.learn(90, callback, log_interval=2)
         return callback.entries, model.replay_buffer.rewards[:40]
 
     np.testing.assert_equal(diary(PrioritizedDQN), diary(DQN))
@@ -62,7 +64,8 @@ METHODS = ["learn", "collect_rollouts", "_sample_action", "_store_transition", "
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("place", ["subclass", "mixin of DQN", "mixin of its base", "patch"])
 def test_an_override_is_heard_wherever_it_stands(method, place, monkeypatch):
-    calls, owner = [], {"subclass": PrioritizedDQN, "mixin of DQN": DQN}.get(place, OffPolicyAlgorithm)
+    calls = []
+    owner = {"subclass": PrioritizedDQN, "mixin of DQN": DQN}.get(place, OffPolicyAlgorithm)
     if method in ("_on_step", "predict") and owner is OffPolicyAlgorithm:
         owner = DQN  # whose own do not call their base's
     original = getattr(owner, method)
@@ -96,7 +99,9 @@ def test_an_assigned_option_has_its_effect_at_once(name, value):
         model.replay_buffer.add_from(exploring().learn(20).replay_buffer, stream="demonstrations")
         return model
 
-    given, assigned, unchanged = trained(**{name: value}), trained(), trained()
+    given = trained(**{name: value})
+    assigned = trained()
+    unchanged = trained()
     setattr(assigned, name, value)
     first, second, third = (model.pretrain(30).policy.parameters_to_vector() for model in (given, assigned, unchanged))
     assert np.array_equal(first, second)
