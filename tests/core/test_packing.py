@@ -18,7 +18,8 @@ SIZE = 4_096
 
 
 def scene(kind, count, seed=0):
-    rng, frames = np.random.default_rng(seed), np.full((count, SIZE), 9, np.uint8)
+    rng = np.random.default_rng(seed)
+    frames = np.full((count, SIZE), 9, np.uint8)
     noisy = {"still": 4, "camera": 2 * SIZE // 3, "noise": SIZE}[kind]
     frames[:, :noisy] = rng.integers(256, size=(count, noisy))
     return frames
@@ -26,7 +27,8 @@ def scene(kind, count, seed=0):
 
 def holding(frames, depth=1, capacity=None, **options):
     stacks = np.stack([frames[start : len(frames) - depth + 1 + start] for start in range(depth)], axis=1)
-    space, count = spaces.Box(0, 255, stacks.shape[1:], np.uint8), len(stacks) - 1
+    space = spaces.Box(0, 255, stacks.shape[1:], np.uint8)
+    count = len(stacks) - 1
     buffer = make(capacity or count, space=space, frame_stack=depth, compress=True, **options)
     for step in range(count):
         buffer.add(stacks[step], stacks[step + 1], 0, 0, step == count - 1)
@@ -42,7 +44,8 @@ def packings_in(buffer):
 
 
 def recorded(observations, **options):
-    count, space = len(observations) - 1, spaces.Box(0, 255, observations.shape[1:], observations.dtype)
+    count = len(observations) - 1
+    space = spaces.Box(0, 255, observations.shape[1:], observations.dtype)
     buffer = make(count, space=space, compress=True, **options)
     for step in range(count):
         buffer.add(observations[step, None], observations[step + 1, None], 0, 0, False)
@@ -82,7 +85,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_footage_shrinks_in_every_layout(layout, footage):
     depth, arrange = LAYOUTS[layout]
-    buffer = recorded(observations := np.ascontiguousarray(arrange(footage)), frame_stack=depth)
+    observations = np.ascontiguousarray(arrange(footage))
+    buffer = recorded(observations, frame_stack=depth)
     count, packing, data = log_of(buffer).block(1)
     assert packing == PREDICTED
     assert len(data) < 0.7 * count * observations[0].nbytes / depth
@@ -90,7 +94,8 @@ def test_footage_shrinks_in_every_layout(layout, footage):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float32, np.float64])
 def test_frames_of_any_shape_lose_nothing(dtype):
-    rng, packings = np.random.default_rng(0), set()
+    rng = np.random.default_rng(0)
+    packings = set()
     for _ in range(40):
         shape = rng.choice([1, 2, 3, 4, 7, 15, 16, 17, 33], size=rng.integers(1, 4)).tolist()
         shape[rng.integers(len(shape))] *= -(-512 // np.prod(shape)) + rng.integers(3)
@@ -107,9 +112,11 @@ def test_a_small_saving_is_not_worth_a_slow_packing():
 
 def as_the_manual_says(block, size):
     row, channels, is_interleaved, is_less_green = struct.unpack_from("<IHBB", block)
-    at, numbers = 8 + size // 16, []
+    at = 8 + size // 16
+    numbers = []
     for width in (half for byte in block[8:at] for half in (byte & 15, byte >> 4)):
-        bits, at = int.from_bytes(block[at : at + width], "little"), at + width
+        bits = int.from_bytes(block[at : at + width], "little")
+        at += width
         numbers += [bits >> width * place & (1 << width) - 1 for place in range(8)]
     assert block[at + size % 16 :] == bytes(8)
     values = [number // 2 if number % 2 == 0 else -(number + 1) // 2 for number in [*numbers, *block[at:-8]]]
@@ -134,7 +141,9 @@ def restore(log, packing, block):
 
 
 def test_a_damaged_picture_is_refused(footage):
-    rng, log = np.random.default_rng(0), log_of(buffer := recorded(np.ascontiguousarray(footage[:, :20, :21])))
+    rng = np.random.default_rng(0)
+    buffer = recorded(np.ascontiguousarray(footage[:, :20, :21]))
+    log = log_of(buffer)
     data = log_of(buffer).block(0)[2]
     intact = bytes(data[slice(*struct.unpack_from("<II", data))])
     widths = range(8, 8 + 20 * 21 * 3 // 16)
@@ -153,7 +162,8 @@ def test_a_damaged_picture_is_refused(footage):
 def test_packings_follow_the_scene_and_lose_nothing(depth, on_disk, tmp_path):
     frames = np.concatenate([scene(kind, 32) for kind in ("noise", "still", "camera", "noise", "camera")])[:-5]
     buffer, stacks = holding(frames, depth, 120, directory=tmp_path if on_disk else None)
-    buffer.save(file := io.BytesIO())
+    file = io.BytesIO()
+    buffer.save(file)
     for one in (buffer, buffer.load(io.BytesIO(file.getvalue()))):
         assert packings_in(one)[-8:] == [AS_PATCHES] * 2 + [PREDICTED] * 2 + [UNPACKED] * 2 + [PREDICTED] * 2
         order = np.random.default_rng(0).permutation(120)
@@ -185,7 +195,8 @@ def test_whatever_lz4_writes_is_read():
 
 
 def test_a_damaged_block_is_refused_where_lz4_refuses_it():
-    rng, refused = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    refused = 0
     log = log_of(holding(scene("still", 2))[0])
     for _ in range(40):
         intact = lz4.block.compress(repetitive(rng), store_size=False)

@@ -28,7 +28,8 @@ def noise(space, padding=None):
 
 def assert_holds_the_same(buffer, stock):
     for name in ("observations", "next_observations", "actions", "rewards", "dones"):
-        ours, theirs = getattr(buffer, name), getattr(stock, name)
+        ours = getattr(buffer, name)
+        theirs = getattr(stock, name)
         assert_same({key: view[:] for key, view in ours.items()} if isinstance(ours, dict) else ours[:], theirs)
 
 
@@ -58,7 +59,8 @@ STACKS = {
 @pytest.mark.parametrize("name", STACKS)
 def test_stacks_are_exact_and_shared(name):
     env = STACKS[name]()
-    stock, plain = stock_for(env, 200), make(200, 2, env.observation_space)
+    stock = stock_for(env, 200)
+    plain = make(200, 2, env.observation_space)
     stacked, packed = (make(200, 2, env.observation_space, frame_stack=4, compress=on) for on in (False, True))
     play(env, [stock, plain, stacked, packed], 250)
     for buffer in (plain, stacked, packed):
@@ -83,7 +85,8 @@ def test_stacks_are_exact_and_shared(name):
 )
 def test_every_space_of_sb3s(space, tmp_path):
     env = noise(space)
-    stock, buffer = stock_for(env, 20), make(20, 2, space, compress=True)
+    stock = stock_for(env, 20)
+    buffer = make(20, 2, space, compress=True)
     play(env, [stock, buffer], 33)
     buffer.save(tmp_path / "buffer")
     loaded = buffer.load(tmp_path / "buffer", "cpu")
@@ -93,11 +96,15 @@ def test_every_space_of_sb3s(space, tmp_path):
 
 @pytest.mark.parametrize("lengths", [(1, 2), (100,), (3, 7)])
 def test_short_episodes_and_wrapping_keep_the_oldest_stacks(lengths):
-    buffer, added, frames = make(8, space=spaces.Box(0, 999, (4,)), cls=FrameStackReplayBuffer), [], itertools.count(1)
+    buffer = make(8, space=spaces.Box(0, 999, (4,)), cls=FrameStackReplayBuffer)
+    added = []
+    frames = itertools.count(1)
     for length in lengths * 20:
         stack = [0, 0, 0, next(frames)]
         for step in range(length):
-            added.append((stack, stack := [*stack[1:], next(frames)]))
+            next_stack = [*stack[1:], next(frames)]
+            added.append((stack, next_stack))
+            stack = next_stack
             buffer.add(*added[-1], 0, 0, step == length - 1, [{"TimeLimit.truncated": True}])
             batch = everything(buffer)
             assert list(zip(batch.observations.tolist(), batch.next_observations.tolist(), strict=True)) == added[-8:]
@@ -105,7 +112,8 @@ def test_short_episodes_and_wrapping_keep_the_oldest_stacks(lengths):
 
 def test_data_that_does_not_overlap_is_exact_and_warns_once():
     env = noise(picture(4, 8, 8))
-    stock, buffer = stock_for(env, 40), make(40, 2, env.observation_space, frame_stack=4)
+    stock = stock_for(env, 40)
+    buffer = make(40, 2, env.observation_space, frame_stack=4)
     with pytest.warns(UserWarning, match="no memory is saved") as caught:
         play(env, [stock, buffer], 60)
     assert len(caught) == 1
@@ -113,7 +121,8 @@ def test_data_that_does_not_overlap_is_exact_and_warns_once():
 
 
 def test_the_caller_may_reuse_its_arrays():
-    buffer, obs = make(space=spaces.Dict(a=spaces.Box(0, 9, (2,))), n_steps=2, gamma=1), {"a": np.ones((1, 2), "f")}
+    buffer = make(space=spaces.Dict(a=spaces.Box(0, 9, (2,))), n_steps=2, gamma=1)
+    obs = {"a": np.ones((1, 2), "f")}
     for _ in range(2):
         buffer.add(obs, obs, 0, 1, False)
         obs["a"] += 1
@@ -122,7 +131,8 @@ def test_the_caller_may_reuse_its_arrays():
 
 
 def test_nan_and_negative_zero_keep_their_bytes():
-    buffer, obs = make(space=spaces.Box(-1, 1, (2,)), n_steps=2, gamma=1), np.float32([[np.nan, -0.0]])
+    buffer = make(space=spaces.Box(-1, 1, (2,)), n_steps=2, gamma=1)
+    obs = np.float32([[np.nan, -0.0]])
     for _ in range(2):
         buffer.add(obs, obs, 0, 1, False)
     assert_same(buffer.get([0]).observations, obs)
@@ -136,7 +146,8 @@ def test_storage_options_change_no_result_on_atari(game, tmp_path):
     options = [{}, {"frame_stack": 4}, {"frame_stack": 4, "compress": True}, {"compress": True}]
     options += [{**one, "directory": tmp_path} for one in options[1:3]]
     shared = {"cls": PrioritizedReplayBuffer, "n_steps": 3, "gamma": 0.9, "one_step": True}
-    stock, buffers = stock_for(env, 500), [make(500, 2, env.observation_space, **shared, **one) for one in options]
+    stock = stock_for(env, 500)
+    buffers = [make(500, 2, env.observation_space, **shared, **one) for one in options]
     play(env, [stock, *buffers], 400)
     assert_holds_the_same(buffers[0], stock)
     expected = everything(buffers[0]), buffers[0].sample(32), buffers[0].sample_sequences(4, 20)
@@ -166,10 +177,13 @@ def test_memory_is_taken_as_data_arrives():
 @pytest.mark.parametrize("pattern", ["long episodes", "one-step episodes", "an env stops"])
 def test_memory_stays_flat(storage, pattern, tmp_path):
     options = {"compress": storage == "compressed", "directory": tmp_path if storage == "disk" else None}
-    buffer, rng, sizes = make(400, 2, picture(512), **options), np.random.default_rng(0), []
+    buffer = make(400, 2, picture(512), **options)
+    rng = np.random.default_rng(0)
+    sizes = []
     obs = np.zeros((2, 512), np.uint8)
     for t in range(8_000):
-        next_obs, is_short = rng.integers(256, size=(2, 512), dtype=np.uint8), pattern == "one-step episodes"
+        next_obs = rng.integers(256, size=(2, 512), dtype=np.uint8)
+        is_short = pattern == "one-step episodes"
         buffer.add(obs, next_obs, [0, 0], [0, 0], [is_short] * 2, mask=[True, pattern != "an env stops" or t < 100])
         obs = next_obs[::-1] if is_short else next_obs
         if t % 400 == 399:
@@ -264,14 +278,16 @@ def test_it_fills_the_memory_that_it_was_promised():
 
 @pytest.mark.parametrize("compress", [True, False])
 def test_idle_writers_keep_no_open_chunks(compress):
-    names, rng = list(map(str, range(40))), np.random.default_rng(0)
+    names = list(map(str, range(40)))
+    rng = np.random.default_rng(0)
     buffer = make(100_000, 16, picture(4, 84, 84), frame_stack=4, compress=compress, streams=names)
     obs = np.zeros((16, 4, 84, 84), np.uint8)
     for t in range(200):
         if t % 2 == 0:
             streams = rng.choice(names, 16).tolist()
         buffer.add(obs, obs, [0] * 16, 0, t % 2, stream=streams)
-    buffer.save(file := io.BytesIO())
+    file = io.BytesIO()
+    buffer.save(file)
     for one in (buffer, buffer.load(io.BytesIO(file.getvalue()))):
         assert one.nbytes < 16 * 200_000 + 3200 * (400 if compress else 3 * 7056)
 

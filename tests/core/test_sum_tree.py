@@ -8,9 +8,12 @@ from sb3_per import SumTree
 
 @pytest.mark.parametrize("capacity", [1, 2, 7, 8, 9, 64, 65, 1000, 5000])
 def test_matches_a_cumulative_sum(capacity):
-    rng, tree, values = np.random.default_rng(capacity), SumTree(capacity), np.zeros(capacity)
+    rng = np.random.default_rng(capacity)
+    tree = SumTree(capacity)
+    values = np.zeros(capacity)
     for _ in range(10):
-        indices, new = rng.integers(capacity, size=700), rng.integers(4, size=700)
+        indices = rng.integers(capacity, size=700)
+        new = rng.integers(4, size=700)
         new[-1] = 1
         tree[indices] = values[indices] = new
         assert tree.total == values.sum()

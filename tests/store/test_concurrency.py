@@ -24,7 +24,8 @@ def add_next(buffer):
 
 
 def assert_consistent(batch):
-    indices, is_long = batch.indices, batch.next_observations[:, 0] - batch.observations[:, 0] == 2
+    indices = batch.indices
+    is_long = batch.next_observations[:, 0] - batch.observations[:, 0] == 2
     assert (batch.observations.numpy() == indices[:, None] // 2).all()
     assert (batch.rewards[:, 0].numpy() == np.where(is_long, 2 * indices + 2, indices)).all()
 
@@ -34,7 +35,8 @@ def test_a_collector_and_a_learner_share_a_buffer(storage, tmp_path):
     options = {**OPTIONS, "compress": storage != "raw", "directory": tmp_path if storage == "disk" else None}
     buffer = make(200, 2, SPACE, **options)
     add_next(buffer)
-    interval, batches = sys.getswitchinterval(), 0
+    interval = sys.getswitchinterval()
+    batches = 0
     sys.setswitchinterval(1e-5)
 
     def collect():
@@ -48,7 +50,8 @@ def test_a_collector_and_a_learner_share_a_buffer(storage, tmp_path):
         with ThreadPoolExecutor(1) as pool:
             collector = pool.submit(collect)
             while not collector.done():
-                assert_consistent(batch := buffer.sample(128))  # large enough to be read without the GIL
+                batch = buffer.sample(128)
+                assert_consistent(batch)  # large enough to be read without the GIL
                 buffer.update_priorities(batch.indices, batch.rewards)
                 buffer.save(io.BytesIO())
                 batches += 1
@@ -60,7 +63,8 @@ def test_a_collector_and_a_learner_share_a_buffer(storage, tmp_path):
 
 
 def test_other_threads_run_while_a_large_batch_is_read():
-    buffer, started = make(200, 2, SPACE, **OPTIONS), []
+    buffer = make(200, 2, SPACE, **OPTIONS)
+    started = []
     add_next(buffer)
     interval = sys.getswitchinterval()
     with ThreadPoolExecutor(1) as pool:

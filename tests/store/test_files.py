@@ -76,14 +76,16 @@ def rich_buffer():
 
 
 def saved(buffer):
-    buffer.save(file := io.BytesIO())
+    file = io.BytesIO()
+    buffer.save(file)
     return file.getvalue()
 
 
 @pytest.mark.parametrize("kind", ["sb3per", "pkl"])
 def test_files_of_version_1_open_whole(kind):
     path = DATA / f"version-1.{kind}"
-    loaded, original = load(path) if kind == "sb3per" else pickle.loads(path.read_bytes()), rich_buffer()
+    loaded = load(path) if kind == "sb3per" else pickle.loads(path.read_bytes())
+    original = rich_buffer()
     assert type(loaded) is PrioritizedReplayBuffer
     assert (loaded.alpha, loaded.beta) == pytest.approx((0.45, 0.55))
     assert everything(loaded, "a").observations["t"].flatten().tolist() == list(range(10, 40))
@@ -183,7 +185,8 @@ def test_subclasses():
     buffer = make(cls=Counting)
     buffer.count = 5
     add(buffer, 0)
-    pickled, loaded = pickle.loads(pickle.dumps(buffer)), load(io.BytesIO(saved(buffer)))
+    pickled = pickle.loads(pickle.dumps(buffer))
+    loaded = load(io.BytesIO(saved(buffer)))
     assert (type(pickled), pickled.count, type(loaded), loaded.count, loaded.buffer_size) == (
         Counting,
         5,
@@ -219,7 +222,8 @@ class Fixed(PrioritizedReplayBuffer):
 
 
 def test_a_class_whose_constructor_no_argument_could_satisfy_still_opens():
-    add(buffer := Fixed(), 0)
+    buffer = Fixed()
+    add(buffer, 0)
     with pytest.warns(UserWarning, match="Fixed does not take SB3's arguments"):
         loaded = load(io.BytesIO(saved(buffer)))
     assert (type(loaded), loaded.n_transitions) == (Fixed, 1)
@@ -233,7 +237,8 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 
 
 def test_a_rename_that_a_scanner_blocks_is_tried_again(tmp_path, monkeypatch):
-    failures, replace = [PermissionError()] * 2, os.replace
+    failures = [PermissionError()] * 2
+    replace = os.replace
 
     def blocked(*paths):
         if failures:
@@ -251,7 +256,8 @@ def test_a_pickle_holds_the_file_format():
 
 
 def blocks_of(data):
-    blocks, at = [], 12
+    blocks = []
+    at = 12
     while at < len(data):
         (length,) = struct.unpack_from("<Q", data, at)
         blocks.append(data[at + 8 : at + 8 + length])
@@ -271,7 +277,8 @@ def assemble(blocks):
 
 
 def test_foreign_newer_cut_and_altered_files():
-    data, rng = saved(rich_buffer()), np.random.default_rng(0)
+    data = saved(rich_buffer())
+    rng = np.random.default_rng(0)
     cases = [(b"PK\x03\x04" * 9, "not a replay buffer"), (pickle.dumps(LINE), "load_replay_buffer")]
     cases += [(data[:8] + b"\x02" + data[9:], "upgrade"), (data + b"\0", "after its end")]
     cases += [(data[:at], "cut short") for at in (0, 5, 12, len(data) - 1, *rng.integers(len(data), size=50))]
@@ -293,11 +300,14 @@ def places(tree):
 @pytest.mark.filterwarnings("ignore")
 def test_fuzzed_files_with_valid_checksums_are_refused_or_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # a fuzzed option may name a directory
-    original, rng, refused = blocks_of(saved(rich_buffer())), np.random.default_rng(0), 0
+    original = blocks_of(saved(rich_buffer()))
+    rng = np.random.default_rng(0)
+    refused = 0
     junk = [-1, 0, 1, 3, 2**31 - 1, 2**46, 2**47, 2**63, 1e308, float("nan"), "x", None, [], {}, True]
     rounds = int(os.environ.get("SB3_PER_EXAMPLES", "150")) * 10
     for _ in range(rounds):
-        blocks, which = list(original), rng.integers(len(original)) * (rng.random() < 0.6)
+        blocks = list(original)
+        which = rng.integers(len(original)) * (rng.random() < 0.6)
         if which == 0:
             header = json.loads(blocks[0])
             found = list(places(header))
@@ -314,7 +324,10 @@ def test_fuzzed_files_with_valid_checksums_are_refused_or_work(tmp_path, monkeyp
         except ValueError as error:
             refused += "damaged" in str(error)
             continue
-        everything(buffer), buffer.sample(8), buffer.sample_sequences(4, 5), buffer.stats()
+        everything(buffer)
+        buffer.sample(8)
+        buffer.sample_sequences(4, 5)
+        buffer.stats()
         if buffer.observation_space == RICH_SPACE and buffer.n_envs == 2 and "next_goal" in everything(buffer).extras:
             try:
                 for t in range(40, 75):
@@ -326,7 +339,8 @@ def test_fuzzed_files_with_valid_checksums_are_refused_or_work(tmp_path, monkeyp
 
 
 def test_a_failed_save_keeps_the_previous_file(tmp_path, tmp_path_factory):
-    buffer = make(5000, directory=(work := tmp_path_factory.mktemp("work")))
+    work = tmp_path_factory.mktemp("work")
+    buffer = make(5000, directory=work)
     buffer.add_rollout(*rollout(5000))
     buffer.save(tmp_path / "saved")
     for path in work.glob("*/*.frames"):
@@ -344,13 +358,16 @@ def save_again_and_again(buffer, path, has_begun):
 
 
 def test_a_kill_at_any_point_of_a_save_leaves_a_whole_file(tmp_path):
-    buffer, path, interrupted = make(50_000), tmp_path / "saved", 0
+    buffer = make(50_000)
+    path = tmp_path / "saved"
+    interrupted = 0
     buffer.add_rollout(*rollout(50_000))
     start = time.perf_counter()
     buffer.save(path)
     for delay in np.linspace(0, 2 * (time.perf_counter() - start), 5 if WINDOWS else 20):  # spawning is slow
         has_begun = PROCESSES.Semaphore(0)
-        (child := PROCESSES.Process(target=save_again_and_again, args=(buffer, path, has_begun))).start()
+        child = PROCESSES.Process(target=save_again_and_again, args=(buffer, path, has_begun))
+        child.start()
         has_begun.acquire()
         time.sleep(0.01 + delay)
         child.kill()
@@ -364,7 +381,8 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_file(tmp_path):
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_long_work_shows_progress_in_a_terminal_only(is_terminal, monkeypatch):
-    buffer, screen = make(), io.StringIO()
+    buffer = make()
+    screen = io.StringIO()
     add(buffer, 0)
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr("sys.stderr", screen)
@@ -375,7 +393,9 @@ def test_long_work_shows_progress_in_a_terminal_only(is_terminal, monkeypatch):
 
 @pytest.mark.skipif(WINDOWS, reason="imitates macOS with fcntl, which Windows lacks")
 def test_on_macos_a_save_also_empties_the_drives_cache(tmp_path, monkeypatch):
-    calls, failure, path = [], None, tmp_path / "saved"
+    calls = []
+    failure = None
+    path = tmp_path / "saved"
 
     def fcntl(descriptor, command):
         calls.append((command, os.path.isdir(descriptor), path.exists()))

@@ -33,7 +33,8 @@ def fill(buffer, count):
 
 
 def test_add_stops_in_time_and_the_buffer_can_be_saved(limit, tmp_path):
-    limit(80e6, buffer := make(2_000, space=FRAME))
+    buffer = make(2_000, space=FRAME)
+    limit(80e6, buffer)
     with pytest.raises(MemoryError, match=r"adds nothing.*compress=True"):
         fill(buffer, 2_000)
     held = buffer.n_transitions
@@ -53,8 +54,10 @@ def test_add_stops_in_time_and_the_buffer_can_be_saved(limit, tmp_path):
 
 
 def test_a_load_that_cannot_fit_stores_nothing(limit):
-    fill(source := make(500, space=FRAME), 500)
-    limit(60e6, buffer := make(2_000, space=FRAME))
+    source = make(500, space=FRAME)
+    fill(source, 500)
+    buffer = make(2_000, space=FRAME)
+    limit(60e6, buffer)
     fill(buffer, 1)
     frames = np.zeros((500, 100_000), np.uint8)
     with pytest.raises(MemoryError):

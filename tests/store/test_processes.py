@@ -38,7 +38,8 @@ def test_a_child_killed_inside_a_progress_bar_does_not_hang_its_parent():
 
 
 def in_a_child(function):
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(20)
         try:
@@ -65,7 +66,9 @@ def test_a_forked_child_works_on_files_of_its_own(tmp_path):
 
 @fork_only
 def test_forking_while_another_thread_saves():
-    buffer, has_begun, may_go_on = make(), threading.Event(), threading.Event()
+    buffer = make()
+    has_begun = threading.Event()
+    may_go_on = threading.Event()
     add(buffer, 0)
 
     class Slow(io.BytesIO):
@@ -90,7 +93,8 @@ def test_the_working_folder_of_a_killed_process_goes_and_a_living_one_stays(tmp_
     (tmp_path / "sb3-per-abcd1234").mkdir()  # not named as ours are, so it stays
     living = make(directory=tmp_path)
     before = set(os.listdir(tmp_path))
-    (child := PROCESSES.Process(target=die_with_a_buffer, args=[tmp_path])).start()
+    child = PROCESSES.Process(target=die_with_a_buffer, args=[tmp_path])
+    child.start()
     child.join()
     assert child.exitcode == KILLED
     assert len(os.listdir(tmp_path)) == 3

@@ -70,7 +70,8 @@ def test_work_is_private_and_what_is_finished_has_the_usual_permissions(tmp_path
     try:
         buffer = make(directory=tmp_path / "work")
         assert [mode(path) for path in (tmp_path / "work").iterdir()] == [0o700]
-        buffer.save(path := tmp_path / "saved")
+        path = tmp_path / "saved"
+        buffer.save(path)
         assert mode(path) == 0o644
         path.chmod(0o600)
         with atomic.replacing(path):
