@@ -46,6 +46,7 @@ bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python -m benchmarks.ideas
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.recordings
 	$(BIN)/python -m benchmarks.stock
 	$(BIN)/python -m benchmarks.rainbow
 	$(BIN)/python -m benchmarks.learner

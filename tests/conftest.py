@@ -53,6 +53,12 @@ def ctrl_c_is_heard():
 
 
 @pytest.fixture
+def early_recordings(monkeypatch):
+    """So that a short run replays most of its steps."""
+    monkeypatch.setattr("sb3_per._dqn.stepper.recorder.PATIENCE", 2)
+
+
+@pytest.fixture
 def quick_actors(monkeypatch):
     """A fork server imports torch once. The test of a killed learner starts them in the real way."""
     if sys.platform == "linux":

@@ -9,7 +9,7 @@ import yaml
 
 
 def shipped_settings(algorithm: str, task: str) -> dict[str, Any]:
-    return yaml.safe_load((files("sb3_per") / "_cli" / "hyperparams" / f"{algorithm}.yml").read_text())[task]
+    return yaml.safe_load((files("sb3_per") / "_cli" / "zoo" / "hyperparams" / f"{algorithm}.yml").read_text())[task]
 
 
 def _dqn(*values: float) -> dict[str, Any]:

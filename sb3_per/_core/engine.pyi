@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, final
 
 import numpy as np
@@ -256,5 +256,17 @@ class Core:
     def set_alpha(self, alpha: float) -> None: ...
     def survey(self, most: int) -> np.ndarray: ...
 
+@final
+class Watch:
+    def __new__(
+        cls,
+        dicts: Iterable[dict[Any, Any]],
+        instances: Iterable[object],
+        classes: Iterable[type],
+        probes: Iterable[Callable[[], object]],
+    ) -> Self: ...
+    def is_unchanged(self) -> bool: ...
+
+def form_of(nested: object, tensor_type: type, leaves: list[Any]) -> tuple[object, ...]: ...
 def is_running(name: str) -> bool: ...
 def interleaved(images: Any) -> np.ndarray: ...

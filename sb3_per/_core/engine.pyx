@@ -9,6 +9,7 @@ callers. Nothing here locks: the store does.
 
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_XDECREF, PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
@@ -26,6 +27,7 @@ import numpy as np
 
 include "arrays.pxi"
 include "call_stack.pxi"
+include "watch.pxi"
 include "pages.pxi"
 
 # Where are the bytes?

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any, cast
 
 import numpy as np
+from stable_baselines3.common.noise import ActionNoise
 
-from sb3_per._buffers.buffer import (
-    store_of,
-)
+from sb3_per._buffers.buffer import store_of
 from sb3_per._dqn.base import DQNBase
 from sb3_per._dqn.behaviour import EpsilonGreedy, Recurrent
 from sb3_per._envs import masks
@@ -16,6 +15,8 @@ from sb3_per._networks import hidden_states
 
 
 class Acting(DQNBase):
+    """The side of our DQN that plays."""
+
     def predict(
         self,
         observation: np.ndarray | dict[str, np.ndarray],
@@ -34,29 +35,37 @@ class Acting(DQNBase):
         has_masks = action_masks is not None or (self.action_masking and masks.is_in(observation))
         if self.action_masking and not has_masks:
             raise ValueError(masks.NO_MASKS)
-        tensors: Any = self._stepper.as_input(self.policy, None if has_masks else super().predict, observation)
-        if tensors is None and not (has_masks or self._acts_unlike_sb3):
-            return super().predict(observation, state, episode_start, deterministic)
-        tensors, is_batch = self.policy.obs_to_tensor(observation) if tensors is None else (tensors, True)
-        allowed = masks.for_prediction(self, observation, action_masks, tensors) if has_masks else None
-        actions, state = self._make_behaviour().act(tensors, allowed, state, episode_start, deterministic)
-        return actions if is_batch else actions.squeeze(0), state
+        if not (has_masks or self._acts_unlike_sb3):
+            is_usual = isinstance(observation, (np.ndarray, dict))  # SB3 says what is wrong with any other
+            if not (is_usual and self._stepper.may_skip_predict(self.policy, super().predict)):
+                return super().predict(observation, state, episode_start, deterministic)
+        rows, is_batch = self._stepper.as_batch(self.policy, observation)
+        allowed = masks.for_prediction(self, observation, action_masks, rows) if has_masks else None
+        actions, state = self._make_behaviour().act(rows, allowed, state, episode_start, deterministic)
+        if not is_batch:
+            actions = actions.squeeze(0)
+        return actions, state
 
     def _sample_action(
-        self, learning_starts: int, action_noise: Any = None, n_envs: int = 1
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         if not (self.action_masking or self._acts_unlike_sb3):
             return super()._sample_action(learning_starts, action_noise, n_envs)
-        given: dict[str, Any] = {"action_masks": self._masks.current} if self.action_masking and self._masks else {}
-        is_warming_up, obs = self.num_timesteps < learning_starts, cast(Any, self._last_obs)
-        if self._is_recurrent:
-            state = self._state = self._state or hidden_states.zeros(n_envs, self._lstm_hidden_size)
-            starts: Any = ~state[1].any(axis=(0, 2))
-            actions, self._next_state = self.predict(obs, state, starts, deterministic=is_warming_up, **given)
+        is_warming_up = self.num_timesteps < learning_starts
+        obs: Any = self._last_obs
+        keywords: dict[str, Any] = {}  # a subclass's predict need not know of masks
+        if self.action_masking and self._masks is not None:
+            keywords["action_masks"] = self._masks.current
+        if self._is_recurrent:  # the state moves on in the warm-up too
+            if self._state is None:
+                self._state = hidden_states.zeros(n_envs, self._lstm_hidden_size)
+            cells = self._state[1]
+            starts = ~cells.any(axis=(0, 2))
+            actions, self._next_state = self.predict(obs, self._state, starts, deterministic=is_warming_up, **keywords)
         elif not is_warming_up:
-            actions, _ = self.predict(obs, **given)
+            actions, _ = self.predict(obs, **keywords)
         if is_warming_up:
-            actions = self._make_behaviour().random_actions(n_envs, given.get("action_masks"))
+            actions = self._make_behaviour().random_actions(n_envs, keywords.get("action_masks"))
         return actions, actions
 
     def _store_transition(
@@ -65,7 +74,8 @@ class Acting(DQNBase):
         extras: dict[str, np.ndarray] = {}
         if self.action_masking:
             reader = cast(masks.MaskReader, self._masks)
-            extras |= {masks.CURRENT: reader.current} if masks.CURRENT in store_of(replay_buffer).extras else {}
+            if masks.CURRENT in store_of(replay_buffer).extras:
+                extras[masks.CURRENT] = reader.current
             extras[masks.NEXT] = reader.after_step(new_obs, dones, infos, self.num_timesteps)
         if self._is_recurrent:
             extras[hidden_states.STATE] = hidden_states.stored(self._state)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -14,23 +15,62 @@ from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._buffers.serving import logs
 from sb3_per._dqn.base import DQNBase
+from sb3_per._dqn.stepper import purity
+from sb3_per._dqn.stepper.plain import Task, has_usual_zero_grad, parameters_of
 from sb3_per._dqn.stepper.precision import MixedPrecision
 from sb3_per._dqn.update.sequences import SequenceMemory
-from sb3_per._dqn.update.targets import GreedyTarget, MunchausenTarget, TargetRule
+from sb3_per._dqn.update.targets import GreedyTarget, MunchausenTarget, TargetRule, outputs_of
 from sb3_per._dqn.update.terms import Conservative, Term
 from sb3_per._dqn.update.transitions import TransitionMemory
 from sb3_per._envs import masks
 from sb3_per._networks import weights
 from sb3_per._networks.heads import SCALAR, Head
 from sb3_per._networks.noisy import NoisyLinear, fresh_noise
+from sb3_per._util import checks
 
-_FULL_PRECISION = contextlib.nullcontext()
+_FEW_WEIGHTS = 2**16  # copying so many takes less time than a call for each layer
+# A recording holds while these members, the model's settings and the networks stay as they are.
+_HOOKS = ("compute_target", "compute_loss", "compute_priority")
+_OF_THE_TARGET = ("gamma", "_branches", "_make_head", "_make_target_rule", "_target_by_rule")
+_OF_THE_LOSS = ("_predictions", "_priority_signal", "_make_conservative_term", "_make_loss_terms", "_with_penalty")
+_TARGET = Task(uses=_OF_THE_TARGET, keep=th.clone)
+_BACKWARD = Task(
+    uses=(*_HOOKS, *_OF_THE_TARGET, *_OF_THE_LOSS, "_layers_with_noise"),
+    keep=lambda outcome: outcome,
+    has_gradients=True,
+)
+
+
+class _Outcome(NamedTuple):
+    """What a backward pass gives."""
+
+    q_values: th.Tensor
+    targets: th.Tensor
+    gradients: list[th.Tensor | None]  # for each of the optimiser's parameters
+    # One read from the device serves for all: the rows' errors, the loss, and the square of the gradients' length.
+    figures: th.Tensor
 
 
 class Learning(DQNBase):
+    """The side of our DQN that takes gradient steps."""
+
     def _gradient_step(self, memory: TransitionMemory, batch_size: int) -> float:
-        stepper, optimizer = self._stepper, self.policy.optimizer
-        batch = self._make_head().with_draws(memory.sample(batch_size))
+        """One whole update. Returns its loss."""
+        optimizer = self.policy.optimizer
+        batch = memory.sample(batch_size)
+        outcome = self._recorded_backward_pass(batch, memory)
+        figures = checks.numeric_array("errors", outcome.figures)
+        loss, squared_norm = figures[-2:].tolist()
+        memory.feed_back(batch, figures[:-2], loss)  # first, so that NaN leaves the weights intact
+        self._stepper.clip(optimizer, self.max_grad_norm, math.sqrt(squared_norm))
+        self._stepper.step(optimizer)
+        self._watch(batch, outcome.q_values, outcome.targets)
+        return loss
+
+    def _backward_pass(self, batch: ReplaySamples, memory: TransitionMemory) -> _Outcome:
+        """From a batch to gradients and errors. This is recorded, so it is torch alone, with no state in Python."""
+        optimizer = self.policy.optimizer
+        batch = self._make_head().with_draws(batch)
         with self._make_precision(), fresh_noise(self._layers_with_noise()), memory.unrolled(self.q_net_target):
             with th.no_grad():
                 targets = self.compute_target(batch)
@@ -39,17 +79,37 @@ class Learning(DQNBase):
             if self.conservative_weight:
                 losses = losses + self._make_conservative_term()(batch, q_values, targets)
             loss = self._with_penalty(memory.weighted_mean(batch, losses))
-            stepper.backward(loss, optimizer)
+            self._stepper.backward(loss, optimizer)
             with th.no_grad():
-                stepper.clip(optimizer, self.max_grad_norm)
-                errors = self.compute_priority(batch, q_values, targets) if memory.takes_errors else None
-                value = memory.feed_back(batch, errors, loss)  # first, so that NaN leaves the weights intact
-                stepper.step(optimizer)
-        self._watch(batch, q_values, targets)
-        return value
+                gradients = [parameter.grad for parameter in parameters_of(optimizer)]
+                figures = [loss, _squared_norm(gradients)]
+                if memory.takes_errors:
+                    figures.insert(0, self.compute_priority(batch, q_values, targets))
+                return _Outcome(q_values.detach(), targets, gradients, th.cat([one.reshape(-1) for one in figures]))
+
+    def _recorded_backward_pass(self, batch: ReplaySamples, memory: TransitionMemory) -> _Outcome:
+        """What ``_backward_pass`` does, from a recording if there is one."""
+        optimizer = self.policy.optimizer
+        if not has_usual_zero_grad(optimizer):
+            return self._backward_pass(batch, memory)
+        parameters = parameters_of(optimizer)
+        settings = memory.settings, list(map(id, parameters))
+        outcome = self._stepper.run(_BACKWARD, self._backward_pass, (batch, memory), self._both_networks(), settings)
+        for parameter, gradient in zip(parameters, outcome.gradients, strict=True):
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
+        return outcome
+
+    def _both_networks(self) -> tuple[th.nn.Module, ...]:
+        return self.q_net, self.q_net_target
 
     def compute_target(self, batch: ReplaySamples) -> th.Tensor:
         """The values, ``(B, 1)``, towards which the Q-values of the batch's actions move. Runs without gradients."""
+        if th.is_grad_enabled():  # a user has called it, and may want them
+            return self._target_by_rule(batch)
+        return self._stepper.run(_TARGET, self._target_by_rule, (batch,), self._both_networks())
+
+    def _target_by_rule(self, batch: ReplaySamples) -> th.Tensor:
         return self._make_target_rule()(batch)
 
     def compute_loss(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
@@ -59,7 +119,8 @@ class Learning(DQNBase):
         :param q_values: ``(B, n_actions)``
         :param targets: from ``compute_target``
         """
-        threshold, taken = lap_threshold(self.replay_buffer) or 1.0, self._branches.taken(q_values, batch.actions)
+        threshold = lap_threshold(self.replay_buffer) or 1.0
+        taken = self._branches.taken(q_values, batch.actions)
         return self._branches.mean(self._make_head().at(batch).loss(taken, targets, threshold))
 
     def compute_priority(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
@@ -76,10 +137,10 @@ class Learning(DQNBase):
 
     def _predictions(self, network: th.nn.Module, batch: ReplaySamples) -> th.Tensor:
         head = self._make_head().at(batch)
-        return head.predictions(self._stepper.outputs(network, batch.observations, head))
+        return head.predictions(outputs_of(network, batch.observations, head))
 
     def _first_errors(self, batch: ReplaySamples) -> np.ndarray:
-        """For the steps that an actor sends."""
+        """The errors that give their first priorities to the steps that an actor sends."""
         batch = self._make_memory().for_hooks(batch)
         with th.no_grad():
             q_values = self._predictions(self.q_net, batch)
@@ -92,30 +153,46 @@ class Learning(DQNBase):
         return SCALAR
 
     def _make_target_rule(self) -> TargetRule:
-        shared = self._stepper, self._make_head(), self._branches, self.q_net_target
-        settings = self.gamma, self.action_masking, self.value_rescaling
+        shared: dict[str, Any] = {
+            "head": self._make_head(),
+            "branches": self._branches,
+            "network": self.q_net_target,
+            "gamma": self.gamma,
+            "is_masked": self.action_masking,
+            "is_rescaled": self.value_rescaling,
+        }
         if self.munchausen_weight:
-            return MunchausenTarget(*shared, *settings, self.munchausen_weight, self.munchausen_temperature)
+            return MunchausenTarget(**shared, weight=self.munchausen_weight, temperature=self.munchausen_temperature)
         chooser = self.q_net if self.double_q else self.q_net_target
-        return GreedyTarget(*shared, *settings, chooser, bool(self.batch_norm_stats))
+        return GreedyTarget(**shared, chooser=chooser, has_batch_statistics=bool(self.batch_norm_stats))
 
     def _make_conservative_term(self) -> Term:
         return Conservative(self._make_head(), self._branches, self.action_masking, self.conservative_weight)
 
     def _make_memory(self) -> TransitionMemory:
-        form = masks.MaskFormat.of(self) if self._needs_current_masks() else None
-        network: Any = self.q_net
-        shared = self.replay_buffer, self._vec_normalize_env, self._stepper, network, self._branches
+        shared: dict[str, Any] = {
+            "buffer": self.replay_buffer,
+            "normalizer": self._vec_normalize_env,
+            "stepper": self._stepper,
+            "network": self.q_net,
+            "branches": self._branches,
+            "image_layouts": self._image_layouts,
+            "current_masks": masks.MaskFormat.of(self) if self._needs_current_masks() else None,
+        }
         if not self._is_recurrent:
-            return TransitionMemory(*shared, self._image_layouts, form)
-        hooks = self.compute_target, self.compute_loss, self.compute_priority
-        are_own = all(getattr(hook, "__globals__", {}).get("__name__", "").startswith("sb3_per.") for hook in hooks)
-        are_own = are_own and all(map(self._stepper.is_unobserved, (network, self.q_net_target)))
-        return SequenceMemory(*shared, self._image_layouts, form, self.sequence_length, self.burn_in, not are_own)
+            return TransitionMemory(**shared)
+        has_own_hooks = purity.is_not_overridden(self, _HOOKS)
+        is_unobserved = (
+            self._takes_shortcuts and has_own_hooks and all(map(purity.is_unobserved, self._both_networks()))
+        )
+        return SequenceMemory(
+            **shared, length=self.sequence_length, burn_in=self.burn_in, copies_next_observations=not is_unobserved
+        )
 
-    def _make_precision(self) -> contextlib.AbstractContextManager[None]:
+    def _make_precision(self) -> contextlib.AbstractContextManager[object]:
+        """The context that chooses how large layers multiply in a gradient step."""
         if not self.mixed_precision:
-            return _FULL_PRECISION
+            return self._stepper.products(self.q_net, self.policy.optimizer)
         self._precision = self._precision or MixedPrecision(self.device)
         return self._precision.of(self.q_net, self.q_net_target)
 
@@ -126,7 +203,7 @@ class Learning(DQNBase):
         return ()
 
     def _with_penalty(self, loss: th.Tensor) -> th.Tensor:
-        """For a term that belongs to no row."""
+        """Add any term that belongs to no row."""
         return loss
 
     def _watch(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> None:
@@ -135,8 +212,8 @@ class Learning(DQNBase):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take gradient steps on weighted batches, and feed their errors back."""
         memory = self._make_memory()
-        if isinstance(buffer := self.replay_buffer, SumTreeReplayBuffer):
-            buffer.set_progress(self._current_progress_remaining)
+        if isinstance(self.replay_buffer, SumTreeReplayBuffer):
+            self.replay_buffer.set_progress(self._current_progress_remaining)
         self._set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         total_loss = 0.0
@@ -154,5 +231,23 @@ class Learning(DQNBase):
     def _on_step(self) -> None:
         super()._on_step()
         is_due = self._n_calls % (self.target_update_interval // self.n_envs or 1) == 0
-        if is_due and self._stepper.may_have_buffers(self.q_net):
+        if is_due and _has_buffers(self.q_net):
             weights.copy_buffers(self.q_net, self.q_net_target)  # SB3 copies only those of batch normalisation
+
+
+def _squared_norm(gradients: list[th.Tensor | None]) -> th.Tensor:
+    flat = [gradient.reshape(-1) for gradient in gradients if gradient is not None]
+    if sum(numbers.numel() for numbers in flat) < _FEW_WEIGHTS:
+        together = th.cat(flat)
+        return together.dot(together)
+    return th.stack([numbers.dot(numbers) for numbers in flat]).sum()
+
+
+def _has_buffers(network: th.nn.Module) -> bool:
+    """Asking ``network.buffers()`` takes ten times as long."""
+    modules = [network]
+    for module in modules:
+        if vars(module).get("_buffers", True):
+            return True
+        modules += [child for child in vars(module)["_modules"].values() if child is not None]
+    return False

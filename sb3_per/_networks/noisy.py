@@ -15,11 +15,15 @@ _NO_NOISE = contextlib.nullcontext()
 
 
 class NoisyLinear(nn.Module):
-    """Has noise only inside ``fresh_noise``. ``weight`` and ``bias`` are the means, under a plain layer's names."""
+    """A linear layer that has noise inside ``fresh_noise``, and none elsewhere.
+
+    ``weight`` and ``bias`` are the means, under a plain layer's names.
+    """
 
     def __init__(self, plain: nn.Linear, noise_std: float) -> None:
         super().__init__()
-        self.weight, self.bias = plain.weight, plain.bias  # torch starts them in the paper's range
+        self.weight = plain.weight  # torch starts it in the paper's range
+        self.bias = plain.bias
         scale = noise_std / plain.in_features**0.5
         self.weight_std = nn.Parameter(th.full_like(plain.weight, scale))
         self.bias_std = nn.Parameter(th.full_like(plain.bias, scale))
@@ -40,7 +44,7 @@ class NoisyLinear(nn.Module):
 
 
 def make_noisy(module: nn.Module, noise_std: float) -> list[NoisyLinear]:
-    """Replace all of its linear layers."""
+    """Replace all of a module's linear layers with noisy ones, and return those."""
     for parent in list(module.modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Linear:
@@ -49,6 +53,7 @@ def make_noisy(module: nn.Module, noise_std: float) -> list[NoisyLinear]:
 
 
 def fresh_noise(layers: Sequence[NoisyLinear]) -> contextlib.AbstractContextManager[None]:
+    """A context in which these layers have one new draw of noise."""
     return _fresh_noise(layers) if layers else _NO_NOISE
 
 

@@ -51,3 +51,7 @@ def check_settings(model: object) -> None:
         for name, declared in vars(cls).items():
             if isinstance(declared, _Setting):
                 attributes[name] = declared.check(name, attributes.get(name, declared.default))
+
+
+def names_of_settings(cls: type) -> list[str]:
+    return [name for base in cls.__mro__ for name, declared in vars(base).items() if isinstance(declared, _Setting)]

@@ -14,7 +14,7 @@ from models import build, priorities
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sb3_per import DataEfficientCNN, DQfD, PrioritizedDQN, Rainbow
-from sb3_per._dqn.stepper import precision, products
+from sb3_per._dqn.stepper import precision
 
 VECTOR, PICTURE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (4, 68, 68), np.uint8)
 WIDE = {"net_arch": [1024, 1024]}
@@ -172,17 +172,3 @@ def test_without_fast_bfloat16_it_warns_once_and_uses_float32(monkeypatch):
     with pytest.warns(UserWarning, match="bfloat16") as heard:
         assert n_rounded(lambda: [model.train(1, 8) for _ in range(2)]) == 0
     assert len(heard) == 1
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_large_product_and_its_gradients_are_torchs(transposed):
-    weight, bias = th.randn(512, 2048, requires_grad=True), th.randn(512, requires_grad=True)
-    inputs = (th.randn(2048, 5).T if transposed else th.randn(5, 2048)).requires_grad_()
-
-    def results(linear):
-        outputs = linear(inputs, weight, bias)
-        first = th.autograd.grad(outputs.square().mean(), (inputs, weight, bias), retain_graph=True)
-        (slope,) = th.autograd.grad(outputs.mean(), inputs, create_graph=True)
-        return outputs, first, th.autograd.grad(slope.square().sum(), weight)
-
-    th.testing.assert_close(results(products.linear), results(th.nn.functional.linear), rtol=1e-4, atol=1e-3)

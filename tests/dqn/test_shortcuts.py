@@ -21,9 +21,10 @@ from torch.optim import optimizer as optimizers
 
 from sb3_per import DataEfficientCNN, DQfD, PrioritizedDQN, Rainbow, SumTreeReplayBuffer
 from sb3_per._core import interleaved
-from sb3_per._dqn.stepper import modules, shortcuts
+from sb3_per._dqn.stepper import products, purity, recorder, shortcuts
 from sb3_per._dqn.stepper.plain import Stepper
 
+pytestmark = pytest.mark.usefixtures("early_recordings")
 VECTOR, PICTURE = spaces.Box(-1, 1, (3,), np.float64), spaces.Box(0, 255, (36, 36, 4), np.uint8)
 SMALL = {"batch_size": 8, "learning_rate": 1e-2, "target_update_interval": 20, "exploration_final_eps": 0.3}
 
@@ -228,9 +229,10 @@ def test_a_layer_that_keeps_its_own_mode_is_asked(monkeypatch):
 
 
 def test_without_torchs_private_things_the_weights_are_the_same(monkeypatch):
-    for name in ("_FUSED_ADAM", "_NORMS", "_ADD_TO_EACH", "_RUN_BACKWARD"):
+    for name in ("_FUSED_ADAM", "_ADD_TO_EACH", "_RUN_BACKWARD"):
         monkeypatch.setattr(shortcuts, name, None)
-    monkeypatch.setattr(modules, "_GLOBAL_HOOKS", [True])
+    monkeypatch.setattr(purity, "_GLOBAL_HOOKS", [{"unknown": None}])
+    monkeypatch.setattr(recorder, "_MODES", [lambda: True])
     assert_as_the_usual_way(monkeypatch)
 
 
@@ -240,9 +242,8 @@ def test_the_switch_decides_whether_a_loaded_model_takes_shortcuts(switch, monke
     trained(**MODELS["images"]).save(tmp_path / "model")
     monkeypatch.setenv("SB3_PER_SHORTCUTS", switch)
     model, called, layouts = PrioritizedDQN.load(tmp_path / "model", Noise(PICTURE), "cpu"), set(), set()
-    model.compute_loss = lambda batch, *rest: (
-        layouts.add(batch.observations.is_contiguous()) or PrioritizedDQN.compute_loss(model, batch, *rest)
-    )
+    model._watch = lambda batch, *_: layouts.add(batch.observations.is_contiguous())
+    model.learn(80)
     sys.setprofile(lambda frame, *_: called.add((Path(frame.f_code.co_filename).stem, frame.f_code.co_name)))
     try:
         model.learn(40)
@@ -286,7 +287,8 @@ ACTING = {
 @pytest.mark.parametrize("name", ACTING)
 def test_actions_are_the_networks_best_whatever_was_done_to_it(name):
     model, obs = build(Noise(VECTOR)), np.random.default_rng(0).normal(0, 3, (30, 3))
-    model.predict(obs)
+    for _ in range(4):
+        model.predict(obs, deterministic=True)
     ACTING[name](model)
     assert_same(model.predict(obs, deterministic=True)[0], model.q_net(th.as_tensor(obs)).argmax(1))
 
@@ -346,3 +348,20 @@ def test_the_target_network_follows_every_buffer(cls):
 def test_interleaving_is_a_transposition(shape):
     images = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     np.testing.assert_array_equal(interleaved(images), images.transpose(0, 2, 3, 1))
+
+
+@pytest.mark.skipif(not products.ARE_QUICKER, reason="this shortcut is for AMD's processors")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_large_product_and_its_gradients_are_torchs(transposed):
+    weight = th.randn(512, 2048, requires_grad=True)
+    bias = th.randn(512, requires_grad=True)
+    inputs = (th.randn(2048, 5).T if transposed else th.randn(5, 2048)).requires_grad_()
+
+    def results():
+        outputs = nn.functional.linear(inputs, weight, bias)
+        return outputs, th.autograd.grad(outputs.square().mean(), (inputs, weight, bias))
+
+    with products.InOneDNN():
+        quick = results()
+    assert type(quick[0].grad_fn) is not type(results()[0].grad_fn)
+    th.testing.assert_close(quick, results(), rtol=1e-4, atol=1e-3)

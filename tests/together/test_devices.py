@@ -30,7 +30,10 @@ from sb3_per import (
     load_checkpoint,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*targets lie outside", "ignore:.*no fast bfloat16")
+pytestmark = [
+    pytest.mark.usefixtures("early_recordings"),
+    pytest.mark.filterwarnings("ignore:.*targets lie outside", "ignore:.*no fast bfloat16"),
+]
 VECTOR = spaces.Box(-1, 1, (3,))
 
 

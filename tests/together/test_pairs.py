@@ -22,6 +22,7 @@ import sb3_per
 from sb3_per import DQfD, PrioritizedDQN, Rainbow
 from sb3_per._dqn.stepper import precision
 
+pytestmark = pytest.mark.usefixtures("early_recordings")
 CHOICES = {
     "algorithm": ["PrioritizedDQN", "Rainbow", "DQfD"],
     "double_q": [True, False],

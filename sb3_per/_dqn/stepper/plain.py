@@ -2,57 +2,60 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch as th
 from stable_baselines3.dqn.policies import DQNPolicy
 from torch import nn
 
-from sb3_per._networks.heads import SCALAR, Head
+_ZERO_GRAD = th.optim.Optimizer.zero_grad
 
 
 def parameters_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def has_usual_zero_grad(optimizer: th.optim.Optimizer) -> bool:
+    return getattr(optimizer.zero_grad, "__func__", None) is _ZERO_GRAD
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """Describes a method that computes tensors from tensors, so that it can be recorded."""
+
+    uses: tuple[str, ...]  # the attributes and methods of its owner on which it depends, besides a model's settings
+    keep: Callable[[Any], Any]  # turns the method's result, which its next call may overwrite, into the caller's
+    has_gradients: bool = False  # whether it finds those of the first network
+
+
 class Stepper:
-    """Every forward pass, backward pass and step of a learner goes through one of these."""
+    """All of a learner's work that has a quicker way goes through one of these."""
 
-    def values(self, network: nn.Module, obs: Any) -> th.Tensor:
-        """``(B, n_actions)`` expected returns."""
-        return network(obs)
-
-    def best_actions(self, policy: DQNPolicy, obs: Any) -> np.ndarray | None:
-        """The actions with the highest ``values``, if there is a quicker way to them."""
-        return None
-
-    def outputs(self, network: nn.Module, obs: Any, head: Head) -> th.Tensor:
-        """What ``head`` reads. Plain Q-values come from calling the network, which may be the user's own."""
-        if head.drawn_fractions is not None:
-            return cast(Any, network).last_layer(obs, head.drawn_fractions)
-        return self.values(network, obs) if head is SCALAR else head.shaped(self._last_layer(network, obs))
-
-    def _last_layer(self, network: Any, obs: Any) -> th.Tensor:
-        return network.last_layer(obs)
+    def run(self, task: Task, method: Any, arguments: tuple, networks: tuple, settings: object = None) -> Any:
+        """Call a method, whose result may also depend on the ``networks`` and on these other ``settings``."""
+        return task.keep(method(*arguments))
 
     def set_training_mode(self, policy: DQNPolicy, mode: bool) -> None:
         policy.set_training_mode(mode)
 
-    def may_have_buffers(self, network: nn.Module) -> bool:
-        return True
-
-    def is_unobserved(self, network: nn.Module) -> bool:
-        """Whether only our own code sees what the network is called with."""
+    def may_skip_predict(self, policy: DQNPolicy, predict: Any) -> bool:
+        """Whether SB3's ``predict`` would do no more than choose the network's best actions."""
         return False
 
-    def as_input(self, policy: DQNPolicy, predict: Any, obs: Any) -> th.Tensor | None:
-        """``obs`` as a tensor, if nothing would notice that SB3's ``predict`` is passed over, or that is None."""
-        return None
+    def as_batch(self, policy: DQNPolicy, obs: Any) -> tuple[Any, bool]:
+        """The observations as a batch of tensors or arrays in the policy's layout, and whether they were a batch."""
+        return policy.obs_to_tensor(obs)
 
     def arranged(self, obs: Any, network: nn.Module) -> Any:
         """The same observations, in the memory layout that suits the network."""
         return obs
+
+    def products(self, network: nn.Module, optimizer: th.optim.Optimizer) -> contextlib.AbstractContextManager[Any]:
+        """A context for the passes of a gradient step, in which large layers multiply as fast as they can."""
+        return contextlib.nullcontext()
 
     def prepare(self, optimizer: th.optim.Optimizer, device: th.device) -> None:
         """Choose the kernel of an optimiser that the user did not configure, whatever its state's file says."""
@@ -69,7 +72,8 @@ class Stepper:
         optimizer.zero_grad()
         loss.backward()
 
-    def clip(self, optimizer: th.optim.Optimizer, max_norm: float) -> None:
+    def clip(self, optimizer: th.optim.Optimizer, max_norm: float, norm: float) -> None:
+        """Shorten the gradients to ``max_norm``. Their length is about ``norm``."""
         nn.utils.clip_grad_norm_(parameters_of(optimizer), max_norm)
 
     def step(self, optimizer: th.optim.Optimizer) -> None:

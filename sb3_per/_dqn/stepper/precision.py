@@ -12,19 +12,22 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.dqn.policies import QNetwork
 from torch import nn
 from torch.nn import functional
 
-from sb3_per._dqn.stepper import modules
+from sb3_per._dqn.stepper import purity
 from sb3_per._dqn.stepper.products import LARGE_LAYER
 from sb3_per._networks.encoders import DataEfficientCNN
 from sb3_per._networks.noisy import NoisyLinear
 from sb3_per._util.warn import warn
 
 # On a CPU, the casts of a smaller hidden layer pay from so many weights and multiplications.
-_LEAST_WEIGHTS, _LEAST_WORK = 2**16, 2**22
+_LEAST_WEIGHTS = 2**16
+_LEAST_WORK = 2**22
 
 _Method = tuple[nn.Module, str, Callable[..., th.Tensor]]  # a module, a method's name, and what takes its place
 
@@ -39,10 +42,11 @@ def has_fast_bfloat16(device: th.device) -> bool:
 
 
 class MixedPrecision:
-    """A context for each gradient step. Those modules have other methods in it, and their hooks still run."""
+    """A context for each gradient step, in which such layers have other methods. Their hooks still run."""
 
     def __init__(self, device: th.device) -> None:
-        self._device, self._is_fast = device, has_fast_bfloat16(device)
+        self._device = device
+        self._is_fast = has_fast_bfloat16(device)
         self._networks: tuple[nn.Module, ...] = ()
         self._methods: list[_Method] = []
         self._is_active = False
@@ -62,7 +66,9 @@ class MixedPrecision:
     def _call(
         self, module: nn.Module, name: str, method: Callable[..., th.Tensor], /, *args: Any, **kwargs: Any
     ) -> Any:
-        return (method if self._is_active else getattr(type(module), name))(module, *args, **kwargs)
+        if not self._is_active:
+            method = getattr(type(module), name)
+        return method(module, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_is_active": False}  # a hook has copied a network, and nothing will take the copy's methods back
@@ -72,16 +78,12 @@ class MixedPrecision:
         hidden = {layer for layers in sequences for layer in layers[:-1] if self._device.type == "cpu"}
         for module in cast(Iterator[Any], network.modules()):
             forward = type(module).forward
-            if forward in (nn.Linear.forward, NoisyLinear.forward):
+            if forward in (nn.Linear.forward, NoisyLinear.forward) and purity.is_library_code(forward):
                 if module.weight.numel() >= (_LEAST_WEIGHTS if module in hidden else LARGE_LAYER):
                     yield module, "forward", self._linear_layer
             elif forward is nn.Sequential.forward and any(map(_is_usual_convolution, module.children())):
                 yield module, "forward", self._sequence
-            elif (
-                isinstance(module, QNetwork)
-                and modules.are_stock(module.extract_features)
-                and modules.scales_images(module)
-            ):
+            elif isinstance(module, QNetwork) and _scales_images(module):
                 yield module, "extract_features", self._features
 
     def __enter__(self) -> None:
@@ -110,28 +112,27 @@ class MixedPrecision:
     def _features(self, network: QNetwork, obs: th.Tensor, features_extractor: Any) -> th.Tensor:
         """A known CNN takes the bytes as they are, which bfloat16 holds exactly, and its first weights are scaled."""
         extractor = features_extractor
-        if not (
-            type(extractor) in (NatureCNN, DataEfficientCNN)
-            and modules.is_unhooked(extractor)
-            and not modules.has_hooks(extractor.cnn)
-            and _is_worth_convolving(first := extractor.cnn[0], obs, th.uint8)
-        ):
+        is_known = type(extractor) in (NatureCNN, DataEfficientCNN) and purity.is_unobserved(extractor)
+        if not is_known or purity.has_hooks(extractor.cnn) or not _is_worth_convolving(extractor.cnn[0], obs, th.uint8):
             return QNetwork.extract_features(network, obs, extractor)
-        features = self._after(list(extractor.cnn)[1:], self._convolved(first, first.weight / 255, obs), True)
+        first, *others = extractor.cnn
+        features = self._after(others, self._convolved(first, first.weight / 255, obs), are_ours=True)
         return extractor.linear(features) if type(extractor) is NatureCNN else features
 
     def _sequence(self, layers: nn.Sequential, input: Any) -> Any:
-        return self._after(layers, input, False)
+        return self._after(layers, input, are_ours=False)
 
     def _after(self, layers: Iterable[Any], features: Any, are_ours: bool) -> Any:
         """From one convolution to the next, the features are our own, in bfloat16."""
         for layer in layers:
             if _is_worth_convolving(layer, features, th.bfloat16 if are_ours else th.float32):
-                features, are_ours = self._convolved(layer, layer.weight, features), True
-            elif are_ours and type(layer) in (nn.ReLU, nn.Flatten) and modules.is_unhooked(layer):
+                features = self._convolved(layer, layer.weight, features)
+                are_ours = True
+            elif are_ours and type(layer) in (nn.ReLU, nn.Flatten) and purity.is_unobserved(layer):
                 features = features.relu_() if type(layer) is nn.ReLU else layer.forward(features)
             else:
-                features, are_ours = layer(features.float() if are_ours else features), False
+                features = layer(features.float() if are_ours else features)
+                are_ours = False
         return features.float() if are_ours else features
 
     def _convolved(self, layer: Any, weight: th.Tensor, images: th.Tensor) -> th.Tensor:
@@ -141,12 +142,18 @@ class MixedPrecision:
         )
 
 
+def _scales_images(network: QNetwork) -> bool:
+    space = network.observation_space
+    is_image = isinstance(space, spaces.Box) and is_image_space(space)
+    return is_image and network.normalize_images and purity.is_library_code(network.extract_features)
+
+
 def _is_usual_convolution(layer: nn.Module) -> bool:
     return type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
 
 
 def _is_worth_convolving(layer: Any, images: th.Tensor, dtype: th.dtype) -> bool:
-    if not (_is_usual_convolution(layer) and modules.is_unhooked(layer) and images.dtype is dtype):
+    if not (_is_usual_convolution(layer) and purity.is_unobserved(layer) and images.dtype is dtype):
         return False
     n_places = images.numel() // (layer.in_channels * layer.stride[0] * layer.stride[1])
     return dtype is th.bfloat16 or n_places * layer.weight.numel() >= _LEAST_WORK

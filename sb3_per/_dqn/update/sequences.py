@@ -55,6 +55,8 @@ class _Layout(NamedTuple):
 
 @dataclasses.dataclass
 class SequenceMemory(TransitionMemory):
+    """Each row is one step of a sequence. All rows of a sequence share its weight and its priority."""
+
     network: HeadedQNetwork
     length: int
     burn_in: int
@@ -68,12 +70,14 @@ class SequenceMemory(TransitionMemory):
         with self._drawing(batch_size) as drawn:
             spans = read_spans(store, drawn, self.length, self.burn_in)
             count = len(spans.learned)
-            self._drawn, self._rows = drawn.identities()[1], (spans.owners[:count], spans.times[:count])
+            _, self._drawn, _ = drawn.identities()
+            self._rows = (spans.owners[:count], spans.times[:count])  # each row's span, and its place in that
             batch, states, self._layout, owners = on_device(self.buffer, self._tensors_of, spans, self.normalizer)
             self._states = self._augmented(states, owners)
             own_states = for_each_key(lambda states: states[:count], self._states)
-            one_step = batch.one_step and self._with_next_observations(batch.one_step)
-            batch = batch._replace(observations=self._at(batch.observations, own_states), one_step=one_step)
+            if batch.one_step is not None:
+                batch = batch._replace(one_step=self._with_next_observations(batch.one_step))
+            batch = batch._replace(observations=self._at(batch.observations, own_states))
             return self.for_hooks(self._with_next_observations(batch))
 
     @contextlib.contextmanager
@@ -95,8 +99,11 @@ class SequenceMemory(TransitionMemory):
 
     def _tensors_of(self, spans: Spans, normalizer: VecNormalize | None, tensor: ToTensor) -> tuple[Any, ...]:
         """The rows, with places in the grid for their observations; the states; their layout; and their spans."""
-        store, rows, normalize = store_of(self.buffer), spans.learned, reward_normalizer(normalizer)
-        (owners, times), n_steps = self._rows, store.options.n_steps
+        store = store_of(self.buffer)
+        rows = spans.learned
+        normalize = reward_normalizer(normalizer)
+        owners, times = self._rows
+        n_steps = store.options.n_steps
 
         def places(steps_later: int) -> th.Tensor:
             return tensor(np.minimum(times + steps_later, spans.lengths[owners]) * len(spans.lengths) + owners)
@@ -111,19 +118,20 @@ class SequenceMemory(TransitionMemory):
             first_rewards = tensor(reading.read_rewards(rows, normalize))
             one_step = OneStep(first_rewards, places(1), tensor(rows.dones()), extras(rows))
         batch = ReplaySamples(
-            places(0),
-            tensor(rows.column(0)),
-            places(n_steps),
-            tensor(ends.dones()),
-            tensor(rewards),
-            None if n_steps == 1 else tensor(discounts),
-            tensor(weights if self._weights is None else self._weights[owners]),
-            indices,
-            streams,
-            extras(ends),
-            one_step,
+            observations=places(0),
+            actions=tensor(rows.column(0)),
+            next_observations=places(n_steps),
+            dones=tensor(ends.dones()),
+            rewards=tensor(rewards),
+            discounts=None if n_steps == 1 else tensor(discounts),
+            weights=tensor(weights if self._weights is None else self._weights[owners]),
+            indices=indices,
+            streams=streams,
+            extras=extras(ends),
+            one_step=one_step,
         )
-        layout = _layout_of(spans, spans.firsts.column(1 + list(store.extras).index(STATE)), tensor)
+        state_column = 1 + list(store.extras).index(STATE)  # the actions come first
+        layout = _layout_of(spans, spans.firsts.column(state_column), tensor)
         return batch, as_observations(spans.observations, normalizer, tensor), layout, tensor(spans.owners)
 
     def _augmented(self, states: Any, owners: th.Tensor) -> Any:
@@ -143,7 +151,8 @@ class SequenceMemory(TransitionMemory):
         if obs is None and self.copies_next_observations:
             chosen = self._layout.grid.flatten()[places]
             obs = for_each_key(lambda states: states[chosen], self._states)
-        obs = places if obs is None else obs
+        if obs is None:
+            obs = places
         self._places[id(obs)] = obs, places
         return obs
 
@@ -171,14 +180,20 @@ class SequenceMemory(TransitionMemory):
     def _update_priorities(self, batch: ReplaySamples, errors: np.ndarray) -> None:
         if len(errors) != len(batch.rewards):
             raise ValueError(f"compute_priority must return one error for each of {len(batch.rewards)} rows")
-        by_span, is_row = (np.zeros((len(self._drawn), self.length), dtype) for dtype in (np.float64, bool))
-        by_span[self._rows], is_row[self._rows] = errors, True
+        by_span = np.zeros((len(self._drawn), self.length))
+        by_span[self._rows] = errors
+        is_row = np.zeros(by_span.shape, bool)
+        is_row[self._rows] = True
         self.buffer.update_priorities(*sequence_errors(self._drawn, by_span, is_row, _SHARE_OF_THE_LARGEST))
 
 
 def _check_is_as_stored(buffer: Any, batch: ReplaySamples, normalizer: VecNormalize | None) -> None:
-    stored, names = buffer.get(batch.indices, normalizer), ["rewards", "actions", "dones", "discounts", "extras"]
-    for name in names + ["observations", "next_observations"] * (not store_of(buffer).options.random_shift):
+    """Raises if a subclass's ``sample`` has changed more of the batch than its weights."""
+    stored = buffer.get(batch.indices, normalizer)
+    names = ["rewards", "actions", "dones", "discounts", "extras"]
+    if not store_of(buffer).options.random_shift:
+        names += ["observations", "next_observations"]
+    for name in names:
         if not _are_equal(getattr(batch, name), getattr(stored, name)):
             raise TypeError(
                 f"{type(buffer).__name__}'s override of sample() or _get_samples() changes the batch's {name}, but an "
@@ -195,22 +210,26 @@ def _are_equal(one: Any, other: Any) -> bool:
     return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
-def _layout_of(spans: Spans, first_state: np.ndarray, tensor: Any) -> _Layout:
-    count, n_unrolled = len(spans.lengths), int((spans.times >= 0).sum())
-    grid = np.zeros((spans.lengths.max() + 1, count), np.int64)
+def _layout_of(spans: Spans, first_state: np.ndarray, tensor: ToTensor) -> _Layout:
+    n_spans = len(spans.lengths)
+    n_unrolled = int((spans.times >= 0).sum())
+    grid = np.zeros((spans.lengths.max() + 1, n_spans), np.int64)
     grid[spans.times[:n_unrolled], spans.owners[:n_unrolled]] = np.arange(n_unrolled)
-    owners, times = spans.owners[n_unrolled:], spans.times[n_unrolled:]
-    lengths = np.bincount(owners, minlength=count)
-    earlier = np.zeros((lengths.max(), count), np.int64)
+
+    # The times of the burn-in are negative.
+    owners = spans.owners[n_unrolled:]
+    times = spans.times[n_unrolled:]
+    lengths = np.bincount(owners, minlength=n_spans)
+    earlier = np.zeros((lengths.max(), n_spans), np.int64)
     earlier[times + lengths[owners], owners] = np.arange(len(owners))
     longest_first = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
     return _Layout(
-        tensor(np.ascontiguousarray(first_state.swapaxes(0, 1)[:, None], np.float32)),
-        n_unrolled,
-        tensor(grid),
-        tensor(np.ascontiguousarray(earlier[:, longest_first])),
-        tensor(longest_first),
-        lengths[longest_first].tolist(),
+        first_state=tensor(np.ascontiguousarray(first_state.swapaxes(0, 1)[:, None], np.float32)),
+        n_unrolled=n_unrolled,
+        grid=tensor(grid),
+        burn_in_grid=tensor(np.ascontiguousarray(earlier[:, longest_first])),
+        burn_in_spans=tensor(longest_first),
+        burn_in_lengths=lengths[longest_first].tolist(),
     )
 
 

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch as th
 from stable_baselines3.dqn.policies import QNetwork
 
 from sb3_per._buffers.batches import ReplaySamples
-from sb3_per._dqn.stepper.plain import Stepper
 from sb3_per._envs import masks
 from sb3_per._networks.backup import Backup, unscaled
 from sb3_per._networks.branches import Branches
-from sb3_per._networks.heads import NEXT_FRACTIONS, Head
+from sb3_per._networks.heads import NEXT_FRACTIONS, SCALAR, Head
 from sb3_per._networks.modes import evaluating
+
+
+def outputs_of(network: Any, obs: Any, head: Head) -> th.Tensor:
+    """What ``head`` reads. Plain Q-values come from calling the network, which may be the user's own."""
+    if head is SCALAR:
+        return network(obs)
+    if head.drawn_fractions is not None:
+        return network.last_layer(obs, head.drawn_fractions)
+    return head.shaped(network.last_layer(obs))
 
 
 def discounts_of(batch: ReplaySamples, gamma: float) -> th.Tensor:
@@ -25,7 +34,6 @@ def discounts_of(batch: ReplaySamples, gamma: float) -> th.Tensor:
 
 @dataclasses.dataclass
 class TargetRule:
-    stepper: Stepper
     head: Head
     branches: Branches
     network: QNetwork
@@ -37,7 +45,7 @@ class TargetRule:
         raise NotImplementedError
 
     def _next_outputs(self, batch: ReplaySamples) -> th.Tensor:
-        return self.stepper.outputs(self.network, batch.next_observations, self.head.at(batch, NEXT_FRACTIONS))
+        return outputs_of(self.network, batch.next_observations, self.head.at(batch, NEXT_FRACTIONS))
 
     def _allowed(self, values: th.Tensor, batch: ReplaySamples, mask: str) -> th.Tensor:
         return self.branches.without_forbidden(values, batch.extras[mask]) if self.is_masked else values
@@ -45,7 +53,10 @@ class TargetRule:
 
 @dataclasses.dataclass
 class GreedyTarget(TargetRule):
-    """Bootstraps from the best allowed action. With a ``chooser`` other than the target network it is Double Q."""
+    """Bootstraps from the best allowed action.
+
+    With a ``chooser`` other than the target network, this is Double Q-learning (van Hasselt et al. 2016).
+    """
 
     chooser: QNetwork
     has_batch_statistics: bool
@@ -59,9 +70,9 @@ class GreedyTarget(TargetRule):
 
     def _values_of_chooser(self, batch: ReplaySamples) -> th.Tensor:
         if not self.has_batch_statistics:
-            return self.stepper.values(self.chooser, batch.next_observations)
+            return self.chooser(batch.next_observations)
         with evaluating(self.chooser):  # choosing must not move batch normalisation's running averages
-            return self.stepper.values(self.chooser, batch.next_observations)
+            return self.chooser(batch.next_observations)
 
 
 @dataclasses.dataclass
@@ -72,17 +83,22 @@ class MunchausenTarget(TargetRule):
     temperature: float
 
     def __call__(self, batch: ReplaySamples) -> th.Tensor:
-        branches, outputs = self.branches, self._next_outputs(batch)
-        now = self._log_policy(self.stepper.values(self.network, batch.observations), batch, masks.CURRENT)
+        branches = self.branches
+        outputs = self._next_outputs(batch)
+        now = self._log_policy(self.network(batch.observations), batch, masks.CURRENT)
         bonus = branches.mean((self.temperature * branches.taken(now, batch.actions)).clamp_(-1, 0))
         following = self._log_policy(self.head.values(outputs), batch, masks.NEXT)
         weights = following.exp() / branches.count
         entropy_terms = (-self.temperature * following).masked_fill_(weights == 0, 0)
-        rewards, discounts = batch.rewards + self.weight * bonus, discounts_of(batch, self.gamma)
+        rewards = batch.rewards + self.weight * bonus
+        discounts = discounts_of(batch, self.gamma)
         return self.head.target(outputs, Backup(rewards, discounts, self.is_rescaled, weights, entropy_terms))
 
     def _log_policy(self, values: th.Tensor, batch: ReplaySamples, mask: str) -> th.Tensor:
         """``(B, n_actions)``. The best value is taken off first, since large logits would lose their last digits."""
-        branches, values = self.branches, self._allowed(unscaled(values) if self.is_rescaled else values, batch, mask)
+        branches = self.branches
+        if self.is_rescaled:
+            values = unscaled(values)
+        values = self._allowed(values, batch, mask)
         logits = (values - branches.spread(branches.reduce(th.amax, values))) / self.temperature
         return logits - branches.spread(branches.reduce(th.logsumexp, logits))

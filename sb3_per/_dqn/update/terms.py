@@ -30,7 +30,10 @@ class OnTarget:
 
 @dataclasses.dataclass
 class LargeMargin:
-    """On the rows of one stream: by how much the action taken falls short of beating all others by ``margin``."""
+    """By how much the action taken falls short of beating all others by ``margin`` (Hester et al. 2018).
+
+    The term is 0 for rows outside ``stream``.
+    """
 
     branches: Branches
     stream: int
@@ -55,7 +58,8 @@ class Conservative:
     weight: float
 
     def __call__(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        branches, values = self.branches, self.head.values(q_values)
+        branches = self.branches
+        values = self.head.values(q_values)
         taken = branches.taken(values, batch.actions)
         if self.is_masked:  # an action that was taken counts as allowed, or its value would rise without end
             allowed = batch.extras[masks.CURRENT].scatter(1, branches.positions(batch.actions), 1)

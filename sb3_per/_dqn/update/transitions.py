@@ -13,7 +13,7 @@ import torch as th
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from sb3_per._buffers.access import uses_errors
+from sb3_per._buffers.access import lap_threshold, uses_errors
 from sb3_per._buffers.batches import ReplaySamples, check_has_weights
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.serving.gaps import NOT_FINITE
@@ -21,7 +21,6 @@ from sb3_per._dqn.stepper.plain import Stepper
 from sb3_per._dqn.update.augmentation import on_images, shifted, with_random_intensity
 from sb3_per._envs import masks
 from sb3_per._networks.branches import Branches
-from sb3_per._util import checks
 
 _NOTHING = contextlib.nullcontext()
 
@@ -35,12 +34,13 @@ class TransitionMemory:
     stepper: Stepper
     network: nn.Module
     branches: Branches
-    image_layouts: Mapping[Any, bool]  # of those to augment
+    image_layouts: Mapping[Any, bool]  # for each image to augment, whether its channels come last
     current_masks: masks.MaskFormat | None  # if the rows need those of their own states
 
     def __post_init__(self) -> None:
         self._is_ours = isinstance(self.buffer, SumTreeReplayBuffer)
         self.takes_errors = self._is_ours and uses_errors(self.buffer)
+        self.settings = self._is_ours, self.takes_errors, lap_threshold(self.buffer)  # on which a loss depends
 
     def sample(self, batch_size: int) -> ReplaySamples:
         with _NOTHING if self.current_masks is None else store_of(self.buffer).lock:  # so that no row is evicted
@@ -50,15 +50,21 @@ class TransitionMemory:
             batch = self.for_hooks(batch)
         if self.image_layouts:
             batch = on_images(batch, self.image_layouts, shifted)
-        if self._is_ours and (obs := self.stepper.arranged(batch.observations, self.network)) is not batch.observations:
-            next_obs = self.stepper.arranged(batch.next_observations, self.network)
-            batch = batch._replace(observations=obs, next_observations=next_obs)
+        if self._is_ours:
+            batch = self._arranged(batch)
         if self.image_layouts:  # last, since floats are slower to move
             batch = on_images(batch, self.image_layouts, with_random_intensity)
         return batch
 
+    def _arranged(self, batch: ReplaySamples) -> ReplaySamples:
+        obs = self.stepper.arranged(batch.observations, self.network)
+        if obs is batch.observations:
+            return batch
+        next_obs = self.stepper.arranged(batch.next_observations, self.network)
+        return batch._replace(observations=obs, next_observations=next_obs)
+
     def for_hooks(self, batch: ReplaySamples) -> ReplaySamples:
-        """With choices counted from 0, and with the masks that are needed."""
+        """The batch as the hooks take it: with choices counted from 0, and with the masks that are needed."""
         if not self.branches.is_plain:
             batch = batch._replace(actions=self.branches.choices_in(batch.actions))
         if self.current_masks is not None:
@@ -69,10 +75,11 @@ class TransitionMemory:
         return batch
 
     def unrolled(self, target_network: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Within this, the networks may be called with the last batch's observations."""
+        """A context in which the networks may be called with the last batch's observations."""
         return _NOTHING
 
     def as_column(self, batch: ReplaySamples, losses: th.Tensor) -> th.Tensor:
+        """The rows' losses as ``(B, 1)``."""
         if losses.numel() != len(batch.rewards):
             raise ValueError(f"compute_loss must return one loss per row, got shape {tuple(losses.shape)}")
         # Even a view costs a step of the backward pass.
@@ -81,18 +88,14 @@ class TransitionMemory:
     def weighted_mean(self, batch: ReplaySamples, losses: th.Tensor) -> th.Tensor:
         return (losses * batch.weights).mean() if self._is_ours else losses.mean()
 
-    def feed_back(self, batch: ReplaySamples, errors: th.Tensor | None, loss: th.Tensor) -> float:
-        """Returns the loss as a number, since one read from the device can serve both. Raises if it is NaN."""
-        both = loss.reshape(1) if errors is None else th.cat((errors.reshape(-1), loss.reshape(1)))
-        values = checks.numeric_array("errors", both)
-        value = float(values[-1])
-        if math.isnan(value):
+    def feed_back(self, batch: ReplaySamples, errors: np.ndarray, loss: float) -> None:
+        """Give the rows' errors to the buffer, if it takes them. Raises if the loss is NaN."""
+        if math.isnan(loss):
             raise ValueError(NOT_FINITE)
-        if math.isinf(value):  # an infinite value marks a forbidden action, and teaches nothing
-            values[:-1][np.isinf(values[:-1])] = 0
-        if errors is not None:
-            self._update_priorities(batch, values[:-1])
-        return value
+        if math.isinf(loss):  # an infinite value marks a forbidden action, and teaches nothing
+            errors = np.where(np.isinf(errors), 0, errors)
+        if self.takes_errors:
+            self._update_priorities(batch, errors)
 
     def _update_priorities(self, batch: ReplaySamples, errors: np.ndarray) -> None:
         self.buffer.update_priorities(batch.indices, errors)
