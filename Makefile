@@ -43,6 +43,7 @@ bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python -m benchmarks.compression
 	$(BIN)/python -m benchmarks.hindsight
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.masks
 	$(BIN)/python -m benchmarks.ideas
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.training

@@ -14,6 +14,7 @@ from sb3_per._store.layout import RowError, flags, range_of
 from sb3_per._util import checks
 
 INFO_KEYS = ("TimeLimit.truncated", "replay_stream", "final_obs", "replay_action")
+_BOOL = np.dtype(np.bool_)
 _FINAL_KEYS = ("final_obs", "final_info")
 
 # Infos
@@ -167,7 +168,9 @@ def _extra_from_infos(
             if defaults is None:
                 defaults = field.default(next_obs, rows)
             value = defaults[env]
-        array[env] = field.conform(value, 1, f"infos[{env}][{name!r}]")[0]
+        # A model's masks and states come like this at every step. Any dtype holds booleans, so they need no check.
+        fits = type(value) is np.ndarray and value.shape == field.shape and value.dtype in (_BOOL, field.dtype)
+        array[env] = value if fits else field.conform(value, 1, f"infos[{env}][{name!r}]")[0]
     return array
 
 
