@@ -16,7 +16,8 @@ from sb3_per._actors.unpacking import ActorStep, Unpacker
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._core import Steps
 from sb3_per._loop.feeds import is_unfinished
-from sb3_per._loop.loop import Feed, Loop, collect_rollout, is_refilling
+from sb3_per._loop.loop import Feed, Loop, collect_rollout
+from sb3_per._loop.refilling import is_refilling
 from sb3_per._loop.runs import Position, Source, Step
 from sb3_per._store.inputs import with_played_actions
 

@@ -30,8 +30,9 @@ from sb3_per._checkpoints.state import RunState
 from sb3_per._envs.normalizers import STATISTICS
 from sb3_per._envs.statistics import check_has_statistics
 from sb3_per._loop.joining import take_members
-from sb3_per._loop.loop import Loop, set_up_without_env
+from sb3_per._loop.loop import Loop
 from sb3_per._loop.own_algorithm import OwnAlgorithm
+from sb3_per._loop.starting import set_up_without_env
 from sb3_per._networks.weights import save_portably
 from sb3_per._util import checks
 

@@ -22,8 +22,8 @@ from sb3_per._checkpoints import generators
 from sb3_per._dqn import migration
 from sb3_per._dqn.building import Building
 from sb3_per._envs import masks, normalizers
-from sb3_per._loop.loop import REFILLS_UNTIL
 from sb3_per._loop.own_algorithm import TRANSIENT
+from sb3_per._loop.refilling import REFILLS_UNTIL
 from sb3_per._networks import weights
 from sb3_per._util import checks
 from sb3_per._util.atomic import replacing

@@ -65,7 +65,7 @@ def _predictions(model: OffPolicyAlgorithm, interface: Interface, inputs: Arrays
         masks = inputs[MASK]
         if not interface.takes_separate_mask:
             masks = interface.mask_format.in_raw(inputs, len(masks))
-        keywords["action_masks"] = interface.mask_format.or_all(masks)
+        keywords["action_masks"] = interface.mask_format.allow_all_if_empty(masks)
     if interface.lstm_hidden_size:
         keywords["state"] = tuple(inputs[name] for name in STATE)
 

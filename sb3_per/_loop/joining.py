@@ -108,6 +108,3 @@ def own_loop_error(model: OffPolicyAlgorithm) -> TypeError:
         f"this {type(model).__name__} is trained by a loop other than SB3's, in which checkpoints, resuming and "
         "cloning have no place. Let its learn() call super().learn(), and move the rest into a callback or train()"
     )
-
-
-has_own_loop = own_loop_error

@@ -18,12 +18,8 @@ from stable_baselines3.common.type_aliases import RolloutReturn
 
 from sb3_per._buffers.access import log_stats
 from sb3_per._buffers.serving.handover import OwnsReplay
-from sb3_per._loop import refilling, starting
 from sb3_per._loop.refilling import is_refilling
 from sb3_per._loop.runs import Member, Phase, Position, Run, Source, Step, run_of, running
-
-REFILLS_UNTIL = refilling.REFILLS_UNTIL
-set_up_without_env: Any = starting.set_up_without_env
 
 Model = TypeVar("Model", bound=OffPolicyAlgorithm)
 

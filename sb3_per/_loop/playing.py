@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -12,8 +12,10 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._loop.own_algorithm import OwnAlgorithm
 
+_Model = TypeVar("_Model", bound=BaseAlgorithm)
 
-def load_to_play(algorithm: type[BaseAlgorithm], path: str | Path | io.BufferedIOBase, **kwargs: Any) -> Any:
+
+def load_to_play(algorithm: type[_Model], path: str | Path | io.BufferedIOBase, **kwargs: Any) -> _Model:
     """Load a model with a buffer of one step, which takes no memory and touches no directory.
 
     :param kwargs: as for ``algorithm.load``

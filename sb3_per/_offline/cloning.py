@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_per._buffers.access import last_batch, our_buffer
 from sb3_per._buffers.buffer import store_of
 from sb3_per._buffers.serving.refusals import check_trains_itself
-from sb3_per._loop.joining import has_own_loop, join, run_if_not_entered
+from sb3_per._loop.joining import join, own_loop_error, run_if_not_entered
 from sb3_per._loop.runs import Run, run_of
 from sb3_per._networks.modes import evaluating
 from sb3_per._store.schedule import Schedule, ScheduleLike
@@ -69,7 +69,7 @@ class CloningCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         if run_of(self.model) is None:
-            raise has_own_loop(self.model)
+            raise own_loop_error(self.model)
         return True
 
     def _on_training_end(self) -> None:

@@ -19,7 +19,8 @@ from sb3_per._envs.placeholder import PlaceholderEnv
 from sb3_per._envs.statistics import prepare_normalizer
 from sb3_per._loop.feeds import OfflineFeed
 from sb3_per._loop.joining import take_members
-from sb3_per._loop.loop import Loop, set_up_without_env
+from sb3_per._loop.loop import Loop
+from sb3_per._loop.starting import set_up_without_env
 from sb3_per._offline.exploration import end_exploration
 from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
@@ -61,14 +62,21 @@ def learn_offline(
     _check_has_data(buffer, stream)
     if gradient_steps <= 0 and not reset_num_timesteps:  # what it has to restore is for the phase that follows
         return model
-    options = {"log_interval": log_interval, "tb_log_name": tb_log_name, "reset_num_timesteps": reset_num_timesteps}
     with _with_some_env(model):
         prepare_normalizer(model, store_of(buffer))
         end_exploration(model)
         RunState(model).drop_interrupted_rollout()
         # Without a learning_starts, nothing warns of it.
         with temporarily(model, learning_starts=0), _without_reset(model, reset_num_timesteps):
-            first_locals = set_up_without_env(model, gradient_steps, callback, progress_bar=False, **options)
+            first_locals = set_up_without_env(
+                model,
+                gradient_steps,
+                callback,
+                log_interval=log_interval,
+                tb_log_name=tb_log_name,
+                reset_num_timesteps=reset_num_timesteps,
+                progress_bar=False,
+            )
         root = model._init_callback(_with_progress_bar(callback) if progress_bar else callback)
         first_locals |= _no_step(model.n_envs) | {"callback": root, "stream": stream}
         Loop(OfflineFeed(model, root, stream, log_interval), root).learn(first_locals, take_members(model))

@@ -66,7 +66,7 @@ class MaskFormat(NamedTuple):
 
     # Masks that allow nothing
 
-    def or_all(self, masks: np.ndarray) -> np.ndarray:
+    def allow_all_if_empty(self, masks: np.ndarray) -> np.ndarray:
         """Return masks in which a decision that allowed no choice allows all of them."""
         is_empty = self.branches.count_allowed(masks) == 0
         return masks | np.repeat(is_empty, self.branches.sizes, axis=1)
@@ -169,7 +169,7 @@ class MaskFormat(NamedTuple):
         This is the default of the buffer's extra ``next_action_mask``.
         """
         if is_in(next_obs):
-            return self.or_all(self.in_raw(next_obs, count))
+            return self.allow_all_if_empty(self.in_raw(next_obs, count))
         return np.ones((count, self.n_actions), bool)
 
     def unknown(self, next_obs: object, count: int) -> np.ndarray:
@@ -189,7 +189,7 @@ class MaskFormat(NamedTuple):
             is_known = masks.any(axis=1, keepdims=True)
             if not is_known.all():
                 masks = np.where(is_known, masks, self._derived(store, steps))
-        return self.or_all(masks)
+        return self.allow_all_if_empty(masks)
 
     def _derived(self, store: Store, steps: Transitions) -> np.ndarray:
         """Return the mask in each step's observation, or else the one that the step before it led to."""

@@ -134,7 +134,7 @@ class MaskReader:
         else:
             masks = self._format.checked(_masks_in(infos), count, _FROM_INFO)
         if self._is_supersuit:
-            return self._format.or_all(masks)
+            return self._format.allow_all_if_empty(masks)
         self._format.check_allows_some(masks)
         return masks
 
@@ -152,7 +152,7 @@ class MaskReader:
             return mask_before
         else:
             return self._format.of_stored_steps(last_obs, 1)
-        return self._format.or_all(mask)
+        return self._format.allow_all_if_empty(mask)
 
 
 def _masks_in(infos: Sequence[_Info]) -> list[np.ndarray]:
