@@ -424,7 +424,11 @@ class BufferMachine(RuleBasedStateMachine):
             assert exact
             assert not any(chances.get(step.index) for step in full)
             return
-        assert all(chances[index] for index in batch.indices)
+        # A reward group that has no full window gives its share to the other, even if that had none.
+        drawable = {step.stream for step in full if chances.get(step.index)}
+        for step in self.steps_of(batch):
+            falls_back = exact and twin.rewarded_share in (0, 1) and step.stream not in drawable
+            assert chances[step.index] or falls_back
         histories = [twin.history(step, length) for step in self.steps_of(batch)]
         mask = batch.mask.flip(1) if pad == "end" else batch.mask
         assert mask.tolist() == [[False] * (length - len(steps)) + [True] * len(steps) for steps in histories]
