@@ -32,8 +32,7 @@ def load_from(source: object, target: Store, stream: str | None, is_restoring: b
         if load.stream is not None:
             counts[load.stream] += load.n_steps
     check_room(target, counts)
-    for number, count in counts.items():
-        target.check_room_for_load(number, count)
+    target.check_room_for_load(counts)
     n_before = _ever_stored(target, counts)
     try:
         _store(loads, target, counts.total(), is_restoring)

@@ -97,10 +97,10 @@ class Adding(StoreBase):
             scorer.check()
         self._footprint.review(self._core, incoming)
 
-    def check_room_for_load(self, stream: int, count: int) -> None:
-        """Raise ``MemoryError`` if a load of ``count`` steps cannot fit."""
+    def check_room_for_load(self, counts: Mapping[int, int]) -> None:
+        """Raise ``MemoryError`` if a load cannot fit. ``counts`` has its steps by the stream's number."""
         with self.lock:
-            self._footprint.check_room_for_load(self._core, stream, count)
+            self._footprint.check_room_for_load(self._core, counts)
 
     def expect_load(self, stream: int, count: int) -> None:
         """Warn if a load of ``count`` steps will not be kept whole, or evicts data that was meant to stay."""

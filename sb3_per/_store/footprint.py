@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -98,13 +98,15 @@ class Footprint:
         safe_steps = int(self._stride / self._most_step_bytes)
         core.steps_until_review = incoming + min(safe_steps, count // 4 + _STEPS_TO_JUDGE_BY)
 
-    def check_room_for_load(self, core: Core, stream: int, count: int) -> None:
+    def check_room_for_load(self, core: Core, counts: Mapping[int, int]) -> None:
         """Refuse a load of many adds before the first, if even the least that it can take is too much."""
-        ring = core.streams[stream].ring
         step_bytes: float = self._row_bytes
         if not self._options.compress and self._options.directory is None:
             step_bytes += self._raw_frame_bytes
-        new_steps = min(count, ring.capacity - ring.count)
+        new_steps = 0
+        for stream, count in counts.items():
+            ring = core.streams[stream].ring
+            new_steps += min(count, ring.capacity - ring.count)
         self._admit(core.nbytes, new_steps * step_bytes, "this call adds nothing")
 
     def check_room_to_open(self, count: int, file_bytes: int) -> None:
