@@ -1,0 +1,1 @@
+"""``estimate_return``: what a policy would earn, from a log alone."""
