@@ -40,6 +40,8 @@ from ._networks.recurrent import (
     RainbowMultiInputLstmPolicy as RainbowMultiInputLstmPolicy,
 )
 from ._offline.cloning import CloningCallback as CloningCallback
+from ._offline.estimate.estimating import estimate_return as estimate_return
+from ._offline.estimate.result import ReturnEstimate as ReturnEstimate
 from ._offline.learning import learn_offline as learn_offline
 from ._registry import get_algorithm_class as get_algorithm_class, get_buffer_class as get_buffer_class
 from ._store.reading import Episode as Episode
