@@ -24,11 +24,10 @@ from sb3_per._actors.processes import ProcessActor
 from sb3_per._actors.team import Team
 from sb3_per._buffers.access import our_buffer
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
-from sb3_per._buffers.serving.handover import WAS_NORMALIZED
+from sb3_per._buffers.serving.handover import WAS_NORMALIZED, check_has_statistics
 from sb3_per._buffers.stacking import stack_depth
 from sb3_per._checkpoints.state import RunState
 from sb3_per._envs.normalizers import STATISTICS
-from sb3_per._envs.statistics import check_has_statistics
 from sb3_per._loop.joining import take_members
 from sb3_per._loop.loop import Loop
 from sb3_per._loop.own_algorithm import OwnAlgorithm

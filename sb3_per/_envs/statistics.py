@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_per._buffers.serving.handover import LOST_STATISTICS, WAS_NORMALIZED
+from sb3_per._buffers.serving.handover import WAS_NORMALIZED, check_has_statistics
 from sb3_per._core import Ending, Transitions
 from sb3_per._datasets.blocks import by_episode, steps_per_block
 from sb3_per._envs.normalizers import has_statistics, observation_moments
@@ -28,17 +28,6 @@ def prepare_normalizer(model: BaseAlgorithm, store: Store) -> None:
     if normalizer.training and not has_statistics(normalizer):
         _fit(normalizer, store)
     vars(model)[WAS_NORMALIZED] = has_statistics(normalizer)
-
-
-def check_has_statistics(model: BaseAlgorithm) -> None:
-    """Raise if the model has learned from stored steps under a ``VecNormalize``, and its env lacks the statistics.
-
-    That happens after loading: a stock model's file does not hold them, and neither did ours before version 0.3.0.
-    """
-    normalizer = model.get_vec_normalize_env()
-    lacks_statistics = normalizer is None or not has_statistics(normalizer)
-    if vars(model).get(WAS_NORMALIZED) and lacks_statistics:
-        raise ValueError(LOST_STATISTICS)
 
 
 def _warn_if_reshaped_outside(model: BaseAlgorithm, normalizer: VecNormalize) -> None:

@@ -11,11 +11,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_per._buffers.serving.handover import check_has_statistics
 from sb3_per._datasets.masks import KEY as MASK
 from sb3_per._dqn.dqn import PrioritizedDQN
 from sb3_per._envs import normalizers
 from sb3_per._envs.masks import MaskFormat
-from sb3_per._envs.statistics import check_has_statistics
 from sb3_per._networks.recurrent import RecurrentPolicy
 from sb3_per._networks.weights import uncompiled
 from sb3_per._store.layout import subspaces

@@ -14,10 +14,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_per._buffers.serving.handover import OwnsReplay
+from sb3_per._buffers.serving.handover import OwnsReplay, check_has_statistics
 from sb3_per._envs.nesting import check_not_nested
 from sb3_per._envs.placeholder import check_can_step
-from sb3_per._envs.statistics import check_has_statistics
 from sb3_per._loop.feeds import EnvFeed, RolloutSettings, is_sb3s, play_rollout
 from sb3_per._loop.joining import join, take_members
 from sb3_per._loop.loop import Loop, finish_step

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, cast
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from stable_baselines3.her import HerReplayBuffer
@@ -150,13 +151,15 @@ def hand_over(model: OffPolicyAlgorithm, buffer: Served) -> None:
             store.restack_if_empty(depth)
 
 
-def check_has_normalizer(model: OffPolicyAlgorithm) -> None:
-    """Refuse a model that has learned from stored steps under a ``VecNormalize``, and now has none.
+def check_has_statistics(model: BaseAlgorithm) -> None:
+    """Refuse a model that has learned from stored steps under a ``VecNormalize``, if its env lacks those statistics.
 
-    This cannot ask for the old statistics, as ``check_has_statistics`` does: a stock model reaches the buffer only
-    after its first step, and by then a new ``VecNormalize`` has statistics too.
+    That happens after loading: a stock model's file does not hold them, and neither did ours before version 0.3.0.
     """
     if not vars(model).get(WAS_NORMALIZED):
         return
-    if model.env is None or unwrap_vec_normalize(model.env) is None:
+    normalizer = None if model.env is None else unwrap_vec_normalize(model.env)
+    # A stock model reaches the buffer only after its first step, which a new normalizer has then seen.
+    n_just_played = min(model.num_timesteps - model._num_timesteps_at_start, model.n_envs)
+    if normalizer is None or normalizer.ret_rms.count < 1 + max(n_just_played, 0):
         raise ValueError(LOST_STATISTICS)

@@ -89,7 +89,7 @@ class Link:
         if is_served:
             return
         self.meet(model, buffer)
-        handover.check_has_normalizer(model)
+        handover.check_has_statistics(model)
         handover.hand_over(model, buffer)
         if buffer._takes_errors():
             refusals.check_can_give_errors(model)
