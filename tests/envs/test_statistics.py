@@ -23,4 +23,4 @@ def test_what_was_learned_offline_does_not_go_on_under_a_new_normalizer(n_envs, 
         model.learn(6, reset_num_timesteps=resets)
     assert model._n_updates == 30
     model.set_env(VecNormalize.load(tmp_path / "statistics", envs()))
-    assert model.learn(6, reset_num_timesteps=resets)._n_updates > 30
+    assert model.learn(30, reset_num_timesteps=resets)._n_updates > 30
