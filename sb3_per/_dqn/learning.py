@@ -71,7 +71,8 @@ class Learning(DQNBase):
         """From a batch to gradients and errors. This is recorded, so it is torch alone, with no state in Python."""
         optimizer = self.policy.optimizer
         batch = self._make_head().with_draws(batch)
-        with self._make_precision(), fresh_noise(self._layers_with_noise()), memory.unrolled(self.q_net_target):
+        precision = self._make_precision(len(batch.rewards))
+        with precision, fresh_noise(self._layers_with_noise()), memory.unrolled(self.q_net_target):
             with th.no_grad():
                 targets = self.compute_target(batch)
             q_values = self._predictions(self.q_net, batch)
@@ -189,10 +190,10 @@ class Learning(DQNBase):
             **shared, length=self.sequence_length, burn_in=self.burn_in, copies_next_observations=not is_unobserved
         )
 
-    def _make_precision(self) -> contextlib.AbstractContextManager[object]:
+    def _make_precision(self, n_rows: int) -> contextlib.AbstractContextManager[object]:
         """The context that chooses how large layers multiply in a gradient step."""
         if not self.mixed_precision:
-            return self._stepper.products(self.q_net, self.policy.optimizer)
+            return self._stepper.products(self, n_rows, _HOOKS)
         self._precision = self._precision or MixedPrecision(self.device)
         return self._precision.of(self.q_net, self.q_net_target)
 

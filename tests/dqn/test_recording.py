@@ -47,6 +47,7 @@ MODELS = {
     "dropout": {"policy_kwargs": {"net_arch": [16], "activation_fn": dropping}},
     "dueling": {"policy_kwargs": {"dueling": True, "activation_fn": nn.Tanh}, "n_steps": 3, "max_grad_norm": 0.1},
     "wide": {"policy_kwargs": {"net_arch": [1024, 1024]}, "batch_size": 32, "train_freq": 3},
+    "the Zoo's": {"policy_kwargs": {"net_arch": [256, 256]}, "batch_size": 64},
     "uniform": {"replay_buffer_class": SumTreeReplayBuffer, "double_q": False},
     "LAP": {"replay": {"prioritization": "lap"}, "priority_signal": "reducible"},
     "discrete": {"env": noise(spaces.Discrete(5))},

@@ -352,9 +352,10 @@ def test_interleaving_is_a_transposition(shape):
 
 @pytest.mark.skipif(not products.ARE_QUICKER, reason="this shortcut is for AMD's processors")
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_large_product_and_its_gradients_are_torchs(transposed):
-    weight = th.randn(512, 2048, requires_grad=True)
-    bias = th.randn(512, requires_grad=True)
+@pytest.mark.parametrize("width", [500, 512])
+def test_a_large_product_and_its_gradients_are_torchs(transposed, width):
+    weight = th.randn(width, 2048, requires_grad=True)
+    bias = th.randn(width, requires_grad=True)
     inputs = (th.randn(2048, 5).T if transposed else th.randn(5, 2048)).requires_grad_()
 
     def results():
@@ -363,5 +364,5 @@ def test_a_large_product_and_its_gradients_are_torchs(transposed):
 
     with products.InOneDNN():
         quick = results()
-    assert type(quick[0].grad_fn) is not type(results()[0].grad_fn)
+    assert not th.equal(quick[0], results()[0])  # it rounds in its own way
     th.testing.assert_close(quick, results(), rtol=1e-4, atol=1e-3)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch as th
@@ -53,7 +53,7 @@ class Stepper:
         """The same observations, in the memory layout that suits the network."""
         return obs
 
-    def products(self, network: nn.Module, optimizer: th.optim.Optimizer) -> contextlib.AbstractContextManager[Any]:
+    def products(self, model: Any, batch_size: int, hooks: Sequence[str]) -> contextlib.AbstractContextManager[Any]:
         """A context for the passes of a gradient step, in which large layers multiply as fast as they can."""
         return contextlib.nullcontext()
 
