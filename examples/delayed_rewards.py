@@ -46,8 +46,7 @@ def main() -> None:
     args = parser.parse_args()
 
     unrewarded = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: 0.0)
-    settings = {"learning_rate": 1e-3, "train_freq": 256, "gradient_steps": 128, "target_update_interval": 256}
-    model = PrioritizedDQN("MlpPolicy", unrewarded, n_steps=3, batch_size=64, seed=0, **settings)
+    model = PrioritizedDQN("MlpPolicy", unrewarded, n_steps=3, seed=0)
     model.learn(args.steps, Judging())
     model.replay_buffer.to_minari(args.dataset_id, env="CartPole-v1", description="Rewards are a judge's")
 

@@ -18,7 +18,6 @@ def make_model(seed: int) -> DQfD:
         "MlpPolicy",
         TASK,
         learning_rate=4e-3,
-        batch_size=128,
         buffer_size=10_000,
         gamma=0.98,
         target_update_interval=600,

@@ -56,18 +56,7 @@ def main() -> None:
     parser.add_argument("--games", type=int, default=500, help="to evaluate")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    model = Rainbow(
-        "MultiInputPolicy",
-        ConnectFour(),
-        action_masking=True,
-        v_min=-1,
-        v_max=1,
-        learning_rate=1e-3,
-        learning_starts=500,
-        target_update_interval=250,
-        batch_size=64,
-        seed=args.seed,
-    ).learn(args.steps)
+    model = Rainbow("MultiInputPolicy", ConnectFour(), action_masking=True, seed=args.seed).learn(args.steps)
     ours, at_random = share_won(model, args.games), share_won(None, args.games)
     print(f"Rainbow wins {ours:.0%} of its games, and random play {at_random:.0%}.")
 

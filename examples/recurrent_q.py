@@ -40,6 +40,7 @@ def make_model(policy: str, seed: int) -> PrioritizedDQN:
         n_steps=5,
         train_freq=16,
         target_update_interval=500,
+        exploration_fraction=0.1,
         policy_kwargs={"net_arch": [32], **({"lstm_hidden_size": 32} if memory else {})},
         seed=seed,
         device="cpu",

@@ -70,9 +70,8 @@ def td_errors(model: PrioritizedDQN, batch: ReplaySamples) -> th.Tensor:
 
 
 def train(steps: int) -> None:
-    settings = {"learning_rate": 2.3e-3, "train_freq": 256, "gradient_steps": 128, "target_update_interval": 10}
     for idea in (SumTreeReplayBuffer, CombinedReplay, RecentExperience, SequencePriorities, LaBER):
-        model = PrioritizedDQN("MlpPolicy", "CartPole-v1", replay_buffer_class=idea, n_steps=3, seed=0, **settings)
+        model = PrioritizedDQN("MlpPolicy", "CartPole-v1", replay_buffer_class=idea, n_steps=3, seed=0)
         if idea is LaBER:
             model.replay_buffer.errors_of = functools.partial(td_errors, model)
         score, _ = evaluate_policy(model.learn(steps), make_vec_env("CartPole-v1", 10, seed=1))

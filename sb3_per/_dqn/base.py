@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, get_args
 
 from stable_baselines3 import DQN
@@ -22,7 +23,10 @@ BURN_IN = 10
 
 
 class DQNBase(DQN, OwnAlgorithm):
-    """``PrioritizedDQN`` is made of this class's subclasses ``Learning``, ``Acting``, ``Building`` and ``Files``."""
+    """``PrioritizedDQN`` joins three lines of this class's subclasses.
+
+    They are ``Learning``, ``Watching`` and ``Units``; ``Acting``; and ``Building`` and ``Files``.
+    """
 
     # The defaults are for a whole model that a release pickled.
     double_q: bool = setting(checks.flag)
@@ -38,6 +42,7 @@ class DQNBase(DQN, OwnAlgorithm):
     mixed_precision: bool = setting(checks.flag, default=False)
     replay_buffer = replay.ModelsBuffer()
     _proportional_defaults: ClassVar[dict[str, float]] = {}  # for the buffer
+    _network_defaults: Mapping[str, Any] = {}  # the policy's keywords for our default network, if the model has that
     _stack_depth = 1
     _only_plays = False
     _masks: masks.MaskReader | None = None

@@ -1,9 +1,18 @@
-"""The values of the arguments that a user leaves out."""
+"""The values of the arguments that a user leaves out. benchmarks/learning/defaults.py measures them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.dqn.policies import DQNPolicy, MultiInputPolicy
+
+from sb3_per._networks import policies, recurrent
+from sb3_per._networks.layers import NormedReLU, StandardizingDictExtractor, StandardizingExtractor
+from sb3_per._store.layout import subspaces
 
 SB3S = {
     "learning_rate": 1e-4,
@@ -14,6 +23,56 @@ SB3S = {
     "exploration_initial_eps": 1.0,
     "exploration_final_eps": 0.05,
 }
+
+# A user's own policy class may have a network of its own in mind, so only these get ours.
+_ARRAY_POLICIES = (
+    DQNPolicy,
+    policies.DuelingMlpPolicy,
+    policies.RainbowMlpPolicy,
+    recurrent.MlpLstmPolicy,
+    recurrent.RainbowMlpLstmPolicy,
+)
+_DICT_POLICIES = (
+    MultiInputPolicy,
+    policies.DuelingMultiInputPolicy,
+    policies.RainbowMultiInputPolicy,
+    recurrent.MultiInputLstmPolicy,
+    recurrent.RainbowMultiInputLstmPolicy,
+)
+_NETWORK_KEYWORDS = {"net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"}
+
+
+def has_images(space: spaces.Space, policy_kwargs: Mapping[str, Any]) -> bool:
+    """Tell whether any observation is an image: to SB3, or by its three axes where the policy is set up for that."""
+    takes_any_planes = "features_extractor_class" in policy_kwargs or not policy_kwargs.get("normalize_images", True)
+    return any(is_image_space(part, normalized_image=takes_any_planes) for part in subspaces(space).values())
+
+
+def for_small_tasks(is_recurrent: bool) -> dict[str, Any]:
+    """Give the settings that replace the published ones where no observation is an image."""
+    settings = {
+        # At a constant rate, a policy that has been learned is often lost again.
+        "learning_rate": LinearSchedule(1e-3, 5e-5, 1.0),
+        "learning_starts": 100,
+        "target_update_interval": 250,
+        "exploration_fraction": 0.2,
+    }
+    if not is_recurrent:  # an LSTM's batch counts whole sequences
+        settings["batch_size"] = 128
+    return settings
+
+
+def small_network(policy_class: type, space: spaces.Space, policy_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the policy's keywords for our default network, or none if the user has chosen any part of a network."""
+    is_dict = isinstance(space, spaces.Dict)
+    suited = _DICT_POLICIES if is_dict else _ARRAY_POLICIES
+    if policy_class not in suited or _NETWORK_KEYWORDS & policy_kwargs.keys():
+        return {}
+    return {
+        "net_arch": [128, 128],
+        "activation_fn": NormedReLU,
+        "features_extractor_class": StandardizingDictExtractor if is_dict else StandardizingExtractor,
+    }
 
 
 def n_steps_or(default: int, n_steps: int | None, replay_buffer_kwargs: Mapping[str, Any] | None) -> int:

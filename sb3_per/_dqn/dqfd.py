@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import io
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 import gymnasium as gym
@@ -18,7 +20,7 @@ from sb3_per._buffers.access import log_stats
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.serving import handover
-from sb3_per._dqn import defaults
+from sb3_per._dqn import defaults, replay
 from sb3_per._dqn.arguments import PrioritySignal, explaining_misplaced
 from sb3_per._dqn.base import BURN_IN, SEQUENCE_LENGTH
 from sb3_per._dqn.dqn import PrioritizedDQN
@@ -44,11 +46,12 @@ _LOG_INTERVAL = 1_000
 
 
 class _Pretraining(OfflineFeed):
-    """It moves no schedule, and no count that ``learn`` goes by."""
+    """Gradient steps that move no schedule, and no count that ``learn`` goes by."""
 
     def after_step(self) -> None:
         model = self.model
-        if model.num_timesteps % model.target_update_interval == 0 or not self.has_more(model._total_timesteps):
+        is_last = not self.has_more(model._total_timesteps)
+        if is_last or model.num_timesteps % model.target_update_interval == 0:
             polyak_update(model.q_net.parameters(), model.q_net_target.parameters(), model.tau)
             copy_buffers(model.q_net, model.q_net_target)
 
@@ -60,9 +63,25 @@ class _Pretraining(OfflineFeed):
 class DQfD(PrioritizedDQN):
     """``PrioritizedDQN`` that also learns from demonstrations, which it never evicts.
 
-    Load them with ``model.replay_buffer.add_rollout(..., stream="demonstrations")`` or ``add_from``, then call
-    ``pretrain`` and ``learn``. These defaults differ from ``DQN``'s: ``n_steps=10``, ``learning_starts=0``, an
-    exploration rate of 0.01 throughout, and in the buffer ``alpha=0.4`` and ``beta=0.6``.
+    ```python
+    import numpy as np
+
+    from sb3_per import DQfD
+
+    log = {  # yours goes here
+        "observations": np.random.uniform(-0.1, 0.1, (100, 4)),
+        "actions": np.random.randint(2, size=100),
+        "rewards": np.ones(100),
+        "terminals": np.arange(100) % 20 == 19,
+    }
+    model = DQfD("MlpPolicy", "CartPole-v1", demo_size=10_000)
+    model.replay_buffer.add_from(log, stream="demonstrations")
+    model.pretrain(50)
+    model.learn(100)
+    ```
+
+    The model takes all of ``PrioritizedDQN``'s arguments. These defaults differ: ``n_steps=10``, ``learning_starts=0``,
+    an exploration rate of 0.01 throughout, and in the buffer ``alpha=0.4`` and ``beta=0.6``.
 
     :param policy: as for ``PrioritizedDQN``
     :param env: the environment, or its id
@@ -179,6 +198,9 @@ class DQfD(PrioritizedDQN):
     def _published_defaults(self) -> dict[str, Any]:
         return super()._published_defaults() | _DEFAULTS
 
+    def _small_task_defaults(self) -> dict[str, Any]:
+        return super()._small_task_defaults() | _DEFAULTS
+
     @property
     def demo_share(self) -> float:
         """The demonstrations' share of each batch. Assign it, or the buffer's ``shares``, at any time."""
@@ -196,33 +218,40 @@ class DQfD(PrioritizedDQN):
             vars(self)["demo_share"] = share
 
     def _remember_share(self) -> None:
-        """A loaded model builds its buffer with it, so it must fit any shares in ``replay_buffer_kwargs``."""
+        """Keep the share for the model's file, unless a loaded model could not build its streams with it."""
         with contextlib.suppress(ValueError):
             parse_streams(self._streams(self.demo_share), checks.MAX_ENVS)
             vars(self)["demo_share"] = self.demo_share
 
-    def save(self, path: Any, *args: Any, **kwargs: Any) -> None:
-        """As in SB3."""
+    def save(
+        self,
+        path: str | Path | io.BufferedIOBase,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
+        """Save the model as ``PrioritizedDQN`` does. The demonstrations are in the buffer, and not in this file."""
         if self.replay_buffer is not None:
             self._remember_share()
-        super().save(path, *args, **kwargs)
+        super().save(path, exclude, include)
 
     def _check_options(self) -> None:
         checks.number("demo_share", self.demo_share, 0, 1)  # load() does not go through the property
-        if not issubclass(cast(type, self.replay_buffer_class), SumTreeReplayBuffer):
+        if not issubclass(replay.chosen_class(self.replay_buffer_class), SumTreeReplayBuffer):
             raise TypeError(f"DQfD needs one of sb3-per's buffers for its streams, got {self.replay_buffer_class}")
         super()._check_options()
 
     def _buffer_keywords(self) -> dict[str, Any]:
-        return {**super()._buffer_keywords(), "one_step": True, "streams": self._streams(vars(self)["demo_share"])}
+        streams = self._streams(vars(self)["demo_share"])
+        return super()._buffer_keywords() | {"one_step": True, "streams": streams}
 
     def _streams(self, share: float) -> dict[str, Any]:
+        """Give the user's streams, and one for the demonstrations."""
         given = super()._buffer_keywords().get("streams") or ["agent"]
         streams = dict(given) if isinstance(given, Mapping) else {name: {} for name in given}
         own = {"size": self.demo_size, "share": share, **(streams.get(DEMONSTRATIONS) or {})}
         return {**streams, DEMONSTRATIONS: own}
 
-    def _prepare_buffer(self, buffer: Any) -> None:
+    def _prepare_buffer(self, buffer: object) -> None:
         if not (
             isinstance(buffer, SumTreeReplayBuffer)
             and DEMONSTRATIONS in buffer.stream_names
@@ -234,7 +263,7 @@ class DQfD(PrioritizedDQN):
             )
         super()._prepare_buffer(buffer)
 
-    def _check_loaded_buffer(self, buffer: Any) -> None:
+    def _check_loaded_buffer(self, buffer: object) -> None:
         if isinstance(buffer, SumTreeReplayBuffer) and DEMONSTRATIONS not in buffer.stream_names:
             raise ValueError(
                 f"DQfD needs a buffer with a stream {DEMONSTRATIONS!r}, and cannot tell whether this one's steps are "
@@ -276,19 +305,18 @@ class DQfD(PrioritizedDQN):
         if not (self._custom_logger or is_in_learn):
             self._logger = configure_logger(self.verbose, self.tensorboard_log, "pretrain")
         with temporarily(self, num_timesteps=0, _total_timesteps=gradient_steps):
-            nobody = self._init_callback(None)
-            Loop(_Pretraining(self, nobody, DEMONSTRATIONS, _LOG_INTERVAL), nobody).learn(
-                {"total_timesteps": gradient_steps}
-            )
+            no_callback = self._init_callback(None)
+            feed = _Pretraining(self, no_callback, DEMONSTRATIONS, _LOG_INTERVAL)
+            Loop(feed, no_callback).learn({"total_timesteps": gradient_steps})
         return self
 
     def compute_target(self, batch: ReplaySamples) -> th.Tensor:
-        """``(B, 2)``: the 1-step target, then the n-step one."""
+        """Give ``(B, 2)`` targets: the 1-step one, then the n-step one."""
         one_step = batch._replace(discounts=None, **cast(Any, batch.one_step)._asdict())
         return th.cat((super().compute_target(one_step), super().compute_target(batch)), dim=1)
 
     def compute_loss(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        """The 1-step and n-step losses, and on demonstrations the large-margin loss."""
+        """Give the sum of the 1-step and n-step losses, and on demonstrations the large-margin loss."""
         first, *others = (term(batch, q_values, targets) for term in self._make_loss_terms())
         return sum(others, first)
 
@@ -301,8 +329,12 @@ class DQfD(PrioritizedDQN):
         ]
 
     def compute_priority(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        """The error of the 1-step target."""
+        """Give the error of the 1-step target."""
         return self._priority_signal(batch, q_values, targets[:, :1], super().compute_loss)
 
     def _with_penalty(self, loss: th.Tensor) -> th.Tensor:
-        return loss + self.l2_weight * sum(parameter.square().sum() for parameter in self.q_net.parameters())
+        squares = sum(parameter.square().sum() for parameter in self.q_net.parameters())
+        return super()._with_penalty(loss) + self.l2_weight * squares
+
+    def _largest_bonus(self) -> float:
+        return super()._largest_bonus() + self.margin

@@ -22,7 +22,7 @@ from sb3_per._dqn.acting import Acting
 from sb3_per._dqn.arguments import PrioritySignal, explaining_misplaced
 from sb3_per._dqn.base import BURN_IN, SEQUENCE_LENGTH
 from sb3_per._dqn.files import Files
-from sb3_per._dqn.learning import Learning
+from sb3_per._dqn.units import Units
 from sb3_per._envs import masks
 from sb3_per._loop import evaluation
 from sb3_per._networks.recurrent import (
@@ -32,18 +32,36 @@ from sb3_per._networks.recurrent import (
 )
 
 
-class PrioritizedDQN(Learning, Acting, Files):
+class PrioritizedDQN(Units, Acting, Files):
     """SB3's ``DQN`` with importance weights, TD errors fed back as priorities, and Double Q-learning.
 
-    It takes all of ``DQN``'s arguments, and gives its buffer ``gamma``, ``n_steps`` and the env's stack depth.
-    ``replay_buffer_class`` defaults to ``PrioritizedReplayBuffer`` and may be a registered name.
-    ``policy_kwargs={"dueling": True}`` gives dueling heads.
+    ```python
+    from sb3_per import PrioritizedDQN
 
-    To change the algorithm, override ``compute_target``, ``compute_loss`` or ``compute_priority``.
+    model = PrioritizedDQN("MlpPolicy", "CartPole-v1", n_steps=3, replay_buffer_kwargs={"alpha": 0.7})
+    model.learn(500)
+    ```
+
+    The model takes all of ``DQN``'s arguments, and gives its buffer ``gamma``, ``n_steps`` and the env's stack depth.
+    An argument whose default is ``None`` suits itself to the task. Below, the value for images, which is SB3's, follows
+    that for other observations. To change the algorithm, override ``compute_target``, ``compute_loss`` or
+    ``compute_priority``.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``; with an LSTM, ``"MlpLstmPolicy"``,
         ``"CnnLstmPolicy"`` or ``"MultiInputLstmPolicy"``; or a policy class
     :param env: the environment, or its id. Its actions are ``Discrete``, ``MultiDiscrete`` or ``MultiBinary``.
+    :param learning_rate: by default falling from 1e-3 to 5e-5 over the run; with images 1e-4
+    :param learning_starts: by default 100
+    :param batch_size: by default 128; with images or an LSTM 32
+    :param target_update_interval: by default 250; with images 10,000
+    :param exploration_fraction: by default 0.2; with images 0.1
+    :param exploration_initial_eps: by default 1
+    :param exploration_final_eps: by default 0.05
+    :param replay_buffer_class: a class or a registered name; by default ``PrioritizedReplayBuffer``
+    :param replay_buffer_kwargs: the options of ``SumTreeReplayBuffer``
+    :param policy_kwargs: SB3's, and ``"dueling": True`` for dueling heads. Without images, the default network has two
+        layers of 128 with layer norms, and adapts to the units of observations and rewards. Any ``net_arch``,
+        ``activation_fn`` or features extractor means SB3's network.
     :param double_q: whether the online network chooses the action that the target network values
     :param priority_signal: ``"td"``, or ``"reducible"``: the online network's loss less the target network's
     :param action_masking: never explore, choose or bootstrap from a forbidden action. The mask comes from the env's
@@ -51,7 +69,7 @@ class PrioritizedDQN(Learning, Acting, Files):
     :param augment_images: DrQ's random shift and intensity on the images of training batches
     :param conservative_weight: the weight of CQL's term, ``logsumexp(Q) - Q[action]``, for learning from logs
     :param munchausen_weight: above 0, such as 0.9, for Munchausen targets, which replace those of ``double_q``
-    :param munchausen_temperature: that of their softmax policy
+    :param munchausen_temperature: the temperature of those targets' softmax policy
     :param value_rescaling: learn roughly the square root of the returns, so that rewards need no clipping
     :param sequence_length: with an LSTM, the most steps of a sequence that are learned from. ``batch_size`` then counts
         sequences.
@@ -154,26 +172,34 @@ class PrioritizedDQN(Learning, Acting, Files):
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> tuple[int, BaseCallback]:
-        self._prepare_buffer(buffer := self.replay_buffer)
+        self._prepare_buffer(self.replay_buffer)
         self._store_stopped_step()
         if self.action_masking and not (self._masks and self._masks.is_at(self.env, self.num_timesteps)):
             self._last_obs = None  # the masks belong to another env, or to another step
-        if resets := reset_num_timesteps or self._last_obs is None:
-            self._state = self._next_state = None
-        if isinstance(buffer, SumTreeReplayBuffer):
+        resets = reset_num_timesteps or self._last_obs is None
+        if resets:
+            self._state = None
+            self._next_state = None
+        if isinstance(self.replay_buffer, SumTreeReplayBuffer):
             handover.checked_returns_of(self)  # before anything is reset
         if not self._only_plays:
             self._check_before_learning()
         total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         start_learning(self)
-        if self.action_masking and resets and self._last_obs is not None:  # with actors there is none
-            self._masks = masks.MaskReader(cast(VecEnv, self.env))
-            self._masks.after_reset(self._last_obs, self.num_timesteps)
-        if self.action_masking and self._masks is not None and self._masks.env is self.env:
-            self._masks.ask_for_last_masks()
+        if self.action_masking:
+            self._start_reading_masks(resets)
         if not self._only_plays:
             self._warn_before_learning(total)
+        if reset_num_timesteps and not self._only_plays:  # a run that is made of many calls has no known length
+            self._check_target_updates(total)
         return total, callback
+
+    def _start_reading_masks(self, has_reset: bool) -> None:
+        if has_reset and self._last_obs is not None:  # with actors there is no observation
+            self._masks = masks.MaskReader(cast(VecEnv, self.env))
+            self._masks.after_reset(self._last_obs, self.num_timesteps)
+        if self._masks is not None and self._masks.env is self.env:
+            self._masks.ask_for_last_masks()
 
     def _init_callback(self, *args: Any, **kwargs: Any) -> BaseCallback:
         root = super()._init_callback(*args, **kwargs)
@@ -182,16 +208,17 @@ class PrioritizedDQN(Learning, Acting, Files):
         return root
 
     def _check_before_learning(self) -> None:
-        pass
+        """Raise if the model cannot learn. Nothing has been reset yet."""
 
     def _warn_before_learning(self, total_timesteps: int) -> None:
-        pass
+        """Warn of a run that will not do what its user expects."""
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout can pass the end of the run, where a falling learning rate would turn negative.
         super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
 
     def dump_logs(self) -> None:
-        """Write SB3's log, with the buffer's ``stats()`` under ``replay/``."""
+        """Write SB3's log, with ``train/q_mean``, and with the buffer's ``stats()`` under ``replay/``."""
+        self._record_q_mean()
         log_stats(self)
         super().dump_logs()

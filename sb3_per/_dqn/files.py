@@ -6,6 +6,7 @@ import contextlib
 import io
 import os
 import pickle
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -30,18 +31,25 @@ from sb3_per._util.atomic import replacing
 from sb3_per._util.patching import temporarily
 
 _Model = TypeVar("_Model", bound="Files")
+_Source = str | Path | io.BufferedIOBase
 _REBUILT = ("_stepper", "_branches", "_precision")  # parts that are never saved
+_OF_THIS_PROCESS = ("_only_plays", "_masks", "_follower", "_given_warnings")
 
 
-def _expanded(path: Any) -> Any:
-    return checks.path("path", path) if isinstance(path, (str, Path)) else path
+def _expanded(path: _Source) -> _Source:
+    """Expand a path's ``~``. An open file stays as it is."""
+    if isinstance(path, (str, Path)):
+        return checks.path("path", path)
+    return path
 
 
-def _writing(path: Any, suffix: str) -> contextlib.AbstractContextManager[Any]:
-    """As in SB3, a path without a suffix gets one."""
+def _writing(path: _Source, suffix: str) -> contextlib.AbstractContextManager[Any]:
+    """Open a file that replaces the old one only once it is whole. As in SB3, a path without a suffix gets one."""
     if not isinstance(path, (str, os.PathLike)):
         return contextlib.nullcontext(path)
-    return replacing(path if Path(path).suffix else f"{os.fspath(path)}{suffix}")
+    if not Path(path).suffix:
+        path = f"{os.fspath(path)}{suffix}"
+    return replacing(path)
 
 
 class Files(Building):
@@ -55,30 +63,36 @@ class Files(Building):
         *args: Any,
         **kwargs: Any,
     ) -> _Model:
-        """As in SB3, but the env gets the saved ``VecNormalize`` statistics if it has none.
+        """Load a model as SB3 does, with the settings and the network that it was trained with.
 
-        A seeded run's generators do not start again. A stock DQN's file loads too.
+        An env without ``VecNormalize`` statistics gets the saved ones. A seeded run's generators do not start again.
+        A stock DQN's file loads too.
         """
         kwargs[migration.OVERRIDDEN] = {*kwargs, *(custom_objects or ())}
-        statistics = normalizers.statistics_in(_expanded(path))
+        path = _expanded(path)
+        statistics = normalizers.statistics_in(path)
         if env is not None and statistics is not None:
             env = normalizers.with_statistics(cls._wrap_env(env), statistics)
-        model = super().load(_expanded(path), env, device, custom_objects, *args, **kwargs)
+        model = super().load(path, env, device, custom_objects, *args, **kwargs)
         if statistics is None:
             normalizers.note_unknown(model)
         if model.seed is not None and model.num_timesteps:
             generators.move_on(model)
         return model
 
-    def save(self, path: str | Path | io.BufferedIOBase, *args: Any, **kwargs: Any) -> None:
-        """As in SB3, with ``VecNormalize``'s statistics. An interrupted save leaves the old file whole."""
+    def save(
+        self,
+        path: str | Path | io.BufferedIOBase,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
+        """Save the model as SB3 does, with ``VecNormalize``'s statistics. An interrupted save leaves the old file."""
         statistics = {normalizers.STATISTICS: normalizers.statistics_of(self)}
-        with temporarily(self, **statistics), _writing(path, ".zip") as file:
-            super().save(file, *args, **kwargs)
+        with temporarily(self, policy_class=self._bound_policy_class(), **statistics), _writing(path, ".zip") as file:
+            super().save(file, exclude, include)
 
     def _excluded_save_params(self) -> list[str]:
-        own = (*_REBUILT, "_only_plays", "_masks", "_follower")
-        return [*super()._excluded_save_params(), *own, *weights.BATCH_STATISTICS]
+        return [*super()._excluded_save_params(), *_REBUILT, *_OF_THIS_PROCESS, *weights.BATCH_STATISTICS]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in (*_REBUILT, *TRANSIENT)}
@@ -92,17 +106,19 @@ class Files(Building):
             self._equip_buffer(store_of(self.replay_buffer))
 
     def get_parameters(self) -> dict[str, dict]:
-        """As in SB3, with the same keys whether or not a network is compiled."""
+        """Give the weights as SB3 does, with the same keys whether or not a network is compiled."""
         return {name: weights.plain_keys(state) for name, state in super().get_parameters().items()}
 
     def set_parameters(self, load_path_or_dict: Any, *args: Any, **kwargs: Any) -> None:
-        """As in SB3. From a file, an env without ``VecNormalize`` statistics gets those of the weights too."""
+        """Take weights as SB3 does. From a file, an env without ``VecNormalize`` statistics gets those too."""
         given = load_path_or_dict
         statistics = None
         if not isinstance(given, dict):
-            statistics = normalizers.statistics_in(_expanded(given))
-            given = load_from_zip_file(_expanded(given), load_data=False, device=self.device)[1]
+            path = _expanded(given)
+            statistics = normalizers.statistics_in(path)
+            _, given, _ = load_from_zip_file(path, load_data=False, device=self.device)
         if "policy" in given:
+            migration.check_same_network(self.q_net, given["policy"])
             given = {**given, "policy": weights.keys_of(self.policy, given["policy"])}
         super().set_parameters(given, *args, **kwargs)
         if statistics and self.env is not None and not normalizers.has_own_statistics(self.env):
@@ -110,7 +126,7 @@ class Files(Building):
         self._prepare_optimizer()
 
     def save_replay_buffer(self, path: str | Path | io.BufferedIOBase) -> None:
-        """As in SB3, but an interrupted save leaves the previous file whole. A ``.sb3per`` file is no pickle."""
+        """Pickle the buffer, or write a ``.sb3per`` file. An interrupted save leaves the old file whole."""
         if opening.names_our_format(path):
             return our_buffer(self, f"a file named {opening.SUFFIX}").save(cast(Any, path))
         with _writing(path, ".pkl") as file:

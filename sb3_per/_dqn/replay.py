@@ -19,9 +19,11 @@ from sb3_per._store.store import Store
 
 _REDUCIBLE_EPSILON = 0.01
 
+_Default = Callable[[Any, int], np.ndarray]  # gives a field's rows for some steps, from those steps and their count
+
 
 class ModelsBuffer:
-    """The attribute ``replay_buffer``. Whichever buffer is assigned can take the model's data at once."""
+    """The attribute ``replay_buffer``. It equips whichever buffer is assigned to take the model's data at once."""
 
     if TYPE_CHECKING:  # without a __get__, reading the attribute is as quick as reading any other
 
@@ -34,44 +36,44 @@ class ModelsBuffer:
 
 
 class _Extra(NamedTuple):
-    """One that a model stores with each step."""
+    """A field that a model stores with each step."""
 
     space: spaces.Space
-    default: Callable[[Any, int], np.ndarray]  # for steps that come without it
-    reason: str = ""  # the option that cannot do without it, if any
+    default: _Default  # for steps that come without the field
+    needed_by: str = ""  # the option that cannot do without the field, if any
 
 
 def _extras(model: Any) -> dict[str, _Extra]:
-    found = {}
+    extras = {}
     if model.action_masking:
         form = masks.MaskFormat.of(model)
         space = spaces.MultiBinary(form.n_actions)
-        found[masks.NEXT] = _Extra(space, form.of_stored_steps, "action_masking=True")
-        found[masks.CURRENT] = _Extra(space, form.unknown)
+        extras[masks.NEXT] = _Extra(space, form.of_stored_steps, needed_by="action_masking=True")
+        extras[masks.CURRENT] = _Extra(space, form.unknown)
     if model._is_recurrent:
         states = hidden_states.space_for(model._lstm_hidden_size)
-        found[hidden_states.STATE] = _Extra(states, _zeros_of(states), "an LSTM")
-    return found
+        extras[hidden_states.STATE] = _Extra(states, _filled_with(0, states), needed_by="an LSTM")
+    return extras
 
 
-def _zeros_of(space: Any) -> Callable[[Any, int], np.ndarray]:
-    return lambda _, count: np.zeros((count, *space.shape), space.dtype)
-
-
-def _ones_of(space: Any) -> Callable[[Any, int], np.ndarray]:
-    return lambda _, count: np.ones((count, *space.shape), space.dtype)
+def _filled_with(value: int, space: spaces.Space) -> _Default:
+    shape = space.shape or ()
+    return lambda _, count: np.full((count, *shape), value, space.dtype)
 
 
 def _has(store: Store, name: str, extra: _Extra) -> bool:
     return name in store.extras and store.extras[name].shape == extra.space.shape
 
 
-def chosen_class(given: Any) -> type[ReplayBuffer]:
-    return get_buffer_class(given) if isinstance(given, str) else given or PrioritizedReplayBuffer
+def chosen_class(given: type[ReplayBuffer] | str | None) -> type[ReplayBuffer]:
+    """Give the class that a model's ``replay_buffer_class`` stands for."""
+    if isinstance(given, str):
+        return get_buffer_class(given)
+    return given or PrioritizedReplayBuffer
 
 
 def keywords(model: Any, proportional_defaults: dict[str, float]) -> dict[str, Any]:
-    """The user's keywords for the buffer, with those that follow from the model's options and its env."""
+    """Give the user's keywords for the buffer, with those that follow from the model's options and its env."""
     found = {**model.replay_buffer_kwargs, **handover.checked_returns_of(model)}
     prioritization = found.get("prioritization", "proportional")
     if prioritization == "proportional":
@@ -80,41 +82,44 @@ def keywords(model: Any, proportional_defaults: dict[str, float]) -> dict[str, A
         found.setdefault("epsilon", _REDUCIBLE_EPSILON)
     if model._stack_depth > 1:
         found.setdefault("frame_stack", model._stack_depth)
-    if own := {name: one.space for name, one in _extras(model).items() if one.reason or model._needs_current_masks()}:
-        found["extras"] = {**own, **(found.get("extras") or {})}
+    needs_all = model._needs_current_masks()
+    own_extras = {name: extra.space for name, extra in _extras(model).items() if extra.needed_by or needs_all}
+    if own_extras:
+        found["extras"] = {**own_extras, **(found.get("extras") or {})}
     if hasattr(model, "_sb3_per_format") and isinstance(found.get("streams"), dict):
-        # A model is often loaded with one env, just to play.
-        found["streams"] = {
-            name: {**settings, "envs": [env for env in settings["envs"] if env < model.n_envs]}
-            if settings and settings.get("envs") is not None
-            else settings
-            for name, settings in found["streams"].items()
-        }
+        found["streams"] = {name: _for_envs(stream, model.n_envs) for name, stream in found["streams"].items()}
     return found
 
 
+def _for_envs(stream: dict[str, Any] | None, n_envs: int) -> dict[str, Any] | None:
+    """Drop from a stream's settings the envs that a model lacks. One is often loaded with one env, just to play."""
+    if not stream or stream.get("envs") is None:
+        return stream
+    return {**stream, "envs": [env for env in stream["envs"] if env < n_envs]}
+
+
 def equip(model: Any, store: Store) -> None:
-    """Steps that come without the model's extras get their defaults."""
+    """Give the store defaults for the steps that come without the model's extras, or without another model's."""
     for name, extra in _extras(model).items():
         if _has(store, name, extra):
             store.default_extra(name, extra.default)
     states = store.options.extras.get(hidden_states.STATE)
     if states is not None and not model._is_recurrent:  # the buffer was a recurrent model's
-        store.default_extra(hidden_states.STATE, _zeros_of(states))
+        store.default_extra(hidden_states.STATE, _filled_with(0, states))
     for name in (masks.NEXT, masks.CURRENT):
         is_left_over = not model.action_masking and name not in (model.replay_buffer_kwargs.get("extras") or {})
         if name in store.extras and is_left_over:  # the buffer was a masked model's
-            store.default_extra(name, _ones_of(store.options.extras[name]))
+            store.default_extra(name, _filled_with(1, store.options.extras[name]))
 
 
 def prepare(model: Any, buffer: Any) -> None:
-    """Raises if the buffer cannot serve the model."""
+    """Equip a buffer for a model's steps, or raise if it cannot serve the model."""
     store = store_of(buffer) if isinstance(buffer, SumTreeReplayBuffer) else None
     for name, extra in _extras(model).items():
-        if extra.reason and (store is None or not _has(store, name, extra)):
+        if extra.needed_by and (store is None or not _has(store, name, extra)):
             raise TypeError(
-                f"{extra.reason} needs one of sb3-per's buffers with the extra {name!r}, of shape {extra.space.shape}: "
-                "let the model build its own, and copy other data in with add_from()"
+                f"{extra.needed_by} needs one of sb3-per's buffers with the extra {name!r}, of shape "
+                f"{extra.space.shape}: let the model build its own, and copy other data in with add_from()"
             )
     if store is None:
         return

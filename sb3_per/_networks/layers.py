@@ -30,7 +30,10 @@ class NormedReLU(nn.Module):
 
 
 class Standardizer(nn.Module):
-    """Centres and scales each feature, by the statistics of the rows that ``update`` has been shown."""
+    """Centres and scales each feature, by the statistics of the rows that ``update`` has been shown.
+
+    It also measures the rewards, so that all of a network's statistics travel with its weights.
+    """
 
     count: th.Tensor
     mean: th.Tensor
@@ -38,6 +41,8 @@ class Standardizer(nn.Module):
     low: th.Tensor
     high: th.Tensor
     scale: th.Tensor
+    reward_count: th.Tensor
+    reward_size: th.Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -47,6 +52,8 @@ class Standardizer(nn.Module):
         self.register_buffer("low", th.zeros(width))
         self.register_buffer("high", th.zeros(width))
         self.register_buffer("scale", th.ones(width))
+        self.register_buffer("reward_count", th.zeros(1))  # of batches with a reward
+        self.register_buffer("reward_size", th.zeros(1))
 
     def forward(self, features: th.Tensor) -> th.Tensor:
         return (features - self.mean) / self.scale
@@ -67,6 +74,15 @@ class Standardizer(nn.Module):
         span = self.high - self.low
         th.maximum(self.variance.sqrt(), span / _WIDEST_SPAN, out=self.scale)
         self.scale.masked_fill_(span == 0, 1)
+
+    def update_reward_size(self, rewards: th.Tensor) -> None:
+        """Take a batch's rewards into ``reward_size``, the root mean square of those that are not 0."""
+        rewards = rewards[rewards != 0]
+        if len(rewards):
+            self.reward_count += 1
+            share = 1 / self.reward_count.item()
+            mean_square = self.reward_size.square().lerp_(rewards.square().mean().reshape(1), share)
+            th.sqrt(mean_square, out=self.reward_size)
 
 
 class StandardizingExtractor(FlattenExtractor):

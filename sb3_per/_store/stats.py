@@ -13,19 +13,19 @@ _SURVEY_SIZE = 512
 
 
 def stored_stats(core: Core, names: Sequence[str]) -> dict[str, float]:
+    """Describe what a buffer holds. ``names`` are those of its streams."""
     count = core.count
     if count == 0:
         return {}
     priorities, probabilities = core.survey(_SURVEY_SIZE)
     priorities.sort()
-    # Kish's formula: the size of a uniform buffer whose draws would repeat as often.
-    sum_of_squares = probabilities @ probabilities
-    evenness = probabilities.sum() ** 2 / (len(probabilities) * sum_of_squares) if sum_of_squares else 1.0
     stats = {
         "priority_max": core.largest_priority,
-        "priority_mean": float(priorities.sum() / len(priorities)),
-        **{f"priority_p{percent}": float(priorities[len(priorities) * percent // 100]) for percent in (10, 50, 90)},
-        "effective_sample_size": float(evenness * count),
+        "priority_mean": _mean(priorities),
+        "priority_p10": _percentile(priorities, 10),
+        "priority_p50": _percentile(priorities, 50),
+        "priority_p90": _percentile(priorities, 90),
+        "effective_sample_size": _evenness(probabilities) * count,
         "stored_rewarded_share": sum(stream.n_rewarded for stream in core.streams) / count,
     }
     if len(names) > 1:
@@ -34,10 +34,13 @@ def stored_stats(core: Core, names: Sequence[str]) -> dict[str, float]:
 
 
 def batch_stats(transitions: Transitions, names: Sequence[str]) -> dict[str, float]:
+    """Describe the last batch that was drawn."""
     weights, _, streams = transitions.identities()
     stats = {
-        "weight_mean": float(weights.sum() / len(weights)),
+        "weight_mean": _mean(weights),
         "weight_min": float(weights.min()),
+        # New transitions inherit the largest priority, which so hardly ever falls. These follow the latest errors.
+        "sampled_priority_mean": _mean(transitions.priorities()),
         "sampled_age": transitions.mean_age,
         "sampled_rewarded_share": transitions.rewarded_share,
     }
@@ -45,3 +48,19 @@ def batch_stats(transitions: Transitions, names: Sequence[str]) -> dict[str, flo
         shares = (np.bincount(streams, minlength=len(names)) / len(streams)).tolist()
         stats |= {f"sampled_share/{name}": share for name, share in zip(names, shares, strict=True)}
     return stats
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.sum() / len(values))  # quicker than NumPy's mean
+
+
+def _percentile(ascending: np.ndarray, percent: int) -> float:
+    return float(ascending[len(ascending) * percent // 100])
+
+
+def _evenness(probabilities: np.ndarray) -> float:
+    """Give Kish's effective sample size, as a share: that of a uniform buffer whose draws would repeat as often."""
+    sum_of_squares = probabilities @ probabilities
+    if not sum_of_squares:
+        return 1.0
+    return float(probabilities.sum() ** 2 / (len(probabilities) * sum_of_squares))

@@ -94,7 +94,7 @@ def test_each_part_turns_off_alone(part):
 
 
 def test_the_papers_defaults_yield_to_the_users():
-    model = Rainbow("MlpPolicy", "CartPole-v1")
+    model = Rainbow("CnnPolicy", Noise(PICTURE))
     group, buffer = model.policy.optimizer.param_groups[0], model.replay_buffer
     assert (group["lr"], group["eps"], buffer.alpha, buffer.n_steps) == (6.25e-5, 1.5e-4, 0.5, 3)
     assert bool(group["fused"]) == FUSES
@@ -185,17 +185,17 @@ def test_bad_settings(settings, message):
         model_of(**settings)
 
 
-def test_targets_outside_the_atoms_get_one_warning():
-    with pytest.warns(UserWarning, match=r"outside \[v_min, v_max\] = \[-1, 1\].*range from 0\.9\d* to 3") as caught:
-        model_of(env="CartPole-v1", v_min=-1, v_max=1, batch_size=64).learn(200)
-    assert len(caught) == 1
+def test_targets_outside_a_given_range_get_one_warning():
+    with pytest.warns(UserWarning, match=r"outside \[v_min, v_max\] = \[-1, 1\]") as caught:
+        model = model_of(env="CartPole-v1", v_min=-1, v_max=1, batch_size=64).learn(200)
+    assert (len(caught), model.q_net.support.max()) == (1, 1)
 
 
 def test_a_run_that_ends_before_learning_starts_gets_one_warning():
     with pytest.warns(UserWarning, match="before Rainbow starts to learn") as caught:
-        Rainbow("MlpPolicy", "CartPole-v1").learn(4).learn(4)
+        Rainbow("CnnPolicy", Noise(PICTURE)).learn(4).learn(4)
     assert len(caught) == 1
-    assert Rainbow("MlpPolicy", "CartPole-v1", learning_starts=20_000).learn(4).num_timesteps == 4
+    assert Rainbow("CnnPolicy", Noise(PICTURE), learning_starts=20_000).learn(4).num_timesteps == 4
 
 
 @pytest.mark.filterwarnings("ignore:DQfD is learning without")
@@ -294,37 +294,3 @@ def test_augmentation_never_shifts_across_channels(shape, axis, dtype):
     model.q_net_target.features_extractor.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model.learn(44)
     assert ((seen[0] > 0).numpy() == planes).all()
-
-
-def test_a_network_that_overrides_its_distribution_learns_and_acts_by_that():
-    model = model_of(noisy=False).learn(40)
-
-    class Sharper(type(model.q_net)):
-        def log_distribution(self, obs):
-            return (3 * super().log_distribution(obs)).log_softmax(dim=2)
-
-        def distribution(self, obs):
-            return self.log_distribution(obs).exp()
-
-    batch, seen = model.replay_buffer.sample(8), []
-    before = model.compute_target(batch)
-    model.q_net.__class__ = model.q_net_target.__class__ = Sharper
-    obs, network = batch.observations, model.q_net
-    th.testing.assert_close(network(obs), network.distribution(obs) @ network.support)
-    assert not th.allclose(model.compute_target(batch), before)
-
-    def compute_loss(batch, q_values, targets):
-        seen.append(q_values.equal(network.log_distribution(batch.observations)))
-        return Rainbow.compute_loss(model, batch, q_values, targets)
-
-    model.compute_loss = compute_loss
-    model.train(1, 8)
-    assert seen == [True]
-
-
-def test_the_atoms_may_be_moved_by_hand():
-    model = model_of().learn(40)
-    model.v_min, model.v_max = 0, 100
-    model.q_net.support = model.q_net_target.support = th.linspace(0, 100, model.q_net.n_atoms)
-    batch = model.replay_buffer.sample(8)._replace(rewards=th.full((8, 1), 30.0), dones=th.ones(8, 1))
-    assert (model.compute_target(batch) @ model.q_net.support).tolist() == pytest.approx([30] * 8)

@@ -1,0 +1,106 @@
+"""Learning alike in any units: the default network standardises its inputs, and counts values in a unit of reward."""
+
+from __future__ import annotations
+
+import math
+
+import torch as th
+from stable_baselines3.dqn.policies import QNetwork
+from torch import nn
+
+from sb3_per._buffers.access import lap_threshold
+from sb3_per._buffers.batches import ReplaySamples
+from sb3_per._dqn.watching import Watching
+from sb3_per._networks.heads import SCALAR, CategoricalHead
+from sb3_per._networks.layers import NormedReLU, Standardizer, StandardizingDictExtractor, StandardizingExtractor
+from sb3_per._networks.network import last_linear, streams_of
+from sb3_per._networks.weights import copy_buffers
+
+# In units. At 1, the few large errors at the ends of episodes count for too little.
+_HUBER_THRESHOLD = 8
+
+_Extractor = StandardizingExtractor | StandardizingDictExtractor
+
+
+class Units(Watching):
+    """Keeps the default network's statistics. With any other network this class changes nothing."""
+
+    def compute_loss(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
+        """Give each row's Huber loss, ``(B, 1)``, before importance weights.
+
+        With the default network, the loss turns linear at an error of about eight typical rewards, and not at 1.
+
+        :param batch: the transitions
+        :param q_values: ``(B, n_actions)``
+        :param targets: from ``compute_target``
+        """
+        unit = self._value_unit()
+        if unit is None or lap_threshold(self.replay_buffer) is not None:
+            return super().compute_loss(batch, q_values, targets)
+        width = _HUBER_THRESHOLD if self._make_head() is SCALAR else 1  # a wider threshold would bias quantiles
+        threshold = width * unit
+        losses = super().compute_loss(batch, q_values / threshold, targets / threshold)
+        return losses * (width * threshold)  # an error of one unit costs half a unit, whatever the width
+
+    def _with_penalty(self, loss: th.Tensor) -> th.Tensor:
+        # Counted in the unit, the whole loss meets max_grad_norm and Adam's epsilon alike in every task.
+        unit = self._value_unit()
+        if unit is None:
+            return loss
+        return loss / unit[0]
+
+    def _value_unit(self) -> th.Tensor | None:
+        """Give the ``(1,)`` unit in which the network learns values, if it has one."""
+        if not self._network_defaults or isinstance(self._make_head(), CategoricalHead):
+            return None
+        activation = _last_activation(streams_of(self.q_net)[-1])
+        return None if activation is None else activation.gain
+
+    def _look(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> None:
+        super()._look(batch, q_values, targets)
+        extractor = self.q_net.features_extractor
+        if not isinstance(extractor, _Extractor):
+            return
+        features = self.q_net.extract_features(batch.observations, extractor.raw_features)  # type: ignore[arg-type]
+        extractor.standardizer.update(features)
+        self._follow_rewards(extractor.standardizer, batch.rewards)
+        copy_buffers(extractor, self.q_net_target.features_extractor)
+
+    def _follow_rewards(self, statistics: Standardizer, rewards: th.Tensor) -> None:
+        """Keep the unit at a power of two that is within a factor of two of the rewards' size."""
+        unit = self._value_unit()
+        if unit is None or self.value_rescaling:
+            return
+        is_first = not statistics.reward_count
+        statistics.update_reward_size(rewards)
+        size = statistics.reward_size.item()
+        if not 0 < size < math.inf:
+            return
+        if is_first or not 0.5 < size / unit.item() < 2:
+            new_unit = 2.0 ** round(math.log2(size))
+            for network in (self.q_net, self.q_net_target):
+                _change_unit(network, new_unit, keeps_values=not is_first)
+
+
+def _last_activation(stream: nn.Module) -> NormedReLU | None:
+    """Find the activation that carries the unit. A user may have put other layers in the stream's place."""
+    activations = [layer for layer in stream.modules() if isinstance(layer, NormedReLU)]
+    return activations[-1] if activations else None
+
+
+def _change_unit(network: QNetwork, unit: float, keeps_values: bool) -> None:
+    """Set a network's unit, as in PopArt (van Hasselt et al. 2016).
+
+    Before the first reward, values are only noise. They are then not kept, but scaled along with the unit.
+    """
+    for stream in streams_of(network):
+        activation = _last_activation(stream)
+        if activation is None:
+            continue
+        factor = unit / activation.gain.item()
+        activation.gain.fill_(unit)
+        for name, parameter in last_linear(stream).named_parameters():
+            if keeps_values and name.startswith("weight"):
+                parameter.div_(factor)
+            if not keeps_values and name.startswith("bias"):
+                parameter.mul_(factor)
