@@ -21,6 +21,7 @@ nav:
       - ideas.md
   - Reference:
       - options.md
+      - defaults.md
       - learner.md
       - reference.md
       - results.md

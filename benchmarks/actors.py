@@ -15,6 +15,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack
 
+from benchmarks.learning.settings import SB3_DEFAULTS
 from benchmarks.report import at_least, at_most, publish, ratios
 from sb3_per import PrioritizedDQN, learn_with_actors
 from sb3_per._actors.actor import Actor
@@ -57,7 +58,7 @@ class Stopwatch(BaseCallback):
 
 def slow_envs() -> tuple[float, float]:
     """One gradient step per four env steps in both, with the network choosing the actions."""
-    settings = {"exploration_fraction": 1e-9, "device": "cpu", "seed": 0}
+    settings = SB3_DEFAULTS | {"exploration_fraction": 1e-9, "device": "cpu", "seed": 0}
     stock = DQN("MlpPolicy", SubprocVecEnv([slow_env] * N_ENVS), train_freq=1, gradient_steps=N_ENVS // 4, **settings)
     stock.learn(10**7, waiting := Stopwatch(800)).env.close()
     model = PrioritizedDQN("MlpPolicy", slow_env(), train_freq=4, **settings)

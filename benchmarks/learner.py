@@ -14,7 +14,7 @@ from sb3_contrib import QRDQN
 from stable_baselines3 import SAC
 from stable_baselines3.common.logger import Logger
 
-from benchmarks.learning.settings import ZOO_QUANTILES, quantile_settings
+from benchmarks.learning.settings import SB3_DEFAULTS, ZOO_QUANTILES, quantile_settings
 from benchmarks.report import Row, at_least, at_most, publish, ratios
 from benchmarks.timing import microseconds
 from benchmarks.training import STEADY, pong
@@ -37,7 +37,7 @@ def filled(model: Any, steps: int) -> Any:
 
 def offline() -> Iterator[Row]:
     for name, model, steps in (
-        ("`PrioritizedDQN`", PrioritizedDQN("MlpPolicy", "CartPole-v1", **STEADY), 1_000),
+        ("`PrioritizedDQN`", PrioritizedDQN("MlpPolicy", "CartPole-v1", **SB3_DEFAULTS | STEADY), 1_000),
         ("SAC", SAC("MlpPolicy", "Pendulum-v1", replay_buffer_class=SumTreeReplayBuffer, device="cpu"), 40),
     ):
         train = functools.partial(filled(model, 5_000).train, steps, model.batch_size)
@@ -72,7 +72,7 @@ def by_hand(model: PrioritizedDQN) -> Callable[[], None]:
 
 def sequences() -> Iterator[Row]:
     """Acrobot's random episodes last 500 steps, so nearly all sequences are whole, as those by hand are."""
-    model = filled(PrioritizedDQN("MlpLstmPolicy", "Acrobot-v1", n_steps=N_STEPS, **STEADY), 5_000)
+    model = filled(PrioritizedDQN("MlpLstmPolicy", "Acrobot-v1", n_steps=N_STEPS, **SB3_DEFAULTS | STEADY), 5_000)
     cost = ratio(functools.partial(model.train, 1, BATCH), by_hand(model))
     yield at_most("a recurrent gradient step, replay included / the same passes by hand", cost, 1.3)
     for name, compress in (("raw", False), ("compressed", True)):
@@ -107,7 +107,7 @@ def learning(model: Any, steps: int = 1_024) -> Callable[[], object]:
 
 def branches() -> Iterator[Row]:
     one, fifty = (
-        learning(PrioritizedDQN("MlpPolicy", Decisions(space), **STEADY))
+        learning(PrioritizedDQN("MlpPolicy", Decisions(space), **SB3_DEFAULTS | STEADY))
         for space in (spaces.Discrete(500), spaces.MultiDiscrete([10] * 50))
     )
     yield at_least("speed of training with fifty decisions of ten / one of 500", ratio(one, fifty), 0.5)

@@ -9,7 +9,8 @@ from helpers import ROOT
 from stable_baselines3 import DQN
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_per import DQfD, PrioritizedDQN
+from sb3_per import DQfD, PrioritizedDQN, Rainbow
+from sb3_per._dqn.defaults import has_images
 
 PICTURE = spaces.Box(0, 255, (2, 36, 36), np.uint8)
 SPACES = {  # one for each policy
@@ -19,12 +20,35 @@ SPACES = {  # one for each policy
 }
 
 
-def build(env="CartPole-v1", cls=PrioritizedDQN, policy=None, replay=None, **settings):
+def build_with_defaults(env="CartPole-v1", cls=PrioritizedDQN, policy=None, replay=None, **settings):
     """``replay`` is short for ``replay_buffer_kwargs``. The policy is by default the one that suits the env."""
-    space = (gym.make(env) if isinstance(env, str) else env).observation_space
+    space = space_of(env)
     suited = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "CnnPolicy" if is_image_space(space) else None
     defaults = {"buffer_size": 1_000, "learning_starts": 20, "seed": 0, "device": "cpu", "replay_buffer_kwargs": replay}
     return cls(policy or suited or "MlpPolicy", env, **defaults | settings)
+
+
+def build(env="CartPole-v1", cls=PrioritizedDQN, policy=None, replay=None, **settings):
+    """The same with SB3's network and the published settings, so that ours can be compared with SB3's own DQN."""
+    if issubclass(cls, PrioritizedDQN):
+        settings = published(cls) | settings
+        network = settings.get("policy_kwargs") or {}
+        is_open = not {"activation_fn", "features_extractor_class"} & network.keys()
+        if is_open and not has_images(space_of(env), network):
+            settings["policy_kwargs"] = {"net_arch": [64, 64], **network}
+    return build_with_defaults(env, cls, policy, replay, **settings)
+
+
+def published(cls):
+    """The changelog's arguments that bring the defaults of 0.2.0 back, but for the network and ``learning_starts``."""
+    old = {"learning_rate": 1e-4, "batch_size": 32, "target_update_interval": 10_000, "exploration_fraction": 0.1}
+    if issubclass(cls, Rainbow):
+        old |= {"learning_rate": 6.25e-5, "target_update_interval": 8_000, "v_min": -10, "v_max": 10}
+    return old
+
+
+def space_of(env):
+    return (gym.make(env) if isinstance(env, str) else env).observation_space
 
 
 def exploring(env="CartPole-v1", cls=PrioritizedDQN, **settings):

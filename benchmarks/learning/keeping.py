@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from benchmarks.learning.runs import Curve, Job, complete
+from benchmarks.learning.settings import SB3_DEFAULTS
 from sb3_per import PrioritizedDQN
 
 FORGETTING, SPARSE = "three tasks in turn", "sparse reward"
@@ -82,7 +83,9 @@ def run(job: Job) -> Curve:
         exploration = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.1, "exploration_fraction": 0.7}
     size, keywords = ARMS[job.task][job.arm]
     buffer = {"buffer_size": size, "replay_buffer_kwargs": keywords}
-    model = PrioritizedDQN("MlpPolicy", env, seed=job.seed, device="cpu", **buffer, **SETTINGS, **exploration)
+    model = PrioritizedDQN(
+        "MlpPolicy", env, seed=job.seed, device="cpu", **buffer, **SB3_DEFAULTS | SETTINGS | exploration
+    )
     curve: Curve = []
 
     def evaluate(*_: Any) -> bool:

@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalizati
 
 from benchmarks.learning.logs import balancer, record, swinger
 from benchmarks.learning.runs import Curve, Evaluations, Job, complete
+from benchmarks.learning.settings import SB3_DEFAULTS
 from benchmarks.learning.summary import report_curves
 from sb3_per import CloningCallback, PlaceholderEnv, PrioritizedDQN, SumTreeReplayBuffer, learn_offline
 
@@ -32,7 +33,7 @@ def conservative(job: Job) -> Curve:
     log, score = record(env, [balancer(share) for share in np.linspace(0.4, 1, 100)], job.seed)
     if job.arm == LOG:
         return level(score, 20_000, 2_000)
-    settings = {"learning_rate": 1e-3, "batch_size": 64, "target_update_interval": 200, "seed": job.seed}
+    settings = SB3_DEFAULTS | {"learning_rate": 1e-3, "batch_size": 64, "target_update_interval": 200, "seed": job.seed}
     weight = float(job.arm == "conservative")
     model = PrioritizedDQN("MlpPolicy", placeholder_of(env), conservative_weight=weight, device="cpu", **settings)
     model.replay_buffer.add_from(log)

@@ -77,6 +77,7 @@ def repeat_previous(job: Job) -> Curve:
         gamma=0.5,
         train_freq=8,
         target_update_interval=500,
+        exploration_fraction=0.1,
         sequence_length=6,
         burn_in=0 if job.arm == "neither" else 10,
         replay_buffer_class=WithoutStates if job.arm == "neither" else PrioritizedReplayBuffer,

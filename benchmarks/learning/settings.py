@@ -18,6 +18,14 @@ def _dqn(*values: float) -> dict[str, Any]:
     return {**dict(zip(names, values, strict=True)), "policy_kwargs": {"net_arch": [256, 256]}}
 
 
+# Without images our algorithms have other defaults, so a comparison with SB3's DQN names these.
+SB3_DEFAULTS = {
+    "learning_rate": 1e-4,
+    "batch_size": 32,
+    "target_update_interval": 10_000,
+    "exploration_fraction": 0.1,
+    "policy_kwargs": {"net_arch": [64, 64]},
+}
 ZOO_DQN = {
     "CartPole-v1": (50_000, _dqn(2.3e-3, 64, 100_000, 1_000, 0.99, 10, 256, 128, 0.16, 0.04)),
     "Acrobot-v1": (100_000, _dqn(6.3e-4, 128, 50_000, 0, 0.99, 250, 4, -1, 0.12, 0.1)),

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from sb3_per._store.options import Options
+from sb3_per._util import checks
 from sb3_per._util.warn import warn
 
 FALLBACK_GAMMA = 0.99
 _CALLS_BEFORE_WARNING = 100
+_ERRORS_TO_JUDGE_BY = 500
+_NEARLY_ALL = 0.99
 
 
 class Advice:
@@ -17,6 +22,8 @@ class Advice:
         self._given: set[str] = set()
         self._draws = 0
         self._updates = 0
+        self._n_errors = 0
+        self._n_at_floor = 0
         self.awaits_update = options.prioritization != "uniform"  # until update_priorities() is first called
         self.awaits_progress = True  # until set_progress() is first called
 
@@ -33,11 +40,33 @@ class Advice:
                 "Call update_priorities() with each batch's errors."
             )
 
-    def updated_priorities(self) -> None:
+    def updated_priorities(self, errors: object) -> None:
         self.awaits_update = False
         self._updates += 1
+        if self._updates % _CALLS_BEFORE_WARNING == 0:
+            self._look_at_update(errors)
+
+    def _look_at_update(self, errors: object) -> None:
         if self._updates == _CALLS_BEFORE_WARNING and self.awaits_progress:
             self._lacks_progress()
+        if self._options.prioritization == "lap":
+            self._check_floor(np.abs(checks.column("errors", errors, np.float64)))
+
+    def _check_floor(self, errors: np.ndarray) -> None:
+        """Warn if nearly all errors of the updates that were looked at are below LAP's floor."""
+        floor = self._options.epsilon
+        self._n_errors += len(errors)
+        self._n_at_floor += int(np.count_nonzero(errors <= floor))
+        if self._n_errors < _ERRORS_TO_JUDGE_BY:
+            return
+        if self._n_at_floor >= _NEARLY_ALL * self._n_errors:
+            self._warn(
+                f"Nearly all of LAP's priorities sit at their floor, since the errors are below epsilon={floor:g}, so "
+                "replay is in effect uniform. Small or normalised rewards do that: lower the buffer's epsilon to "
+                "about the size of an error, or pass prioritization='proportional'."
+            )
+        self._n_errors = 0
+        self._n_at_floor = 0
 
     def _lacks_progress(self) -> None:
         names = [schedule.name for schedule in (self._options.alpha, self._options.beta) if schedule.follows_progress]

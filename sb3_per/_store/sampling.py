@@ -196,7 +196,7 @@ class Sampling(StoreBase):
                 indices = checks.column("indices", indices, np.int64)
                 errors = checks.column("errors", errors, np.float64)
                 self._core.update(indices, errors)
-            self._advice.updated_priorities()
+            self._advice.updated_priorities(errors)
 
     def get_priorities(self, indices: object) -> np.ndarray:
         """Return the priorities, before ``alpha`` or ranking."""

@@ -1,4 +1,5 @@
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,12 @@ import pytest
 @pytest.fixture(autouse=True)
 def _actors_start_quickly(quick_actors):
     pass
+
+
+@pytest.fixture(autouse=True)
+def _values_may_be_huge():
+    """The telltale envs' observations are large tags, and so are the values that a network makes of them."""
+    warnings.filterwarnings("ignore", "The Q-values diverge")
 
 
 @pytest.fixture(params=["process", pytest.param("ray", marks=pytest.mark.ray)])

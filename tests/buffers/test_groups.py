@@ -102,6 +102,7 @@ def test_stats():
         {
             **{"alpha": 1, "beta": 1, "n_transitions": 4, "nbytes": buffer.nbytes, "stored/a": 3, "stored/b": 1},
             **{"priority_max": 4, "priority_mean": 2, "priority_p10": 1, "priority_p50": 2, "priority_p90": 4},
+            "sampled_priority_mean": 2.75,
             "effective_sample_size": 1 / (2 * (1 / 8) ** 2 + (1 / 2) ** 2 + (1 / 4) ** 2),
             **{"stored_rewarded_share": 1 / 4, "sampled_rewarded_share": 1 / 2, "sampled_age": 3 / 8},
             **{"weight_mean": 1 / 2, "weight_min": 1 / 4, "sampled_share/a": 3 / 4, "sampled_share/b": 1 / 4},

@@ -192,6 +192,7 @@ def test_a_copy_of_an_early_model_resumes_from_that_model(run, tmp_path):
     assert "sb3-per: warning: Using an older checkpoint" in output
 
 
+@pytest.mark.filterwarnings("ignore:.*will hardly be updated")  # the search draws any interval
 def test_ctrl_c_saves_the_model_and_exits_with_130(run, tmp_path, monkeypatch):
     monkeypatch.setattr(PrioritizedDQN, "train", lambda *_, **__: signal.raise_signal(signal.SIGINT))
     run("train", *QUICK, "--hyperparams", *SMALL, status=130)

@@ -128,7 +128,7 @@ def test_a_run_keeps_what_an_earlier_release_made_of_its_file(run, started):
     [
         "learning_starts: 1k",
         "n_timesteps: 1M",
-        "batch_size: None",
+        "buffer_size: None",
         "tau: half",
         "double_q: 'false'",
         "learning_rate: exp_0.001",

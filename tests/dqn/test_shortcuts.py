@@ -118,6 +118,7 @@ MODELS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The Q-values diverge")  # as they do with raw images
 @pytest.mark.parametrize("name", MODELS)
 def test_the_weights_are_those_of_the_usual_way(name, monkeypatch):
     assert_as_the_usual_way(monkeypatch, **MODELS[name])

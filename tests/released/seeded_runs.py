@@ -12,6 +12,10 @@ from sb3_per import DataEfficientCNN, DQfD, PrioritizedDQN, Rainbow
 PICTURE = spaces.Box(0, 255, (1, 25, 25), np.uint8)
 SETTINGS = {"buffer_size": 100, "learning_starts": 20, "batch_size": 8, "target_update_interval": 16, "train_freq": 2}
 SETTINGS |= {"learning_rate": 1e-3, "seed": 0, "device": "cpu"}
+# The changelog's arguments that bring the defaults of 0.2.0 back, as far as those above do not replace them
+OLD_DEFAULTS = {"exploration_fraction": 0.1}
+OLD_NETWORK = {"net_arch": [64, 64]}
+OLD_RANGE = {"v_min": -10, "v_max": 10}
 SMALL = {"net_arch": [4]}
 CONVOLUTIONAL = SMALL | {"features_extractor_class": DataEfficientCNN}
 
@@ -43,8 +47,13 @@ RUNS = {
 
 def outcome(name):
     cls, make_env, settings = RUNS[name]
-    teacher = PrioritizedDQN("MlpPolicy", cart_pole(), **SETTINGS).learn(20) if cls is DQfD else None
-    model = cls("MlpPolicy", make_env(), **SETTINGS | {"policy_kwargs": SMALL} | settings)
+    common = OLD_DEFAULTS | SETTINGS
+    teacher = None
+    if cls is DQfD:
+        teacher = PrioritizedDQN("MlpPolicy", cart_pole(), policy_kwargs=OLD_NETWORK, **common).learn(20)
+    if cls is Rainbow:
+        common |= OLD_RANGE
+    model = cls("MlpPolicy", make_env(), **common | {"policy_kwargs": SMALL} | settings)
     if teacher is not None:
         model.replay_buffer.add_from(teacher.replay_buffer, stream="demonstrations")
         model.pretrain(20)
