@@ -69,6 +69,13 @@ def test_our_heads_and_spaces(name, tmp_path):
     assert_exports(lively(build(Noise(observation_space, action_space), cls, **settings)), tmp_path)
 
 
+@pytest.mark.parametrize("cls", [PrioritizedDQN, Rainbow])
+def test_the_default_networks_with_what_they_have_learned_of_a_tasks_units(cls, tmp_path):
+    env = gym.wrappers.TransformReward(Noise(spaces.Box(100, 900, (5,))), lambda reward: 3 * reward)
+    model = cls("MlpPolicy", env, learning_starts=20, batch_size=8, seed=0, device="cpu")
+    assert_exports(lively(model.learn(200)), tmp_path)
+
+
 STOCK = {
     "DQN": (DQN, None, {}),
     "QRDQN": (QRDQN, None, {}),
