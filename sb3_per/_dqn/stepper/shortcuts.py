@@ -58,7 +58,9 @@ class FastStepper(Stepper):
 
     def set_training_mode(self, policy: DQNPolicy, mode: bool) -> None:
         """Writes each module's flag directly, since a module's own assignment is ten times slower."""
-        network: Any = policy._modules["q_net"]
+        network: Any = policy._modules.get("q_net")
+        if network is None:  # torch.compile has wrapped the policy
+            return policy.set_training_mode(mode)
         if not (is_library_code(policy.set_training_mode) and is_library_code(network.set_training_mode)):
             return policy.set_training_mode(mode)
         vars(policy)["training"] = mode
@@ -74,7 +76,9 @@ class FastStepper(Stepper):
                 module.train(mode)
 
     def may_skip_predict(self, policy: DQNPolicy, predict: Any) -> bool:
-        network: Any = policy._modules["q_net"]
+        network: Any = policy._modules.get("q_net")
+        if network is None:  # torch.compile has wrapped the policy
+            return False
         return all(map(is_library_code, (predict, policy.predict, policy._predict, network._predict)))
 
     def as_batch(self, policy: DQNPolicy, obs: Any) -> tuple[Any, bool]:
