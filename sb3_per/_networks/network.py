@@ -18,6 +18,7 @@ from sb3_per._networks import atoms
 from sb3_per._networks.branches import branches_with
 from sb3_per._networks.heads import SCALAR, CategoricalHead, Head, ImplicitHead, QuantileHead
 from sb3_per._networks.noisy import NoisyLinear, fresh_noise, make_noisy
+from sb3_per._networks.tracing import refuse_export_without_memory
 from sb3_per._store.layout import subspaces
 from sb3_per._util.patching import temporarily
 
@@ -181,6 +182,7 @@ class HeadedQNetwork(QNetwork):
         elif self._recall is not None:
             features = self._recall(obs)
         else:  # an observation whose past is not known begins an episode
+            refuse_export_without_memory()
             outputs, _ = self.lstm(self.encode(obs)[None])
             features = outputs[0]
         if not self.is_implicit:

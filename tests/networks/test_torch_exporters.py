@@ -3,6 +3,7 @@
 import io
 import itertools
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch as th
@@ -84,3 +85,29 @@ def test_the_model_works_after_its_network_was_exported(strict):
     th.testing.assert_close(program.module()(obs), model.q_net(obs))
     assert model.action_space.contains(model.predict(obs[0].numpy())[0])
     assert model.learn(28)._n_updates > 0
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_a_masked_policy_is_not_exported_without_its_masks(exporter):
+    env = Noise(VECTOR)
+    env.action_masks = lambda: np.ones(3, bool)
+    with pytest.raises((ValueError, RuntimeError), match="export_onnx"):
+        exporter(build(env, action_masking=True).policy.eval(), th.zeros(2, 5))
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.parametrize("part", ["policy", "q_net"])
+def test_an_lstm_is_not_exported_without_its_memory(exporter, part):
+    model = build(Noise(VECTOR), policy="MlpLstmPolicy", batch_size=2, policy_kwargs={"lstm_hidden_size": 4})
+    obs = th.ones(2, 5)
+    values = model.q_net(obs)
+    with pytest.raises(RuntimeError, match="export_onnx"):
+        exporter(getattr(model, part).eval(), obs)
+    assert_same(model.q_net(obs), values)
+    assert model.learn(28)._n_updates > 0
+
+
+@pytest.mark.slow
+def test_compiling_an_lstm_is_no_export():
+    network = build(Noise(VECTOR), policy="MlpLstmPolicy").q_net
+    assert_same(th.compile(network, backend="eager")(th.ones(2, 5)), network(th.ones(2, 5)))

@@ -75,10 +75,11 @@ def _seems_raw(values: np.ndarray, observation_space: spaces.Space) -> bool:
 
 
 def refuse_predictions(policy: DQNPolicy) -> None:
-    """Make ``predict`` raise on a masked model's policy and on its networks, since only the model applies masks."""
+    """Make a masked model's policy and its networks refuse to choose actions, since only the model applies masks."""
     for part in (policy, policy.q_net, policy.q_net_target):
         vars(part)["predict"] = _predict_without_masks
+        vars(part)["_predict"] = _predict_without_masks  # which the policy's forward calls, and so torch's exporters
 
 
 def _predict_without_masks(*args: object, **kwargs: object) -> NoReturn:
-    raise ValueError(f"a policy knows no masks, and {NO_MASKS}")
+    raise ValueError(f"a policy knows no masks, and {NO_MASKS}. To export it, call export_onnx")
