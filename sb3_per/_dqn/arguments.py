@@ -10,7 +10,6 @@ from typing import Any, Literal, TypeVar, cast
 from sb3_per._store.options import OPTION_NAMES
 
 PrioritySignal = Literal["td", "reducible"]
-Distribution = Literal["categorical", "quantile", "implicit"]
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 

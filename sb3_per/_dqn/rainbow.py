@@ -16,7 +16,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer
 from sb3_per._dqn import defaults
-from sb3_per._dqn.arguments import Distribution, PrioritySignal, explaining_misplaced
+from sb3_per._dqn.arguments import PrioritySignal, explaining_misplaced
 from sb3_per._dqn.base import BURN_IN, SEQUENCE_LENGTH
 from sb3_per._dqn.return_range import ReturnRange
 from sb3_per._networks.atoms import PAPERS_RANGE
@@ -26,6 +26,7 @@ from sb3_per._networks.noisy import NoisyLinear
 from sb3_per._networks.policies import (
     RAINBOW_ADAM_EPSILON,
     RAINBOW_OPTIONS,
+    Distribution,
     RainbowCnnPolicy,
     RainbowMlpPolicy,
     RainbowMultiInputPolicy,
