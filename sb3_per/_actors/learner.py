@@ -75,16 +75,34 @@ def learn_with_actors(
         learn_with_actors(model, make_env, 500, n_actors=2)
     ```
 
-    :param model: any off-policy model with one of our buffers. Its own env is neither reset nor stepped.
-    :param make_env: runs in an actor, whose number it gets. Returns an env or a ``VecEnv`` with the wrappers of the
-        model's env, but for ``VecNormalize``.
+    The actors of our algorithms send each step's TD error as its first priority, unless the policy has an LSTM.
+
+    A callback may change ``locals["rewards"]`` in place, or set an info's ``replay_stream`` or ``replay_action``, and
+    the buffer stores the step so. Under ``VecNormalize`` a changed reward is ignored, as in ``learn``. Changes to
+    ``dones`` or to extras are not stored, and the infos lack ``terminal_observation``. Changes to ``action_noise``,
+    ``exploration_schedule``, ``learning_starts`` and gSDE's settings reach each actor for its next chunk, though each
+    actor's noise keeps its own state. A change to a few single weights of a large tensor may reach the actors only
+    after the next gradient step.
+
+    In a callback's ``set_attr``, ``get_attr`` and ``env_method``, the actors' envs take the model's env indices in
+    turn: if the model has two envs, index 1 means the second, the fourth, and so on. ``set_attr`` does not wait, and
+    the other two return one answer for each index. The model's own env gets the changes too, and it alone answers
+    ``has_attr``, ``compute_reward``, ``stack_size``, ``action_masks``, ``render`` and ``render_mode``. An actor that
+    replaces another first repeats the latest 100 kB of calls of each name.
+
+    :param model: any off-policy model with one of our buffers. Its own env is neither reset nor stepped. A stream's
+        ``envs`` are numbers of actors, so to list actor 3, the model needs at least four envs.
+    :param make_env: runs in an actor, whose number it gets. Returns an env, or a ``VecEnv`` of up to 4,096, with the
+        wrappers of the model's env, but for ``VecNormalize``.
     :param total_timesteps: how many steps to take in
     :param n_actors: how many actors play
     :param callback: as for ``model.learn``. Its calls on the model's env reach the actors' envs.
     :param chunk_steps: how many steps of each of its envs an actor plays before it sends them and takes new weights
-    :param keep_update_ratio: whether to keep the model's gradient steps per env step. If not, never wait for data.
+    :param keep_update_ratio: whether to keep the model's gradient steps per env step. If not, the learner never waits
+        for data, and target updates follow the gradient steps.
     :param epsilon_ladder: give each actor an exploration rate of its own, from 0.4 down to 0.4 ** 8
-    :param backend: ``"process"``, or ``"ray"`` for the cluster that you have joined with ``ray.init``
+    :param backend: ``"process"``, or ``"ray"`` for the cluster that you have joined with ``ray.init``. A Ray whose
+        runtime context lacks ``is_canceled`` cannot interrupt a chunk, so an env there may be killed without closing.
     :param ray_options: for each Ray actor's ``options()``, such as ``{"num_cpus": 1}``
     :param actor_timeout: after how many seconds without a chunk an actor counts as dead
     :param log_interval: after how many episodes the logger writes its figures, or None for never

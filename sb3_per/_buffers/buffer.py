@@ -88,8 +88,10 @@ class SumTreeReplayBuffer(StockAttributes):
         ``progress_remaining``.
 
         - ``prioritization="uniform"``: how TD errors decide what is drawn: ``"uniform"`` (not at all),
-          ``"proportional"``, ``"rank"`` or ``"lap"``
+          ``"proportional"``, ``"rank"`` or ``"lap"``. Ties share their mean rank. Beyond 256 transitions, ranks are
+          sorted anew only once a quarter of the priorities have changed, or when ``alpha`` is assigned.
         - ``alpha=None``: a schedule of the exponent on priorities. ``None`` is 0.6, or 0.7 for rank and 0.4 for lap.
+          A new value rewrites the tree, so a schedule moves in steps of 0.01.
         - ``beta=None``: a schedule of the exponent on importance weights. ``None`` is ``(0.4, 1.0)`` for proportional,
           ``(0.5, 1.0)`` for rank, and otherwise 0.
         - ``epsilon=None``: a priority is ``abs(error) + epsilon``, where ``None`` is 1e-6. For lap it is
@@ -101,17 +103,24 @@ class SumTreeReplayBuffer(StockAttributes):
         - ``gamma=None``: the discount within a return. A model sets this.
         - ``one_step=False``: whether a batch also carries the 1-step view of its transitions
         - ``frame_stack=1``: how many frames the env stacks into an observation; for a Dict space, also a dict by key.
-          A model reads this from its env's wrappers.
-        - ``compress=False``: whether to compress observations, without loss
-        - ``directory=None``: keep observations in a private subfolder there, and not in memory
-        - ``random_shift=0``: sampled images move by up to this many pixels each way
+          A model reads this from its env's wrappers. One grey or colour picture does not count as a stack.
+        - ``compress=False``: whether to compress observations, without loss. A camera's footage shrinks only if it has
+          its axes of height and width. The early warning about memory assumes that images shrink tenfold.
+        - ``directory=None``: keep observations in a private subfolder there, and not in memory. The files have no
+          checksums. Those that a killed process has left under another host's name are yours to delete. A forked
+          child writes files of its own, and cannot read transitions that its parent has evicted since.
+        - ``random_shift=0``: sampled images move by up to this many pixels each way. The shorter of an image's first
+          and last axes holds its channels, and any axes in front are a stack. A seed draws the same rows with shifts.
         - ``rewarded_share=None``: the share of draws whose own step counts as rewarded
         - ``reward_threshold=0.1``: a step counts as rewarded if ``abs(reward)`` is above this
         - ``streams=None``: parts of the buffer that never evict each other: a list of names, or
           ``{name: {"share": 0.25, "size": 50_000, "envs": [0, 1]}}``, where each key is optional. With a ``"size"`` and
           ``"keep"``, a stream holds copies of the other streams' top episodes: the ``"best"`` by return, a uniform
-          ``"reservoir"``, or those that a function of an ``Episode`` scores highest.
-        - ``extras=None``: more fields, as ``{name: space}``, which are read from ``infos[i][name]``
+          ``"reservoir"``, or those that a function of an ``Episode`` scores highest. Each episode is scored once,
+          when it ends or is loaded, and the newer one wins a tie. A later ``edit`` does not change the copy. Where only
+          a few episodes fit, a reservoir holds short ones a little more often.
+        - ``extras=None``: more fields, as ``{name: space}``, which are read from ``infos[i][name]``. An extra named
+          ``next_x`` is read from ``"next_x"`` or else ``"x"``, and comes from the last step of an n-step window.
         - ``seed=None``: the seed of the buffer's own generator. ``None`` takes one from NumPy's global generator.
     """
 
@@ -208,6 +217,13 @@ class SumTreeReplayBuffer(StockAttributes):
     ) -> None:
         """Store one step of every env. If this raises, nothing was stored.
 
+        An episode also ends wherever an env's ``obs`` differs from its previous ``next_obs`` in the same stream. If
+        agents take turns in one env, give each a ``stream``. Each then keeps its own windows, and the env's ``done``
+        ends the episodes of all.
+
+        A buffer that cannot grow raises ``MemoryError``. It counts swap and a container's limit, and leaves 16 MiB plus
+        a sixteenth of its own size, at most 1 GiB, for the rest of the run.
+
         :param obs: ``(n_envs, *shape)``, or a dict of such arrays
         :param next_obs: the same; at an episode's end, its last observation
         :param action: as SB3 stores it: Box actions in [-1, 1]
@@ -215,9 +231,11 @@ class SumTreeReplayBuffer(StockAttributes):
         :param done: whether the episode ended; if ``truncated`` is given, whether it terminated
         :param infos: SB3's list of dicts, or Gymnasium's dict of arrays. Where an episode ended, its ``final_obs``
             and ``final_info`` take the place of ``next_obs`` and the info. An info's ``replay_action``, in the
-            env's units, takes the place of ``action``.
+            env's units, takes the place of ``action``. ale-py's own vector env sends no ``final_info``, so there the
+            last step of an episode gets its extras from the reset.
         :param truncated: Gymnasium's flag
-        :param mask: false for envs to skip, such as those that Gymnasium has just reset
+        :param mask: false for envs to skip, such as those that Gymnasium has just reset. Without a mask, a step that
+            looks like such a reset is refused, though only float observations can show that.
         :param errors: first errors, in place of the largest priority
         :param stream: a stream's name, or one per env
         :param extras: arrays by name, in place of those in ``infos``
@@ -317,11 +335,15 @@ class SumTreeReplayBuffer(StockAttributes):
     ) -> ReplaySamples:
         """Draw a batch of transitions, with replacement, in random order.
 
+        The draws are stratified, and each stream gets exactly its share, up to random rounding. If all priorities are
+        0, the draws are uniform.
+
         :param batch_size: the number of rows
         :param env: normalises observations and rewards
         :param stream: draw from this stream alone
         :param uniform: ignore priorities and reward balance; all weights are then 1
-        :param newest: draw as if each stream held only its last so many transitions. Not with rank priorities.
+        :param newest: draw as if each stream held only its last so many transitions. Probabilities, weights and reward
+            balance are computed over those alone. With rank priorities, this needs ``uniform=True``.
         """
         if self._link.is_known or is_running("train"):  # a model's train() may need its loss weighted
             return self._link.draw(self, self._sample, batch_size, env, stream, uniform, newest)
@@ -352,7 +374,7 @@ class SumTreeReplayBuffer(StockAttributes):
 
         :param length: the number of steps, the drawn one being the last
         :param exact: draw only transitions that have all their earlier steps. Weights are not corrected
-            for this. If there is none, raises ``ValueError``.
+            for this, and drawing is slow if such transitions are rare. If there is none, raises ``ValueError``.
         :param pad: where the zeros of a short sequence go. With ``"end"``, position 0 is always a real step.
         :param newest: limits the drawn steps; those that led to them may be older
         """
@@ -386,7 +408,8 @@ class SumTreeReplayBuffer(StockAttributes):
     def probabilities(self, indices: ArrayLike | th.Tensor) -> np.ndarray:
         """Return each transition's probability of being a given row of ``sample()`` now.
 
-        The result is 0 for -1 and for transitions that are gone.
+        The result is 0 for -1 and for transitions that are gone. With rank priorities, this refreshes the ranks as a
+        draw does, which changes a seeded run.
         """
         return self._store.probabilities(indices)
 
@@ -407,10 +430,17 @@ class SumTreeReplayBuffer(StockAttributes):
     ) -> Any:
         """Write and return a Minari dataset, the inverse of ``add_from``. If this raises, there is none.
 
+        Box actions are written in the env's units, which may round them. Extras become infos, after a first row of
+        zeros. With hindsight's ``copy_info_dict``, so do the infos' entries that hold numbers of one shape at every
+        step. An episode that a keeping stream has copied can appear twice.
+
         :param dataset_id: such as ``"pong/replay-v0"``
         :param stream: export this stream alone
-        :param env: images are laid out as it has them, and its spec is recorded for ``recover_environment()``
-        :param metadata: for Minari, such as ``description`` or ``author``
+        :param env: images are laid out as it has them, and its spec is recorded for ``recover_environment()``. The
+            export builds the env once more to check that spec. ``VecTransposeImage`` is not recorded, so with
+            ``model.env`` the dataset's images are channel-first even if the recovered env's are not.
+        :param metadata: for Minari, such as ``description`` or ``author``. ``data_format="arrow"`` needs
+            ``pip install "minari[arrow]"``.
         """
         return write_dataset(self._store, dataset_id, stream, env, metadata)
 
@@ -560,7 +590,11 @@ class SumTreeReplayBuffer(StockAttributes):
         return list(self._store.router.names)
 
     def stats(self) -> dict[str, float]:
-        """Return figures for a logger, about what is held and about the last batch drawn."""
+        """Return figures for a logger, about what is held and about the last batch drawn.
+
+        The spread of the priorities and the effective sample size are estimated from 512 evenly spaced transitions.
+        They can miss a few outliers, which ``priority_max`` shows.
+        """
         return self._store.stats()
 
     def __repr__(self) -> str:
@@ -583,6 +617,8 @@ class SumTreeReplayBuffer(StockAttributes):
         :param path: the file
         :param device: where batches go
         :param options: a new ``n_envs``, which ends open episodes, or a new ``directory``, ``alpha`` or ``beta``.
+            Without ``directory``, the saved one is used if it exists, and otherwise memory. A schedule that was a
+            function has its last value.
             ``keep={name: function}`` gives keeping streams their functions back.
             Any other keyword is passed to the constructor of the saved subclass.
         :return: a buffer of the saved class or, if that has not been imported, of its nearest base

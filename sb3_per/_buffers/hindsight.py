@@ -73,15 +73,26 @@ class HindsightReplayBuffer(SumTreeReplayBuffer, HerReplayBuffer):  # type: igno
     model.learn(200)
     ```
 
+    Only ``sample`` relabels. ``get``, ``sample_sequences`` and reward balance use the stored data, and a row's error
+    sets the priority of its stored transition, whatever goal the row had. ``VecNormalize`` applies after relabelling.
+
+    Where the env ends at its goal, a relabelled step is terminal if it reaches its new goal, or if it was terminal
+    without reaching its old one, as in a crash. A step that ended only by reaching the old goal counts as truncated.
+    An n-step window stops at its first terminal step.
+
     :param env: computes rewards, unless ``compute_reward`` does; a ``VecEnv`` or a plain env. SB3 passes its own.
     :param n_sampled_goal: relabelled rows for each that keeps its goal; may be infinite
     :param goal_selection_strategy: the goal is what a step of the row's episode achieved: any from its own to the
         last (``"future"``), the last (``"final"``), or any (``"episode"``)
-    :param copy_info_dict: whether to keep each step's info, for the two functions
+    :param copy_info_dict: whether to keep each step's info, for the two functions. The steps of ``add_rollout`` have
+        empty infos. Of an info's values, ``load`` gives back only numbers, strings, bytes, arrays and containers of
+        those, whereas checkpoints and pickles keep all that can be pickled.
     :param compute_reward: ``(achieved, desired, infos) -> (B,)``, on raw batches
     :param compute_terminated: a function of the same arguments that says where the goal is reached; ``"success"``
         for where the reward equals that of standing on the goal; or ``None`` for ``"success"`` once the stored
-        episodes show that the env ends at its goal, and else the stored ``dones``
+        episodes show that the env ends at its goal, and else the stored ``dones``. They show that once a step has
+        terminated at its own goal, for as long as no step has gone on from there. The finding is saved with the buffer.
+        A function that returns zeros always keeps the stored ``dones``, as SB3 does.
     """
 
     env: VecEnv | gym.Env | None = None  # type: ignore[assignment]

@@ -33,7 +33,8 @@ class PrioritizedReplayBuffer(SumTreeReplayBuffer):
 class MultiStepReplayBuffer(SumTreeReplayBuffer):
     """Sums the rewards of several steps into an n-step return, so that they spread faster.
 
-    This is ``SumTreeReplayBuffer`` with ``n_steps=3``, and it takes all of the same options.
+    This is ``SumTreeReplayBuffer`` with ``n_steps=3``, and it takes all of the same options. It does not turn
+    priorities on.
 
     ```python
     from stable_baselines3 import DQN
@@ -98,8 +99,8 @@ class RewardBalancedReplayBuffer(SumTreeReplayBuffer):
 class MultiStreamReplayBuffer(SumTreeReplayBuffer):
     """Keeps the steps of each env in a stream of their own, so that no env evicts those of another.
 
-    This is ``SumTreeReplayBuffer`` with ``prioritization="proportional"``, and it takes all of the same options.
-    Unless ``streams`` is given, they are ``env0``, ``env1``, and so on.
+    This class also turns priorities on: it is ``SumTreeReplayBuffer`` with ``prioritization="proportional"``, and it
+    takes all of the same options. Unless ``streams`` is given, they are ``env0``, ``env1``, and so on.
 
     ```python
     from stable_baselines3 import DQN

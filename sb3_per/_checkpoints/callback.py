@@ -47,10 +47,22 @@ class AtomicCheckpointCallback(BaseCallback, KeepsCallbacks):
     model.learn(5_000, AtomicCheckpointCallback(save_freq=1_000, directory="checkpoints", keep=3))
     ```
 
+    After a signal, the run finishes a ``train()`` that is under way but takes no further env step, so the save works
+    even if the signal has killed ``SubprocVecEnv``'s workers. If a subclass overrides a stock ``collect_rollouts``, the
+    save waits for the rollout's end. Python delivers signals only to the main thread. A subclass's ``learn()`` must
+    call ``super().learn()``.
+
+    The other callbacks get their state back in the first ``learn(reset_num_timesteps=False)`` that has this callback,
+    just after their ``_on_training_start``. States are matched by the name of the class, and then by order. Every
+    callback gets its ``n_calls``, unless you have set that. A callback with ``state_dict()`` and
+    ``load_state_dict(state)`` also gets what the first returned, which must pickle. Without ``Resumable``, a run that
+    is stopped during its callbacks plays that one step anew, so your own state may count it twice.
+
     :param save_freq: save after this many calls of ``env.step()``, once the gradient steps then due are done. In
-        ``learn_offline`` it counts gradient steps.
+        ``learn_offline`` it counts gradient steps. As the child of ``EveryNTimesteps`` or ``EvalCallback``, the
+        callback counts their calls, saves during such a call, and does not save at the end.
     :param directory: gets one folder per checkpoint. It must hold none of another run.
-    :param keep: how many checkpoints to keep
+    :param keep: how many checkpoints to keep. The oldest is deleted only once a new one is complete.
     :param verbose: 1 prints each checkpoint's path
     """
 

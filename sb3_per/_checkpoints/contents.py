@@ -74,6 +74,11 @@ def load_checkpoint(directory: str | os.PathLike[str], env: gym.Env | VecEnv, de
     model.learn(5_000 - model.num_timesteps, callback, reset_num_timesteps=False)
     ```
 
+    The generators of Python, NumPy, torch, the action space and the buffer are restored, so two resumes of one
+    checkpoint agree on the CPU. On a GPU they may drift apart, since some of torch's kernels add in no fixed order.
+    Attributes that you gave the buffer come back if they can be pickled. The weights of a compiled network load into a
+    plain one. Without ``Resumable``, open episodes end as truncated, and the env gets a new seed.
+
     Like any SB3 model file, a checkpoint holds pickles: load only those you trust.
 
     :param directory: the one given to ``AtomicCheckpointCallback``, or one checkpoint's folder in it

@@ -17,7 +17,7 @@ _TRAIN_FLAGS = """common flags:
   --run-dir DIR         starts the run there or goes on with it: repeat the command until it exits 0
   --exact               with --run-dir: end with the same bits however often the run is killed
   --hyperparams K:V ... such as n_steps:3 'replay_buffer_kwargs:dict(compress=True)'
-  --conf-file FILE      your own settings
+  --conf-file FILE      your own settings. The file can run code, so use only one that you trust
   --save-freq STEPS     checkpoints with the buffer; also at the end, on SIGTERM and on Ctrl-C
   -i PATH               go on from a run's folder or a model, with the run's settings
   --actors N            play in that many processes, while this one learns
@@ -25,7 +25,37 @@ _TRAIN_FLAGS = """common flags:
   --ray-options K:V     Ray's options for each actor, such as num_cpus:1
   --optimize            search for settings with Optuna
   -tb FOLDER            log to TensorBoard
-  -P                    show a progress bar"""
+  -P                    show a progress bar
+
+settings:
+  A file is YAML 1.2, but yes, no, on and off are flags, as in the Zoo. In the
+  keywords of an env, a wrapper or a callback, whatever is in quotes stays text.
+  A replay_buffer_class alone keeps the buffer's keywords, and one that comes
+  with replay_buffer_kwargs replaces them.
+  For an off-policy algorithm, normalize applies after frame_stack. It leaves
+  images to the policy, unless you name norm_obs or norm_obs_keys, or
+  policy_kwargs has normalize_images: false.
+  A game that skips frames itself, such as ALE/Pong-v5, gets frameskip: 1 under
+  AtariWrapper, so a step is four frames under every id.
+
+--optimize:
+  For our algorithms, the search covers the Zoo's settings for DQN, n_steps,
+  the kind of priority, alpha and beta. A noisy Rainbow gets noise_std in place
+  of the exploration rate.
+
+--run-dir:
+  A later command may change -n (upwards), --device, --num-threads, --verbose,
+  -P, --actors, --ray and --ray-options. Until the run has saved anything, it
+  may change all settings. A stock algorithm without a replay_buffer_class gets
+  SumTreeReplayBuffer, which samples as SB3's buffer does.
+
+-i:
+  The new run keeps the old settings, --algo, --env, --gym-packages, --vec-env,
+  -n, --log-interval, and the flags for evaluating and saving. Without --algo,
+  per-dqn takes over a stock DQN. A checkpoint's buffer keeps its options, but
+  for n_steps and gamma. Without one of our buffers, steps count from 0 again.
+  A model of the Zoo or of a release before 0.3.0 must stay in its run's
+  folder, which has its settings."""
 
 _ENJOY_FLAGS = """common flags:
   --algo NAME           per-dqn by default
@@ -34,7 +64,10 @@ _ENJOY_FLAGS = """common flags:
   --run-dir DIR         the run of train --run-dir, in place of the three above
   --load-best           the best model, in place of the newest
   -n STEPS              how long to play
-  --no-render           only print the returns"""
+  --no-render           only print the returns
+
+A model plays with the VecNormalize statistics of its own step. Of a run that
+is not finished, the newest checkpoint plays."""
 
 # For each command that RL Zoo runs: its summary, and its help.
 _ZOO_COMMANDS = {
@@ -72,13 +105,17 @@ def _parser() -> argparse.ArgumentParser:
 
     inspect = commands.add_parser("inspect", help="describe a saved buffer")
     inspect.add_argument("file", help="from save() or save_replay_buffer(), a checkpoint, or a run's folder")
-    inspect.add_argument("--json", action="store_true", help="print JSON")
+    inspect.add_argument("--json", action="store_true", help="print JSON, with infinities and NaN as strings")
     inspect.add_argument("--plot", metavar="OUT.png", help="draw priorities, their ages, and surprising transitions")
-    inspect.add_argument("--episode", type=int, metavar="K", help="show that one alone; --plot then writes a GIF too")
+    inspect.add_argument("--episode", type=int, metavar="K", help="show one (-1: the last); --plot then adds a GIF")
 
     export = commands.add_parser("export", help="write a saved buffer as a Minari dataset")
     export.add_argument("file", metavar="BUFFER", help="a buffer's file, a checkpoint, or a run's folder")
     export.add_argument("dataset_id", metavar="DATASET_ID", help="such as cartpole/replay-v0")
     export.add_argument("--stream", help="export this stream alone")
-    export.add_argument("--env", metavar="ID", help="record this env, and lay images out as it does")
+    export.add_argument(
+        "--env",
+        metavar="ID",
+        help="record this env in place of the run's, and lay images out as it does; MODULE:ID for an env of your own",
+    )
     return parser

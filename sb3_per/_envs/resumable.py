@@ -53,6 +53,7 @@ class Resumable(gym.Wrapper, gym.utils.RecordConstructorArgs):
 
     Make it the outermost wrapper of each env; SB3's ``Monitor`` may be on either side. It gives each reset a seed of
     its own, derived from yours, and keeps the calls of the open episode, which ``load_checkpoint`` plays again.
+    That would move a real robot, so use the wrapper only on simulators.
 
     ```python
     from stable_baselines3.common.env_util import make_vec_env
@@ -67,6 +68,14 @@ class Resumable(gym.Wrapper, gym.utils.RecordConstructorArgs):
     callback = AtomicCheckpointCallback(1_000, "checkpoints")
     model.learn(5_000 - model.num_timesteps, callback, reset_num_timesteps=False)
     ```
+
+    The first ``learn`` after a resume restores the random generators once more, so seeding before it has no effect.
+    If the run was stopped in mid-rollout, callbacks hear of that rollout's start again, before they get their state
+    back, and an override of ``collect_rollouts`` is not called for the rest of that rollout.
+
+    A save may wait until the step under way is stored, which includes an evaluation at that step. If the step cannot
+    be finished, there is a warning, and the previous checkpoint stands. If the step's info cannot be pickled, there is
+    a warning, and the checkpoint is not exact.
 
     :param env: an env in which a seed and the actions decide an episode
     :param max_steps: an episode that is longer than this is cut at a resume, with a warning
