@@ -275,7 +275,13 @@ class SumTreeReplayBuffer(StockAttributes):
         Each array has ``T`` rows; the rest is as in ``add``. Observations may also be as the bare env gives them:
         a sequence of dicts, channel-last images, or single frames for a buffer with ``frame_stack``.
 
+        A stack of single frames goes on from one piece to the next. It starts anew after an episode's end, and wherever
+        an observation is not the next one of the step before.
+
         :param stream: needed if there are several
+        :param extras: arrays by name. A model with masks takes those under which the actions were chosen as
+            ``"action_mask"``. A piece with a timeout, or one whose episode you will not continue, also needs those
+            that the actions led to, as ``"next_action_mask"``.
         :param scale_actions: whether to map Box actions from the env's bounds to [-1, 1], where SB3 stores
             them. Needed unless those are the bounds.
         :param actor: from 0 to 9,999
@@ -286,7 +292,22 @@ class SumTreeReplayBuffer(StockAttributes):
     def add_from(self, source: object, *, stream: str | None = None) -> None:
         """Copy another store's transitions: oldest first, whole episodes at a time, each ended.
 
-        Priorities are not copied. The source is checked before anything is stored.
+        Priorities are not copied. The source is checked before anything is stored, so a log or a dataset is read twice.
+        If the load is interrupted after that, the steps loaded so far stay.
+
+        A load may evict played steps, but never loaded ones. In a stream that has a ``size`` and that no env feeds, the
+        steps of ``add_rollout`` count as loaded too.
+
+        A mapping's arrays may be lists, tensors or pandas columns, and are read by position. Its last row ends an
+        episode, and a terminal beats a timeout. If each row is an independent transition, give ``next_observations``
+        and set ``timeouts`` in every row. Keys under ``infos/`` and ``metadata/`` are never looked at. Box actions that
+        are a little beyond their bounds in a few rows, as noise gives them, are stored unclipped with a warning.
+
+        If the source's Box of actions has other bounds, each action keeps its value in the env's units. A buffer with
+        ``handle_timeout_termination=False`` has stored its timeouts as terminations, and they arrive as such. The
+        episodes of its keeping streams are offered to this buffer's, each once. If this buffer has none, or with
+        ``stream``, those that no other stream holds are loaded as ordinary episodes. Of a Minari dataset, the recorded
+        infos supply the extras, and parts of a Dict that this buffer lacks are left out.
 
         :param source: a stock SB3 buffer, one of ours, a Minari dataset, or a mapping of arrays in D4RL's layout. The
             last two have the env's own actions and observations, which are scaled, transposed and stacked as in SB3.
