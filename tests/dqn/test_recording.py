@@ -10,7 +10,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from helpers import Noise, assert_same
-from models import PICTURE, all_bits, build
+from models import PICTURE, all_bits, build, build_with_defaults
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from strict_env import strict
@@ -44,6 +44,8 @@ def dropping():
 MODELS = {
     "plain": {},
     "normed": {"policy_kwargs": {"net_arch": [16], "activation_fn": NormedReLU}},
+    "the defaults": {"make": build_with_defaults, "policy_kwargs": None},
+    "Rainbow's defaults": {"make": build_with_defaults, "policy_kwargs": None, "cls": Rainbow},
     "dropout": {"policy_kwargs": {"net_arch": [16], "activation_fn": dropping}},
     "dueling": {"policy_kwargs": {"dueling": True, "activation_fn": nn.Tanh}, "n_steps": 3, "max_grad_norm": 0.1},
     "wide": {"policy_kwargs": {"net_arch": [1024, 1024]}, "batch_size": 32, "train_freq": 3},
@@ -58,7 +60,7 @@ MODELS = {
     "masks": {"env": functools.partial(strict, "info"), "action_masking": True, **SOFT},
     "branches": {"env": noise(actions=spaces.MultiDiscrete([2, 3, 2], start=[1, 1, 0])), **SOFT},
     "atoms": {"cls": Rainbow, "v_min": -4, "v_max": 4},
-    "atoms with a range that follows": {"cls": Rainbow, "batch_size": 64},
+    "many rows of noise": {"cls": Rainbow, "batch_size": 64},
     "quantiles": {"cls": Rainbow, "distribution": "quantile", "n_atoms": 5},
     "implicit": {"cls": Rainbow, "distribution": "implicit", "n_atoms": 4},
     "DQfD": {"cls": DQfD},
@@ -81,8 +83,8 @@ def replays(monkeypatch):
     return counts
 
 
-def started(env=None, **settings):
-    model = build(make_vec_env(env or noise(), 2), **SMALL | settings)
+def started(env=None, make=build, **settings):
+    model = make(make_vec_env(env or noise(), 2), **SMALL | settings)
     if isinstance(model, DQfD):
         model.replay_buffer.add_from(started().replay_buffer, stream="demonstrations")
     return model.learn(60)
@@ -115,7 +117,9 @@ def test_on_a_gpu_the_recordings_are_graphs_with_the_same_numbers(name, device, 
     if device != "cuda":
         pytest.skip("only CUDA has graphs")
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    th.use_deterministic_algorithms("atoms" in name or name == "branches")  # their additions have no fixed order
+    th.use_deterministic_algorithms(
+        MODELS[name].get("cls") is Rainbow or name == "branches"
+    )  # their additions have no fixed order
     try:
         assert_as_without_recordings(monkeypatch, lambda: go_on(started(**MODELS[name], device=device)))
     finally:
@@ -173,6 +177,34 @@ def with_lap(model, _):
     model.replay_buffer = started(replay={"prioritization": "lap", "epsilon": 0.1}).replay_buffer
 
 
+def with_scalar_weights(model, patch):
+    sample = model.replay_buffer.sample
+    patch.setattr("sb3_per._dqn.update.transitions.check_has_weights", lambda *_: None)
+    model.replay_buffer.sample = lambda *args, **kwargs: sample(*args, **kwargs)._replace(weights=model._n_updates // 4)
+
+
+def clamping_gradients(model, _):
+    def clamp(*_):
+        for weight in model.q_net.parameters():
+            weight.grad.data = weight.grad.data.clamp(-0.01, 0.01)
+
+    model.policy.optimizer.register_step_pre_hook(clamp)
+
+
+def with_a_second_optimizer(model, _):
+    without_the_last_bias(model, _)
+    second = th.optim.SGD([layer(model, 4).bias], lr=0.1)
+    model.policy.optimizer.register_step_post_hook(lambda *_: (second.step(), second.zero_grad()))
+
+
+class GrowingLoss(nn.Module):
+    n_calls = 0
+
+    def forward(self, batch, q_values, targets):
+        self.n_calls += 1
+        return (q_values[:, :1] - targets).abs() ** (1 + self.n_calls / 100)
+
+
 class Doubled(nn.ReLU):
     def forward(self, inputs):
         return 2 * inputs.relu()
@@ -214,6 +246,18 @@ CHANGES = {
     "a weight left out": without_the_last_bias,
     "pruning": pruned,
     "LAP": with_lap,
+    "transposed data": lambda model, _: setattr(
+        model.q_net_target.q_net[2].weight, "data", model.q_net_target.q_net[2].weight.data.T
+    ),
+    "the model's class": lambda model, _: setattr(model, "__class__", Remembering),
+    "a loss that is a module": lambda model, _: setattr(model, "compute_loss", GrowingLoss()),
+    "another model's target": lambda model, _: setattr(model, "compute_target", started(seed=1).compute_target),
+    "gamma as a property": lambda _, patch: patch.setattr(
+        PrioritizedDQN, "gamma", property(lambda model: 1 / model._n_updates), raising=False
+    ),
+    "weights that are a number": with_scalar_weights,
+    "a hook that replaces gradients": clamping_gradients,
+    "a second optimiser": with_a_second_optimizer,
 }
 
 
@@ -228,6 +272,37 @@ def test_a_change_in_mid_run_has_its_effect_at_once(name, monkeypatch, replays):
 
     assert_as_without_recordings(monkeypatch, run)
     assert replays["backward_pass"] > 0
+
+
+@pytest.mark.parametrize("name", ["plain", "the Zoo's", "wide"])
+def test_a_hook_that_only_looks_ends_the_recordings_and_changes_no_bit(name):
+    recorded = go_on(started(**MODELS[name]))
+    observed = started(**MODELS[name])
+    layer(observed, 2).register_forward_hook(lambda *_: None)
+    assert_same(all_bits(go_on(observed)), all_bits(recorded))
+
+
+@pytest.mark.parametrize("name", ["plain", "wide"])
+def test_a_gradient_that_is_kept_stays_as_it_is(name):
+    model = started(**MODELS[name])
+    kept = layer(model, 2).weight.grad.numpy()
+    copied = kept.copy()
+    model.train(2, model.batch_size)
+    assert_same(kept, copied)
+
+
+def test_shapes_that_take_turns_are_each_recorded(replays):
+    model = build(noise()(), **SMALL)
+    for _ in range(10):
+        for count in (3, 4):
+            model.predict(np.zeros((count, 3)), deterministic=True)
+    assert replays["networks_choices"] == 14
+
+
+def test_no_observations_give_no_actions():
+    model = build(noise(spaces.Discrete(3))())
+    model.exploration_rate = 1
+    assert model.predict(np.zeros(0, int))[0].shape == (0,)
 
 
 def test_a_setting_that_keeps_changing_is_seldom_recorded(monkeypatch):
@@ -246,6 +321,8 @@ class Counting(BaseFeaturesExtractor):
     def __init__(self, space):
         super().__init__(space, 3)
         self.n_calls = 0
+        self.parts = [1, 2]  # our own networks have a dict of this name
+        self.register_buffer("sparse", th.eye(2).to_sparse(), persistent=False)
 
     def forward(self, obs):
         self.n_calls += 1

@@ -359,11 +359,13 @@ def test_a_large_product_and_its_gradients_are_torchs(transposed, width):
     bias = th.randn(width, requires_grad=True)
     inputs = (th.randn(2048, 5).T if transposed else th.randn(5, 2048)).requires_grad_()
 
-    def results():
-        outputs = nn.functional.linear(inputs, weight, bias)
-        return outputs, th.autograd.grad(outputs.square().mean(), (inputs, weight, bias))
+    def results(linear):
+        outputs = linear(inputs, weight, bias)
+        first = th.autograd.grad(outputs.square().mean(), (inputs, weight, bias), retain_graph=True)
+        (slope,) = th.autograd.grad(outputs.mean(), inputs, create_graph=True)
+        return outputs, first, th.autograd.grad(slope.square().sum(), weight)
 
-    with products.InOneDNN():
-        quick = results()
-    assert not th.equal(quick[0], results()[0])  # it rounds in its own way
-    th.testing.assert_close(quick, results(), rtol=1e-4, atol=1e-3)
+    quick = results(products.InOneDNN()._linear)
+    usual = results(nn.functional.linear)
+    assert type(quick[0].grad_fn) is not type(usual[0].grad_fn)
+    th.testing.assert_close(quick, usual, rtol=1e-4, atol=1e-3)

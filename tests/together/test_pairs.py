@@ -213,7 +213,7 @@ def assert_stored_as_logged(case, model, folder):
 @pytest.mark.parametrize("case", as_parameters(CHOICES, NEEDS))
 def test_what_must_always_hold(case, tmp_path, monkeypatch, request, quick_actors):
     monkeypatch.setenv("SB3_PER_SHORTCUTS", case["shortcuts"])
-    for name, value in {"LARGE_LAYER": 16, "_LEAST_WORK": 0, "has_fast_bfloat16": lambda device: True}.items():
+    for name, value in {"LARGE_LAYER": 16, "LEAST_WORK": 0, "has_fast_bfloat16": lambda device: True}.items():
         monkeypatch.setattr(precision, name, value)  # so that these tiny networks are rounded, on any processor
     device = request.getfixturevalue("device") if case["device"] else "cpu"
     model = trained(case, tmp_path / "run", device, stops=case["resumed"] is not None)
