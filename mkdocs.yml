@@ -1,38 +1,59 @@
 site_name: sb3-per
+site_description: Prioritized, n-step, frame-stacked and compressed replay for Stable-Baselines3
+use_directory_urls: false  # so that links work when the site is opened from disk
 nav:
-  - index.md
-  - tutorial.md
-  - How-to:
+  - Start:
+      - Home: index.md
+      - tutorial.md
       - migrating.md
-      - algorithms.md
+      - atari.md
+  - Guides:
+      - options.md
+      - learner.md
+      - defaults.md
+      - rainbow.md
       - checkpoints.md
       - exact-resuming.md
       - command-line.md
-      - loading.md
       - offline.md
+      - loading.md
       - demonstrations.md
-      - recurrent.md
-      - heads.md
+      - episodes.md
       - masks.md
       - hindsight.md
-      - rainbow.md
+      - recurrent.md
+      - heads.md
       - actors.md
-      - episodes.md
+      - robot.md
+      - algorithms.md
       - ideas.md
+      - troubleshooting.md
   - Reference:
-      - options.md
-      - defaults.md
-      - learner.md
       - reference.md
       - results.md
       - performance.md
+      - papers.md
       - file-format.md
       - architecture.md
 theme:
   name: readthedocs
-  highlightjs: false
+  custom_dir: docs/theme
+  highlightjs: false  # it would come from the network
+exclude_docs: /theme/
+extra_css:
+  - manual.css
+hooks:
+  - docs/theme/search_from_disk.py
 validation:
   anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - pymdownx.highlight:
+      noclasses: true
+      pygments_style: default
+  - pymdownx.superfences
+  - toc:
+      permalink: true
 plugins:
   - search
   - mkdocstrings:
@@ -42,8 +63,14 @@ plugins:
             docstring_style: sphinx
             docstring_options:
               warn_missing_types: false
+            docstring_section_style: list
+            filters: ["!^_"]
             heading_level: 3
             members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_labels: false
             show_root_heading: true
             show_root_full_path: false
             show_source: false
