@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.dqn.policies import DQNPolicy, MultiInputPolicy
 
 from sb3_per._networks import policies, recurrent
@@ -42,6 +42,22 @@ _DICT_POLICIES = (
 _NETWORK_KEYWORDS = {"net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"}
 
 
+@dataclasses.dataclass(frozen=True)
+class LateDecay:
+    """A learning rate that stays at ``start``, and falls to ``end`` late in a run. Saved models name this class.
+
+    At a constant rate, a policy that has been learned is often lost again. A rate that falls all along learns less.
+    """
+
+    start: float
+    end: float
+    last_share: float
+
+    def __call__(self, progress_remaining: float) -> float:
+        rate = self.start * min(progress_remaining / self.last_share, 1.0)
+        return max(rate, self.end)
+
+
 def has_images(space: spaces.Space, policy_kwargs: Mapping[str, Any]) -> bool:
     """Tell whether any observation is an image: to SB3, or by its three axes where the policy is set up for that."""
     takes_any_planes = "features_extractor_class" in policy_kwargs or not policy_kwargs.get("normalize_images", True)
@@ -51,8 +67,7 @@ def has_images(space: spaces.Space, policy_kwargs: Mapping[str, Any]) -> bool:
 def for_small_tasks(is_recurrent: bool) -> dict[str, Any]:
     """Give the settings that replace the published ones where no observation is an image."""
     settings = {
-        # At a constant rate, a policy that has been learned is often lost again.
-        "learning_rate": LinearSchedule(1e-3, 5e-5, 1.0),
+        "learning_rate": LateDecay(start=1e-3, end=5e-5, last_share=0.3),
         "learning_starts": 100,
         "target_update_interval": 250,
         "exploration_fraction": 0.2,

@@ -50,7 +50,7 @@ class PrioritizedDQN(Units, Acting, Files):
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``; with an LSTM, ``"MlpLstmPolicy"``,
         ``"CnnLstmPolicy"`` or ``"MultiInputLstmPolicy"``; or a policy class
     :param env: the environment, or its id. Its actions are ``Discrete``, ``MultiDiscrete`` or ``MultiBinary``.
-    :param learning_rate: by default falling from 1e-3 to 5e-5 over the run; with images 1e-4
+    :param learning_rate: by default 1e-3, falling to 5e-5 over the last 30% of the run; with images 1e-4
     :param learning_starts: by default 100
     :param batch_size: by default 128; with images or an LSTM 32
     :param target_update_interval: by default 250; with images 10,000

@@ -49,7 +49,8 @@ def large_cart_pole():
 @pytest.mark.parametrize(("policy", "space"), [("MlpPolicy", SPACES["MlpPolicy"]), ("MultiInputPolicy", VECTORS)])
 def test_without_images_the_defaults_suit_a_small_task(cls, policy, space):
     model = cls(policy, Noise(space))
-    assert (model.batch_size, model.target_update_interval, model.lr_schedule(1)) == (128, 250, 1e-3)
+    assert (model.batch_size, model.target_update_interval) == (128, 250)
+    assert [model.lr_schedule(left) for left in (1, 0.5, 0.15, 0)] == [1e-3, 1e-3, 5e-4, 5e-5]
     assert model.learning_starts == {PrioritizedDQN: 100, Rainbow: 100, DQfD: 0}[cls]
     assert model.n_steps == {PrioritizedDQN: 1, Rainbow: 3, DQfD: 10}[cls]
     assert has_default_network(model)
