@@ -16,7 +16,7 @@ from sb3_per._networks.layers import NormedReLU, Standardizer, StandardizingDict
 from sb3_per._networks.network import last_linear, streams_of
 from sb3_per._networks.weights import copy_buffers
 
-# In units. At 1, the few large errors at the ends of episodes count for too little.
+# In usual rewards. At 1, the large errors at the ends of episodes count for too little.
 _HUBER_THRESHOLD = 8
 
 _Extractor = StandardizingExtractor | StandardizingDictExtractor
@@ -28,7 +28,7 @@ class Units(Watching):
     def compute_loss(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
         """Give each row's Huber loss, ``(B, 1)``, before importance weights.
 
-        With the default network, the loss turns linear at an error of about eight typical rewards, and not at 1.
+        With the default network, the loss turns linear at an error of about eight usual rewards, and not at 1.
 
         :param batch: the transitions
         :param q_values: ``(B, n_actions)``
@@ -37,10 +37,12 @@ class Units(Watching):
         unit = self._value_unit()
         if unit is None or lap_threshold(self.replay_buffer) is not None:
             return super().compute_loss(batch, q_values, targets)
-        width = _HUBER_THRESHOLD if self._make_head() is SCALAR else 1  # a wider threshold would bias quantiles
-        threshold = width * unit
+        threshold = unit
+        extractor = self.q_net.features_extractor
+        if self._make_head() is SCALAR and isinstance(extractor, _Extractor):  # a wider one would bias quantiles
+            threshold = th.maximum(unit, _HUBER_THRESHOLD * extractor.standardizer.usual_reward)
         losses = super().compute_loss(batch, q_values / threshold, targets / threshold)
-        return losses * (width * threshold)  # an error of one unit costs half a unit, whatever the width
+        return losses * (threshold * threshold / unit)  # an error of one unit costs half a unit, at any threshold
 
     def _with_penalty(self, loss: th.Tensor) -> th.Tensor:
         # Counted in the unit, the whole loss meets max_grad_norm and Adam's epsilon alike in every task.
@@ -72,7 +74,7 @@ class Units(Watching):
         if unit is None or self.value_rescaling:
             return
         is_first = not statistics.reward_count
-        statistics.update_reward_size(rewards)
+        statistics.update_rewards(rewards)
         size = statistics.reward_size.item()
         if not 0 < size < math.inf:
             return

@@ -43,6 +43,7 @@ class Standardizer(nn.Module):
     scale: th.Tensor
     reward_count: th.Tensor
     reward_size: th.Tensor
+    usual_reward: th.Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -53,7 +54,8 @@ class Standardizer(nn.Module):
         self.register_buffer("high", th.zeros(width))
         self.register_buffer("scale", th.ones(width))
         self.register_buffer("reward_count", th.zeros(1))  # of batches with a reward
-        self.register_buffer("reward_size", th.zeros(1))
+        self.register_buffer("reward_size", th.zeros(1))  # their root mean square, which a rare large one raises
+        self.register_buffer("usual_reward", th.zeros(1))  # the median of their sizes, which such a one does not
 
     def forward(self, features: th.Tensor) -> th.Tensor:
         return (features - self.mean) / self.scale
@@ -75,14 +77,15 @@ class Standardizer(nn.Module):
         th.maximum(self.variance.sqrt(), span / _WIDEST_SPAN, out=self.scale)
         self.scale.masked_fill_(span == 0, 1)
 
-    def update_reward_size(self, rewards: th.Tensor) -> None:
-        """Take a batch's rewards into ``reward_size``, the root mean square of those that are not 0."""
+    def update_rewards(self, rewards: th.Tensor) -> None:
+        """Take those of a batch's rewards that are not 0 into the statistics."""
         rewards = rewards[rewards != 0]
         if len(rewards):
             self.reward_count += 1
             share = 1 / self.reward_count.item()
             mean_square = self.reward_size.square().lerp_(rewards.square().mean().reshape(1), share)
             th.sqrt(mean_square, out=self.reward_size)
+            self.usual_reward.lerp_(rewards.abs().median().reshape(1), share)
 
 
 class StandardizingExtractor(FlattenExtractor):

@@ -180,6 +180,16 @@ def test_a_new_unit_leaves_the_values_as_they_were(settings):
     assert_same((model.q_net(batch.observations), model.q_net_target(batch.observations)), before[1:])
 
 
+@pytest.mark.parametrize(("rewards", "unit", "threshold"), [([0, 3, -3, 3], 4, 24), ([1, 1, -1, 250], 128, 128)])
+def test_the_huber_loss_suits_the_rewards(rewards, unit, threshold):
+    model = build_with_defaults().learn(4)
+    with th.no_grad():
+        model._follow_rewards(model.q_net.features_extractor.standardizer, th.tensor(rewards, dtype=th.float32))
+    targets = th.tensor([[unit], [-1_000.0]])
+    losses = model.compute_loss(model.replay_buffer.sample(2), th.zeros(2, 2), targets)
+    assert losses[:, 0].tolist() == pytest.approx([unit / 2, threshold * (1_000 - threshold / 2) / unit])
+
+
 class Bandit(gym.Env):
     """One decision, with a reward for each action."""
 
