@@ -13,8 +13,8 @@ from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._dqn.watching import Watching
 from sb3_per._networks.heads import SCALAR, CategoricalHead
 from sb3_per._networks.layers import NormedReLU, Standardizer, StandardizingDictExtractor, StandardizingExtractor
-from sb3_per._networks.network import last_linear, streams_of
-from sb3_per._networks.weights import copy_buffers
+from sb3_per._networks.network import HeadedQNetwork, last_linear, streams_of
+from sb3_per._networks.weights import copy_buffers, uncompiled
 
 # In usual rewards. At 1, the large errors at the ends of episodes count for too little.
 _HUBER_THRESHOLD = 8
@@ -53,7 +53,7 @@ class Units(Watching):
 
     def _value_unit(self) -> th.Tensor | None:
         """Give the ``(1,)`` unit in which the network learns values, if it has one."""
-        if not self._network_defaults or isinstance(self._make_head(), CategoricalHead):
+        if not self._network_defaults or _gives_logits(self.q_net):
             return None
         activation = _last_activation(streams_of(self.q_net)[-1])
         return None if activation is None else activation.gain
@@ -82,6 +82,12 @@ class Units(Watching):
             new_unit = 2.0 ** round(math.log2(size))
             for network in (self.q_net, self.q_net_target):
                 _change_unit(network, new_unit, keeps_values=not is_first)
+
+
+def _gives_logits(network: nn.Module) -> bool:
+    """Ask the network and not the model, since any of our classes may have loaded a Rainbow's file."""
+    network = uncompiled(network)
+    return isinstance(network, HeadedQNetwork) and isinstance(network.make_head(), CategoricalHead)
 
 
 def _last_activation(stream: nn.Module) -> NormedReLU | None:

@@ -190,6 +190,12 @@ def test_the_huber_loss_suits_the_rewards(rewards, unit, threshold):
     assert losses[:, 0].tolist() == pytest.approx([unit / 2, threshold * (1_000 - threshold / 2) / unit])
 
 
+def test_another_class_that_goes_on_from_a_rainbows_file_leaves_its_logits_unscaled(tmp_path):
+    build_with_defaults(large_cart_pole(), Rainbow, batch_size=8).learn(24).save(tmp_path / "model")
+    model = PrioritizedDQN.load(tmp_path / "model", large_cart_pole()).learn(32)
+    assert {layer.gain.item() for layer in model.q_net.modules() if isinstance(layer, NormedReLU)} == {1}
+
+
 class Bandit(gym.Env):
     """One decision, with a reward for each action."""
 
