@@ -66,7 +66,7 @@ cdef class Watch:
 
 
 def form_of(nested, tensor_type, list leaves not None):
-    """The keys, flags, shapes and dtypes in nested tuples and dicts. Their arrays and tensors go to ``leaves``."""
+    """The keys, numbers, shapes and dtypes in nested containers. Their arrays and tensors go to ``leaves``."""
     if not isinstance(tensor_type, type):
         raise TypeError(f"{tensor_type!r} is no class")
     cdef list form = []
@@ -77,7 +77,7 @@ def form_of(nested, tensor_type, list leaves not None):
 cdef int describe(nested, tensor_type, list leaves, list form, int depth) except -1:
     if depth > 100:
         raise RecursionError("a batch holds itself")
-    if isinstance(nested, tuple):
+    if isinstance(nested, (tuple, list)):
         for part in nested:
             describe(part, tensor_type, leaves, form, depth + 1)
     elif isinstance(nested, dict):
@@ -89,6 +89,8 @@ cdef int describe(nested, tensor_type, list leaves, list form, int depth) except
         form.append(nested.shape)
         form.append(nested.dtype)
         form.append(type(nested) is tensor_type and nested.requires_grad)
+    elif isinstance(nested, (int, float, np.generic)):
+        form.append(nested)
     else:
-        form.append(nested is True)
+        form.append(None)
     return 0

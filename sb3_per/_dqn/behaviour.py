@@ -10,6 +10,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_per._dqn.stepper.plain import Stepper, Task
+from sb3_per._dqn.stepper.purity import is_library_code
 from sb3_per._networks.branches import Branches
 from sb3_per._networks.network import noisy_layers_of
 from sb3_per._networks.noisy import fresh_noise
@@ -19,7 +20,9 @@ def _as_array(choices: th.Tensor) -> np.ndarray:
     return choices.cpu().numpy().copy()
 
 
-_CHOOSING = Task(uses=("branches",), keep=_as_array)
+_CHOOSING = Task(
+    uses=("branches",), keep=_as_array, suits=lambda owner: is_library_code(owner.policy.set_training_mode)
+)
 
 
 @dataclasses.dataclass
@@ -80,8 +83,10 @@ class EpsilonGreedy:
         if not self.branches.is_plain:
             return self.branches.random_choices(self.action_space.np_random, count, allowed)
         if allowed is None:
-            return np.array([[self.action_space.sample()] for _ in range(count)])
-        return np.array([[self.action_space.sample(mask)] for mask in allowed.astype(np.int8)])
+            choices = [self.action_space.sample() for _ in range(count)]
+        else:
+            choices = [self.action_space.sample(mask) for mask in allowed.astype(np.int8)]
+        return np.array(choices, self.action_space.dtype).reshape(count, 1)
 
 
 class Recurrent(EpsilonGreedy):

@@ -33,10 +33,19 @@ _FEW_WEIGHTS = 2**16  # copying so many takes less time than a call for each lay
 _HOOKS = ("compute_target", "compute_loss", "compute_priority")
 _OF_THE_TARGET = ("gamma", "_branches", "_make_head", "_make_target_rule", "_target_by_rule")
 _OF_THE_LOSS = ("_predictions", "_priority_signal", "_make_conservative_term", "_make_loss_terms", "_with_penalty")
+
+
+def _steps_every_weight(model: Learning) -> bool:
+    """A recording gives gradients only to the optimiser's weights."""
+    stepped = set(parameters_of(model.policy.optimizer))
+    return all(weight in stepped for weight in model.q_net.parameters() if weight.requires_grad)
+
+
 _TARGET = Task(uses=_OF_THE_TARGET, keep=th.clone)
 _BACKWARD = Task(
     uses=(*_HOOKS, *_OF_THE_TARGET, *_OF_THE_LOSS, "_layers_with_noise"),
     keep=lambda outcome: outcome,
+    suits=_steps_every_weight,
     has_gradients=True,
 )
 
@@ -71,8 +80,7 @@ class Learning(DQNBase):
         """From a batch to gradients and errors. This is recorded, so it is torch alone, with no state in Python."""
         optimizer = self.policy.optimizer
         batch = self._make_head().with_draws(batch)
-        precision = self._make_precision(len(batch.rewards))
-        with precision, fresh_noise(self._layers_with_noise()), memory.unrolled(self.q_net_target):
+        with self._make_precision(), fresh_noise(self._layers_with_noise()), memory.unrolled(self.q_net_target):
             with th.no_grad():
                 targets = self.compute_target(batch)
             q_values = self._predictions(self.q_net, batch)
@@ -97,8 +105,9 @@ class Learning(DQNBase):
         settings = memory.settings, list(map(id, parameters))
         outcome = self._stepper.run(_BACKWARD, self._backward_pass, (batch, memory), self._both_networks(), settings)
         for parameter, gradient in zip(parameters, outcome.gradients, strict=True):
-            if parameter.grad is not gradient:
-                parameter.grad = gradient
+            # A replay overwrites its own gradients, and a user may keep a weight's, or change it.
+            if gradient is None or gradient is not parameter.grad:
+                parameter.grad = None if gradient is None else gradient.clone()
         return outcome
 
     def _both_networks(self) -> tuple[th.nn.Module, ...]:
@@ -190,12 +199,12 @@ class Learning(DQNBase):
             **shared, length=self.sequence_length, burn_in=self.burn_in, copies_next_observations=not is_unobserved
         )
 
-    def _make_precision(self, n_rows: int) -> contextlib.AbstractContextManager[object]:
+    def _make_precision(self) -> contextlib.AbstractContextManager[object]:
         """The context that chooses how large layers multiply in a gradient step."""
         if not self.mixed_precision:
-            return self._stepper.products(self, n_rows, _HOOKS)
+            return self._stepper.products(self._both_networks())
         self._precision = self._precision or MixedPrecision(self.device)
-        return self._precision.of(self.q_net, self.q_net_target)
+        return self._precision.of(self._both_networks())
 
     def _needs_current_masks(self) -> bool:
         return self.action_masking and bool(self.conservative_weight or self.munchausen_weight)

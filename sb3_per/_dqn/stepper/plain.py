@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch as th
@@ -28,6 +28,7 @@ class Task:
 
     uses: tuple[str, ...]  # the attributes and methods of its owner on which it depends, besides a model's settings
     keep: Callable[[Any], Any]  # turns the method's result, which its next call may overwrite, into the caller's
+    suits: Callable[[Any], bool] = bool  # whether an owner is fit for a recording, beyond those members
     has_gradients: bool = False  # whether it finds those of the first network
 
 
@@ -53,7 +54,7 @@ class Stepper:
         """The same observations, in the memory layout that suits the network."""
         return obs
 
-    def products(self, model: Any, batch_size: int, hooks: Sequence[str]) -> contextlib.AbstractContextManager[Any]:
+    def products(self, networks: tuple[nn.Module, ...]) -> contextlib.AbstractContextManager[None]:
         """A context for the passes of a gradient step, in which large layers multiply as fast as they can."""
         return contextlib.nullcontext()
 

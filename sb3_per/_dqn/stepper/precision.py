@@ -7,8 +7,7 @@ Weights are cast at each use, since SB3 and users' hooks can change them without
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import torch as th
@@ -20,16 +19,11 @@ from torch import nn
 from torch.nn import functional
 
 from sb3_per._dqn.stepper import purity
-from sb3_per._dqn.stepper.products import LARGE_LAYER
+from sb3_per._dqn.stepper.products import LARGE_LAYER, LEAST_WEIGHTS, LEAST_WORK
+from sb3_per._dqn.stepper.substitutes import Method, Substitutes
 from sb3_per._networks.encoders import DataEfficientCNN
 from sb3_per._networks.noisy import NoisyLinear
 from sb3_per._util.warn import warn
-
-# On a CPU, the casts of a smaller hidden layer pay from so many weights and multiplications.
-_LEAST_WEIGHTS = 2**16
-_LEAST_WORK = 2**22
-
-_Method = tuple[nn.Module, str, Callable[..., th.Tensor]]  # a module, a method's name, and what takes its place
 
 
 def has_fast_bfloat16(device: th.device) -> bool:
@@ -41,69 +35,33 @@ def has_fast_bfloat16(device: th.device) -> bool:
     return is_possible and th.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-class MixedPrecision:
-    """A context for each gradient step, in which such layers have other methods. Their hooks still run."""
-
+class MixedPrecision(Substitutes):
     def __init__(self, device: th.device) -> None:
         self._device = device
         self._is_fast = has_fast_bfloat16(device)
-        self._networks: tuple[nn.Module, ...] = ()
-        self._methods: list[_Method] = []
-        self._is_active = False
         if not self._is_fast:
             warn(
                 f"torch finds no fast bfloat16 on {device}, so mixed_precision=True trains in float32. It needs a CPU "
                 "with avx512_bf16 or AMX and torch 2.5 or later, or a GPU of compute capability 8 or higher."
             )
 
-    def of(self, *networks: nn.Module) -> MixedPrecision:
-        if self._is_fast and networks != self._networks:
-            found = self._find_methods(nn.ModuleList(networks))
-            self._networks = networks
-            self._methods = [(one, name, functools.partial(self._call, one, name, new)) for one, name, new in found]
-        return self
-
-    def _call(
-        self, module: nn.Module, name: str, method: Callable[..., th.Tensor], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not self._is_active:
-            method = getattr(type(module), name)
-        return method(module, *args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_is_active": False}  # a hook has copied a network, and nothing will take the copy's methods back
-
-    def _find_methods(self, network: nn.Module) -> Iterator[_Method]:
+    def _find_methods(self, network: nn.Module) -> Iterator[Method]:
+        if not self._is_fast:
+            return
         sequences = [list(module) for module in network.modules() if isinstance(module, nn.Sequential)]
         hidden = {layer for layers in sequences for layer in layers[:-1] if self._device.type == "cpu"}
         for module in cast(Iterator[Any], network.modules()):
             forward = type(module).forward
-            if forward in (nn.Linear.forward, NoisyLinear.forward) and purity.is_library_code(forward):
-                if module.weight.numel() >= (_LEAST_WEIGHTS if module in hidden else LARGE_LAYER):
+            if forward in (nn.Linear.forward, NoisyLinear.forward):
+                if module.weight.numel() >= (LEAST_WEIGHTS if module in hidden else LARGE_LAYER):
                     yield module, "forward", self._linear_layer
             elif forward is nn.Sequential.forward and any(map(_is_usual_convolution, module.children())):
                 yield module, "forward", self._sequence
             elif isinstance(module, QNetwork) and _scales_images(module):
                 yield module, "extract_features", self._features
 
-    def __enter__(self) -> None:
-        self._is_active = True
-        for module, name, method in self._methods:
-            vars(module).setdefault(name, method)
-
-    def __exit__(self, *_: object) -> None:
-        self._is_active = False
-        for module, name, method in self._methods:
-            if vars(module).get(name) is method:
-                del vars(module)[name]
-
-    def _linear_layer(self, layer: Any, input: th.Tensor) -> th.Tensor:
-        if isinstance(layer, NoisyLinear):
-            return layer._outputs(input, self._linear)
-        return self._linear(input, layer.weight, layer.bias)
-
     def _linear(self, inputs: th.Tensor, weight: th.Tensor, bias: th.Tensor | None) -> th.Tensor:
-        is_worth_it = weight.numel() >= LARGE_LAYER or inputs.numel() * len(weight) >= _LEAST_WORK
+        is_worth_it = weight.numel() >= LARGE_LAYER or inputs.numel() * len(weight) >= LEAST_WORK
         if not (is_worth_it and inputs.dtype is th.float32):
             return functional.linear(inputs, weight, bias)
         products = functional.linear(inputs.bfloat16(), weight.bfloat16())
@@ -145,7 +103,7 @@ class MixedPrecision:
 def _scales_images(network: QNetwork) -> bool:
     space = network.observation_space
     is_image = isinstance(space, spaces.Box) and is_image_space(space)
-    return is_image and network.normalize_images and purity.is_library_code(network.extract_features)
+    return is_image and network.normalize_images
 
 
 def _is_usual_convolution(layer: nn.Module) -> bool:
@@ -156,4 +114,4 @@ def _is_worth_convolving(layer: Any, images: th.Tensor, dtype: th.dtype) -> bool
     if not (_is_usual_convolution(layer) and purity.is_unobserved(layer) and images.dtype is dtype):
         return False
     n_places = images.numel() // (layer.in_channels * layer.stride[0] * layer.stride[1])
-    return dtype is th.bfloat16 or n_places * layer.weight.numel() >= _LEAST_WORK
+    return dtype is th.bfloat16 or n_places * layer.weight.numel() >= LEAST_WORK

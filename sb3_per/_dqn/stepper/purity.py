@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from torch import nn
 
@@ -25,11 +25,22 @@ def is_library_code(function: object) -> bool:
     return getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES)
 
 
-def is_not_overridden(owner: object, names: Iterable[str]) -> bool:
-    """Whether none of these methods is the user's, on the instance or in any of its classes."""
-    namespaces = [vars(owner), *map(vars, type(owner).__mro__)]
-    members = [namespace.get(name) for namespace in namespaces for name in names]
-    return all(is_library_code(one) or isinstance(one, nn.Module) or not callable(one) for one in members)
+class PureMethod(functools.partial):
+    """One of our own stand-ins for a module's method."""
+
+
+def is_not_overridden(owner: object, names: Collection[str]) -> bool:
+    """Whether none of these members is code of the user's, on the instance or in any of its classes."""
+    on_instance = map(vars(owner).get, names)
+    if any(callable(member) and type(member) is not PureMethod for member in on_instance):
+        return False
+    members = [vars(cls).get(name) for cls in type(owner).__mro__ for name in names]
+    code = [member for member in members if callable(member) or hasattr(member, "__get__")]
+    return all(is_library_code(getattr(one, "fget", one)) for one in code)
+
+
+def is_known(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(_LIBRARIES)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -38,8 +49,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_unobserved(module: nn.Module) -> bool:
     """Whether a call of this module itself runs no code of the user's."""
-    is_known = type(module).__module__.startswith(_LIBRARIES)
-    return is_known and not has_hooks(module) and is_not_overridden(module, _FORWARD)
+    return is_known(module) and not has_hooks(module) and is_not_overridden(module, _FORWARD)
 
 
 def is_pure(network: nn.Module) -> bool:
@@ -61,6 +71,7 @@ def watch(networks: Sequence[nn.Module], owner: type, has_gradients: bool) -> Wa
     dicts += [vars(module)[name] for module in modules for name in _TABLES if name in vars(module)]
     tensors = [tensor for network in networks for tensor in (*network.parameters(), *network.buffers())]
     probes: list[Callable[[], object]] = [probe for one in tensors for probe in (one.data_ptr, one.numel)]
+    probes += [tensor.stride for tensor in tensors if tensor.ndim > 1]
     for weight in networks[0].parameters() if has_gradients else ():
         probes.append(functools.partial(_GRADIENT_STATE, weight))
         dicts += [hooks for hooks in _TENSOR_HOOKS(weight) if hooks is not None]

@@ -14,11 +14,14 @@ from torch.utils._pytree import tree_leaves
 from sb3_per._core import Watch, form_of
 from sb3_per._dqn.stepper import purity
 from sb3_per._dqn.stepper.plain import Task
-from sb3_per._dqn.stepper.recording import Array, Recording
+from sb3_per._dqn.stepper.recording import Array, Recording, arrays_in
 from sb3_per._util.settings import names_of_settings
 
 PATIENCE = 20  # calls before a recording, which takes about as long as it saves in so many
 _MOST_RECORDINGS = 4
+# A recording keeps every intermediate result. Larger work than this has no Python to speak of.
+_MOST_BYTES = 2**24
+_MOST_BYTES_WITH_GRADIENTS = 2**28
 _DEVICES = ("cpu", "cuda")
 # Each of these changes or observes what an operation does. One that this torch lacks counts as on.
 _MODES = [
@@ -47,7 +50,7 @@ class Recorder:
         self._state: list[object] = []
         self._watch: Watch | None = None
         self._n_calls: collections.Counter[tuple] = collections.Counter()
-        self._unchecked: dict[tuple, Recording | None] = {}
+        self._unchecked: dict[tuple, Recording] = {}
         self._recordings: dict[tuple, Recording] = {}
         self._n_replays = 0
 
@@ -59,7 +62,8 @@ class Recorder:
         if not self._lock.acquire(False):  # another thread is using the recording's memory
             return keep(method(*arguments))
         try:
-            state = [networks, settings, *map(method.__self__.__dict__.get, self._uses)]
+            owner = method.__self__
+            state = [networks, settings, type(owner), *map(owner.__dict__.get, self._uses)]
             if self._watch is not None and (state != self._state or not self._watch.is_unchanged()):
                 was_worth_it = self._n_replays >= self._patience
                 self._patience = PATIENCE if was_worth_it else 2 * self._patience
@@ -87,22 +91,30 @@ class Recorder:
             if _agree(replayed, result):
                 self._recordings[form] = recording
             return result
-        if self._n_calls[form] == self._patience and len(self._recordings) < _MOST_RECORDINGS:
-            self._state = state
-            self._watch = purity.watch(state[0], type(method.__self__), self._task.has_gradients)
-            self._unchecked = {form: self._record(method, arguments, state[0], inputs)}
+        n_waits, rest = divmod(self._n_calls[form], self._patience)
+        is_due = rest == 0 and n_waits.bit_count() == 1  # each try that fails doubles the wait
+        if is_due and len(self._recordings) + len(self._unchecked) < _MOST_RECORDINGS:
+            networks = state[0]
+            recording = self._record(method, arguments, networks, inputs)
+            if recording is not None:
+                self._state = state
+                self._watch = purity.watch(networks, type(method.__self__), self._task.has_gradients)
+                self._unchecked[form] = recording
         return method(*arguments)
 
     def _record(self, method: Any, arguments: tuple, networks: tuple, inputs: list[Array]) -> Recording | None:
-        if not (purity.is_not_overridden(method.__self__, self._uses) and all(map(purity.is_pure, networks))):
+        owner = method.__self__
+        is_pure = purity.is_not_overridden(owner, self._uses) and all(map(purity.is_pure, networks))
+        if not (is_pure and self._task.suits(owner) and list(map(id, arrays_in(arguments))) == list(map(id, inputs))):
             return None
         device = next(networks[0].parameters()).device
         are_plain = all(type(one) is np.ndarray or (type(one) is th.Tensor and not one.requires_grad) for one in inputs)
         if not (are_plain and device.type in _DEVICES):
             return None
+        most_bytes = _MOST_BYTES_WITH_GRADIENTS if self._task.has_gradients else _MOST_BYTES
         try:
             with _keeping_generators(device):
-                return Recording(method, arguments, device)
+                return Recording(method, arguments, device, most_bytes)
         except Exception:  # the call that follows raises any error that is not the recording's own
             return None
 

@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 Array = th.Tensor | np.ndarray
 Call = Callable[[], object]
 
-_MOST_BYTES = 2**28  # a recording keeps every intermediate result, and work this large has no Python to speak of
 _LARGE_RESULT = 2**16  # bytes
 _CAN_SWAP_MEMORY = hasattr(th.UntypedStorage, "_swap_data_ptr_")
 _COPIES = ("clone", "_to_copy")
@@ -32,12 +31,12 @@ class NotRecordableError(Exception):
 class Recording:
     """Raises ``NotRecordableError`` for a function that does more than compute new tensors on one device."""
 
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...], device: th.device) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: tuple, device: th.device, most_bytes: int) -> None:
         """The function gets copies of the tensors among its ``arguments``, and tensors for the arrays too."""
-        given = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Array)]
+        given = arrays_in(arguments)
         arguments = tree_map_only(th.Tensor, th.clone, arguments)
         arguments = tree_map_only(np.ndarray, lambda array: th.tensor(np.array(array), device=device), arguments)
-        with _Tape(device) as tape:
+        with _Tape(device, most_bytes) as tape:
             result = function(*arguments)
         self.device = device
         self._result = _aliases(result)
@@ -71,10 +70,11 @@ def _writer(own: th.Tensor, like: Array) -> Callable[[Any], object]:
 class _Tape(TorchDispatchMode):
     """Notes each operation that computes something, with its arguments and its result."""
 
-    def __init__(self, device: th.device) -> None:
+    def __init__(self, device: th.device, most_bytes: int) -> None:
         super().__init__()
         self.operations: list[tuple[Any, ...]] = []
         self._device = device
+        self._bytes_left = most_bytes
         self._made: dict[int, th.UntypedStorage] = {}  # by address, and kept so that no address comes twice
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -90,7 +90,8 @@ class _Tape(TorchDispatchMode):
         given = {_address(tensor) for tensor in _tensors_in((args, kwargs))}
         made = [tensor for tensor in _tensors_in(result) if _address(tensor) not in given]
         self._made |= {_address(tensor): tensor.untyped_storage() for tensor in made}
-        if any(tensor.device != self._device for tensor in made) or sum(map(len, self._made.values())) > _MOST_BYTES:
+        self._bytes_left -= sum(tensor.nbytes for tensor in made)
+        if self._bytes_left < 0 or any(tensor.device != self._device for tensor in made):
             raise NotRecordableError(f"{name} is on another device, or too large")
         if writes or (made and "empty" not in name):
             self.operations.append((operator, *_aliases((args, kwargs, None if writes else result))))
@@ -102,6 +103,10 @@ class _Tape(TorchDispatchMode):
 
 def _address(tensor: th.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def arrays_in(nested: Any) -> list[Array]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Array)]
 
 
 def _tensors_in(nested: Any) -> list[th.Tensor]:

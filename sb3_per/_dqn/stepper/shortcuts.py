@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,8 @@ from torch import nn
 
 from sb3_per._core import interleaved
 from sb3_per._dqn.stepper.plain import Stepper, Task, has_usual_zero_grad, parameters_of
-from sb3_per._dqn.stepper.products import ARE_QUICKER, LARGE_LAYER, LEAST_WORK, InOneDNN
-from sb3_per._dqn.stepper.purity import is_library_code, is_not_overridden, is_pure, is_unobserved
+from sb3_per._dqn.stepper.products import InOneDNN
+from sb3_per._dqn.stepper.purity import is_library_code
 from sb3_per._dqn.stepper.recorder import Recorder
 from sb3_per._networks.encoders import DataEfficientCNN
 
@@ -48,6 +47,7 @@ _ONE = th.ones((), dtype=th.float32, device="cpu")
 class FastStepper(Stepper):
     def __init__(self) -> None:
         self._recorders: dict[Task, Recorder] = {}
+        self._products = InOneDNN()
         # glibc gives large blocks back, and faults them in again at the next step, until it has freed a larger one.
         np.empty(31 << 20, np.uint8)  # it does not adapt to 32 MiB or more
 
@@ -91,14 +91,8 @@ class FastStepper(Stepper):
         extractor = network._modules.get("features_extractor")
         return _channels_last(obs) if type(extractor) in (NatureCNN, DataEfficientCNN) and obs.is_cpu else obs
 
-    def products(self, model: Any, batch_size: int, hooks: Sequence[str]) -> contextlib.AbstractContextManager[Any]:
-        """The context takes time for each operation, so it pays only with a large layer, or in a recording."""
-        most_weights = max(map(th.numel, parameters_of(model.policy.optimizer))) if ARE_QUICKER else 0
-        if most_weights >= LARGE_LAYER:
-            pays = is_unobserved(model.q_net)
-        else:
-            pays = batch_size * most_weights >= LEAST_WORK and is_not_overridden(model, hooks) and is_pure(model.q_net)
-        return InOneDNN() if pays and model.device.type == "cpu" else contextlib.nullcontext()
+    def products(self, networks: tuple[nn.Module, ...]) -> contextlib.AbstractContextManager[None]:
+        return self._products.of(networks)
 
     def _fuses_adam(self, device: th.device) -> bool:
         return device.type == "cuda" or (device.type == "cpu" and th.__version__ >= "2.4")

@@ -40,7 +40,8 @@ class TransitionMemory:
     def __post_init__(self) -> None:
         self._is_ours = isinstance(self.buffer, SumTreeReplayBuffer)
         self.takes_errors = self._is_ours and uses_errors(self.buffer)
-        self.settings = self._is_ours, self.takes_errors, lap_threshold(self.buffer)  # on which a loss depends
+        # All about the buffer on which a loss depends, besides the batch.
+        self.settings = self._is_ours and (self.takes_errors, lap_threshold(self.buffer), self.buffer.stream_names)
 
     def sample(self, batch_size: int) -> ReplaySamples:
         with _NOTHING if self.current_masks is None else store_of(self.buffer).lock:  # so that no row is evicted
