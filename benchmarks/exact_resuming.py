@@ -24,7 +24,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.save_util import load_from_zip_file
 
 import sb3_per
-from benchmarks.report import publish, table
+from benchmarks.report import table
 
 STEPS, STOPS = 2_400, (701, 1_502, 2_303)
 PONG_STEPS, N_KILLS = 12_000, 20
@@ -168,9 +168,9 @@ def main() -> None:
             verdicts = {name: verdict(make_env) for name, make_env in envs.items()}
             for found in dict.fromkeys(verdicts.values()):
                 rows.append((family, ", ".join(name for name in envs if verdicts[name] == found), found))
-        publish("exact-resuming.md", "families", table(("family", "envs", "result"), rows))
+        print(table(("family", "envs", "result"), rows), flush=True)
     if only != "families":
-        publish("exact-resuming.md", "pong", killed_pong())
+        print(killed_pong())
 
 
 if __name__ == "__main__":
