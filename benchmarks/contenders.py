@@ -1,82 +1,24 @@
-"""Each library's buffer, full, as a function that does one gradient step's work: adds, a sample, an update.
+"""Each library's buffer, full, as a function that does one gradient step's work: adds, a sample and an update.
 
 Every contender gets the same steps in SB3's layout, and must return torch tensors.
 """
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch as th
-from gymnasium import spaces
+from numpy import ndarray
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 
-from benchmarks import atari_frames
-from benchmarks.atari_frames import Step
-from sb3_per import PrioritizedReplayBuffer
-
-Cycle = Callable[[], object]
-
-ALPHA, BETA = 0.6, 0.4
-EPISODE_LENGTH, SHORTEST_EPISODE = 1_000, 50
+from benchmarks.timing import Call
+from benchmarks.workloads import ALPHA, BETA, Workload, filled_buffer
 
 
-@dataclasses.dataclass
-class Workload:
-    name: str
-    size: int
-    batch_size: int
-    observation_space: spaces.Box
-    action_space: spaces.Space
-    steps: list[Step]  # whole episodes, added over and over
-    adds_per_cycle: int
-
-    @property
-    def is_atari(self) -> bool:
-        return len(self.observation_space.shape) == 3
-
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        return self.size, self.observation_space, self.action_space, "cpu"
-
-    def columns(self) -> list[np.ndarray]:
-        """obs, next_obs, actions, rewards and dones of `steps`."""
-        return [np.concatenate(column) for column in list(zip(*self.steps, strict=True))[:5]]
-
-    def fills(self) -> range:
-        """How often to add `steps` to fill a buffer."""
-        return range(-(-self.size // len(self.steps)))
-
-    def errors(self) -> Iterator[th.Tensor]:
-        """Positive, long-tailed and changing, as TD errors are."""
-        errors = np.random.default_rng(0).lognormal(-2, 1, (4_096, self.batch_size)).astype(np.float32)
-        return itertools.cycle(th.from_numpy(errors))
-
-
-def vector_workload(size: int, batch_size: int, n_envs: int = 1) -> Workload:
-    rng, count = np.random.default_rng(0), max(10 * EPISODE_LENGTH // n_envs, SHORTEST_EPISODE)
-    obs = rng.normal(size=(count + 1, n_envs, 17)).astype(np.float32)
-    actions = rng.uniform(-1, 1, (count, n_envs, 6)).astype(np.float32)
-    rewards = (rng.random((count, n_envs)) < 0.05).astype(np.float32)
-    dones = np.zeros((count, n_envs), bool)
-    dones[EPISODE_LENGTH - 1 :: EPISODE_LENGTH] = dones[-1] = True
-    infos = [{"TimeLimit.truncated": False} for _ in range(n_envs)]
-    steps = [(*step, infos) for step in zip(obs, obs[1:], actions, rewards, dones, strict=False)]
-    name = f"float32[17], {size:,} stored, batch {batch_size}"
-    return Workload(name, size, batch_size, spaces.Box(-np.inf, np.inf, (17,)), spaces.Box(-1, 1, (6,)), steps, 1)
-
-
-def pong_workload(size: int) -> Workload:
-    steps = list(atari_frames.steps(atari_frames.recording("Pong"), 2_000))
-    steps[-1][4][:] = True
-    name = f"Pong 4x84x84, {size:,} stored, batch 32"
-    return Workload(name, size, 32, atari_frames.OBSERVATION_SPACE, atari_frames.ACTION_SPACE, steps, 4)
-
-
-def _cycle(work: Workload, add: Callable[..., object], learn: Callable[[th.Tensor], object]) -> Cycle:
-    steps, errors, adds = itertools.cycle(work.steps), work.errors(), range(work.adds_per_cycle)
+def _cycle(work: Workload, add: Callable[..., object], learn: Callable[[th.Tensor], object]) -> Call:
+    steps = itertools.cycle([tuple(step) for step in work.steps])  # a plain tuple is the quickest to unpack
+    errors = work.errors()
+    adds = range(work.adds_per_cycle)
 
     def cycle() -> object:
         for _ in adds:
@@ -86,17 +28,7 @@ def _cycle(work: Workload, add: Callable[..., object], learn: Callable[[th.Tenso
     return cycle
 
 
-def filled_buffer(work: Workload, **options: Any) -> PrioritizedReplayBuffer:
-    stack = {"frame_stack": 4} if work.is_atari else {}
-    buffer = PrioritizedReplayBuffer(*work.arguments, alpha=ALPHA, beta=BETA, gamma=0.99, seed=0, **stack, **options)
-    columns, names, rng = work.columns(), buffer.stream_names, np.random.default_rng(0)
-    for number in range(len(work.fills()) + len(names) - 1):
-        errors = rng.lognormal(-2, 1, len(work.steps))
-        buffer.add_rollout(*columns, np.zeros(len(errors), bool), errors=errors, stream=names[number % len(names)])
-    return buffer
-
-
-def ours(work: Workload, **options: Any) -> Cycle:
+def ours(work: Workload, **options: Any) -> Call:
     buffer = filled_buffer(work, **options)
 
     def learn(errors: th.Tensor) -> object:
@@ -107,21 +39,21 @@ def ours(work: Workload, **options: Any) -> Cycle:
     return _cycle(work, buffer.add, learn)
 
 
-def _uniform(work: Workload, buffer: ReplayBuffer) -> Cycle:
+def _uniform(work: Workload, buffer: ReplayBuffer) -> Call:
     for step in itertools.islice(itertools.cycle(work.steps), work.size):
         buffer.add(*step)
     return _cycle(work, buffer.add, lambda _: buffer.sample(work.batch_size))
 
 
-def sb3(work: Workload) -> Cycle:
+def sb3(work: Workload) -> Call:
     return _uniform(work, ReplayBuffer(*work.arguments))
 
 
-def sb3_n_step(work: Workload) -> Cycle:
+def sb3_n_step(work: Workload) -> Call:
     return _uniform(work, NStepReplayBuffer(*work.arguments, n_steps=3))
 
 
-def extra_buffers(work: Workload) -> Cycle:
+def extra_buffers(work: Workload) -> Call:
     from sb3_extra_buffers.compressed import CompressedReplayBuffer, find_buffer_dtypes
 
     space = work.observation_space
@@ -129,22 +61,26 @@ def extra_buffers(work: Workload) -> Cycle:
     return _uniform(work, CompressedReplayBuffer(*work.arguments, dtypes=dtypes, compression_method="zstd-3"))
 
 
-def cpprb(work: Workload) -> Cycle:
+def cpprb(work: Workload) -> Call:
     from cpprb import PrioritizedReplayBuffer
 
-    # For Atari, cpprb shares frames along the last axis: the layout that SB3's arrays have in memory.
-    order = (0, 2, 3, 1) if work.is_atari else (0, 1)
+    if work.is_atari:
+        # cpprb shares frames along the last axis, which is the layout that SB3's arrays have in memory.
+        axes = (0, 2, 3, 1)
+        sharing = {"stack_compress": "obs"}
+    else:
+        axes = (0, 1)
+        sharing = {}
     fields = {
-        "obs": {"shape": work.steps[0][0].transpose(order).shape[1:], "dtype": work.observation_space.dtype},
+        "obs": {"shape": work.steps[0].obs.transpose(axes).shape[1:], "dtype": work.observation_space.dtype},
         "act": {"shape": work.action_space.shape or 1, "dtype": work.action_space.dtype},
         "rew": {},
         "done": {},
     }
-    sharing = {"stack_compress": "obs"} if work.is_atari else {}
     buffer = PrioritizedReplayBuffer(work.size, fields, alpha=ALPHA, next_of="obs", **sharing)
 
-    def add(obs: np.ndarray, next_obs: np.ndarray, action: Any, reward: Any, done: Any, _: Any = None) -> None:
-        buffer.add(obs=obs.transpose(order), next_obs=next_obs.transpose(order), act=action, rew=reward, done=done)
+    def add(obs: ndarray, next_obs: ndarray, action: ndarray, reward: ndarray, done: ndarray, _: object = None) -> None:
+        buffer.add(obs=obs.transpose(axes), next_obs=next_obs.transpose(axes), act=action, rew=reward, done=done)
         if done[-1]:
             buffer.on_episode_end()
 
@@ -154,22 +90,20 @@ def cpprb(work: Workload) -> Cycle:
         return {name: th.from_numpy(array) for name, array in batch.items()}
 
     columns = work.columns()
-    for _ in work.fills():
+    for _ in range(work.n_fills):
         add(*columns)
     return _cycle(work, add, learn)
 
 
-def tianshou(work: Workload) -> Cycle:
+def tianshou(work: Workload) -> Call:
     from tianshou.data import Batch, PrioritizedReplayBuffer, ReplayBuffer
 
     sharing = {"stack_num": 4, "ignore_obs_next": True, "save_only_last_obs": True} if work.is_atari else {}
     buffer = PrioritizedReplayBuffer(work.size, ALPHA, BETA, **sharing)
 
-    def add(
-        obs: np.ndarray, next_obs: np.ndarray, action: Any, reward: Any, done: Any, _: Any, to: Any = buffer
-    ) -> None:
-        to.add(
-            Batch(obs=obs[0], obs_next=next_obs[0], act=action[0], rew=reward[0], terminated=done[0], truncated=False)
+    def as_batch(obs: ndarray, next_obs: ndarray, action: ndarray, reward: ndarray, done: ndarray, _: object) -> Batch:
+        return Batch(
+            obs=obs[0], obs_next=next_obs[0], act=action[0], rew=reward[0], terminated=done[0], truncated=False
         )
 
     def learn(errors: th.Tensor) -> object:
@@ -179,21 +113,21 @@ def tianshou(work: Workload) -> Cycle:
 
     episodes = ReplayBuffer(len(work.steps), **sharing)
     for step in work.steps:
-        add(*step, to=episodes)
-    for _ in work.fills():
+        episodes.add(as_batch(*step))
+    for _ in range(work.n_fills):
         buffer.update(episodes)
-    return _cycle(work, add, learn)
+    return _cycle(work, lambda *step: buffer.add(as_batch(*step)), learn)
 
 
-def torchrl(work: Workload) -> Cycle:
+def torchrl(work: Workload) -> Call:
     from tensordict import TensorDict
     from torchrl.data import LazyTensorStorage, PrioritizedReplayBuffer
 
     buffer = PrioritizedReplayBuffer(alpha=ALPHA, beta=BETA, storage=LazyTensorStorage(work.size))
 
-    def add(*arrays: Any) -> None:
-        names = ("observation", "next_observation", "action", "reward", "done")
-        buffer.extend(TensorDict(dict(zip(names, map(th.from_numpy, arrays[:5]), strict=True)), [len(arrays[0])]))
+    def add(obs: ndarray, next_obs: ndarray, action: ndarray, reward: ndarray, done: ndarray, _: object = None) -> None:
+        arrays = {"observation": obs, "next_observation": next_obs, "action": action, "reward": reward, "done": done}
+        buffer.extend(TensorDict({name: th.from_numpy(array) for name, array in arrays.items()}, [len(obs)]))
 
     def learn(errors: th.Tensor) -> object:
         batch, info = buffer.sample(work.batch_size, return_info=True)
@@ -201,6 +135,6 @@ def torchrl(work: Workload) -> Cycle:
         return batch
 
     columns = work.columns()
-    for _ in work.fills():
+    for _ in range(work.n_fills):
         add(*columns)
     return _cycle(work, add, learn)

@@ -10,11 +10,17 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.report import at_least, at_most, publish, show_targets, table
-from benchmarks.timing import microseconds
+from benchmarks.timing import Call, microseconds
 from sb3_per import HindsightReplayBuffer
 
-SIZE, BATCH_SIZE, N_ENVS = 1_000_000, 256, 4
+SIZE = 1_000_000
+BATCH_SIZE = 256
+N_ENVS = 4
 WIDTHS = {"observation": 10, "achieved_goal": 3, "desired_goal": 3}
+
+SB3 = "SB3's `HerReplayBuffer`"
+OURS = "`HindsightReplayBuffer`"
+N_STEP = "`HindsightReplayBuffer`, `n_steps=3`"
 
 
 class Reach(gym.Env):
@@ -27,37 +33,35 @@ class Reach(gym.Env):
         return -(np.linalg.norm(achieved - desired, axis=-1) > 0.05).astype(np.float32)
 
 
-def filled(cls: type, episode_length: int, **options: object) -> HerReplayBuffer:
-    env, rng = DummyVecEnv([Reach] * N_ENVS), np.random.default_rng(0)
-    buffer = cls(SIZE, env.observation_space, env.action_space, env, "cpu", N_ENVS, **options)
+def sampling_when_full(buffer_class: type, episode_length: int = 50, **options: object) -> Call:
+    env = DummyVecEnv([Reach] * N_ENVS)
+    buffer = buffer_class(SIZE, env.observation_space, env.action_space, env, "cpu", N_ENVS, **options)
+    rng = np.random.default_rng(0)
     states = [{key: rng.random((N_ENVS, width)) for key, width in WIDTHS.items()} for _ in range(episode_length + 1)]
-    actions, rewards = np.zeros((N_ENVS, 4), np.float32), np.zeros(N_ENVS, np.float32)
+    actions = np.zeros((N_ENVS, 4), np.float32)
+    rewards = np.zeros(N_ENVS, np.float32)
     for step in range(SIZE // N_ENVS):
         t = step % episode_length
         ends = t == episode_length - 1
         infos = [{"TimeLimit.truncated": ends}] * N_ENVS
         buffer.add(states[t], states[t + 1], actions, rewards, np.full(N_ENVS, ends), infos)
-    return buffer
+    return functools.partial(buffer.sample, BATCH_SIZE)
 
 
 def main() -> None:
     th.set_num_threads(1)
-    buffers = {
-        "SB3's `HerReplayBuffer`": filled(HerReplayBuffer, 50),
-        "ours": filled(HindsightReplayBuffer, 50),
-        "ours, episodes of 2,000": filled(HindsightReplayBuffer, 2_000),
-        'ours, `compute_terminated="success"`': filled(HindsightReplayBuffer, 50, compute_terminated="success"),
-        "ours, `n_steps=3`": filled(HindsightReplayBuffer, 50, n_steps=3, gamma=0.95),
-        "ours, `n_sampled_goal=0`": filled(HindsightReplayBuffer, 50, n_sampled_goal=0),
+    calls = {
+        SB3: sampling_when_full(HerReplayBuffer),
+        OURS: sampling_when_full(HindsightReplayBuffer),
+        N_STEP: sampling_when_full(HindsightReplayBuffer, n_steps=3, gamma=0.95),
+        "long episodes": sampling_when_full(HindsightReplayBuffer, episode_length=2_000),
     }
-    calls = {name: functools.partial(buffer.sample, BATCH_SIZE) for name, buffer in buffers.items()}
-    goals = np.random.default_rng(0).random((2, BATCH_SIZE * 4 // 5, 3))
-    asking = functools.partial(buffers["ours"].env.env_method, "compute_reward", *goals, [], indices=[0])
-    times = microseconds({**calls, "the env's `compute_reward` alone": asking})
-    stock, ours, long, *_ = times.values()
-    show_targets(at_least("SB3 / ours", stock / ours, 4), at_most("long episodes / short", long / ours, 1.5))
-    publish(
-        "performance.md", "hindsight", table(("sample", "µs"), [(name, f"{time:,.0f}") for name, time in times.items()])
+    times = microseconds(calls)
+    rows = [(name, f"{times[name]:,.0f}") for name in (SB3, OURS, N_STEP)]
+    publish("performance.md", "hindsight", table(("buffer", "µs per sample"), rows))
+    show_targets(
+        at_least("SB3 / ours", times[SB3] / times[OURS], 4),
+        at_most("episodes of 2,000 / of 50", times["long episodes"] / times[OURS], 1.5),
     )
 
 

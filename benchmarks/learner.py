@@ -2,9 +2,7 @@
 
 import copy
 import functools
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import gymnasium as gym
 import numpy as np
@@ -13,49 +11,60 @@ from gymnasium import spaces
 from sb3_contrib import QRDQN
 from stable_baselines3 import SAC
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from benchmarks.learning.settings import SB3_DEFAULTS, ZOO_QUANTILES, quantile_settings
-from benchmarks.report import Row, at_least, at_most, publish, ratios
-from benchmarks.timing import microseconds
-from benchmarks.training import STEADY, pong
+from benchmarks.atari_frames import pong
+from benchmarks.learning.settings import SB3_DEFAULTS, ZOO_QUANTILES, qrdqn_settings, quantile_head_settings
+from benchmarks.report import Row, at_least, at_most, show_targets
+from benchmarks.timing import Call, time_ratio
+from benchmarks.training import STEADY
 from sb3_per import PrioritizedDQN, Rainbow, SumTreeReplayBuffer, learn_offline
 
-LENGTH, BURN_IN, N_STEPS, BATCH, HIDDEN = 20, 10, 5, 32, 128
+SETTINGS = SB3_DEFAULTS | STEADY
+N_PONG_STEPS = 4_000
+LENGTH = 20
+BURN_IN = 10
+N_STEPS = 5
+BATCH = 32
+HIDDEN = 128
 
 
-def ratio(first: Callable[[], object], second: Callable[[], object], rounds: int = 9) -> float:
-    one, other = microseconds({"first": first, "second": second}, rounds).values()
-    return one / other
-
-
-def filled(model: Any, steps: int) -> Any:
-    """By its warm-up, so without training."""
+def fill(model: OffPolicyAlgorithm, steps: int) -> None:
+    """Fill a model's buffer by its warm-up, so without training."""
     model.set_logger(Logger(None, []))
     model.learning_starts = steps
-    return model.learn(steps)
+    model.learn(steps)
+
+
+def offline_ratio(model: OffPolicyAlgorithm, steps: int) -> Row:
+    fill(model, 5_000)
+    in_the_loop = functools.partial(learn_offline, model, steps)
+    at_once = functools.partial(model.train, steps, model.batch_size)
+    what = f"`learn_offline` / one `train()` with all of its steps, {type(model).__name__}"
+    return at_most(what, time_ratio(in_the_loop, at_once), 1.1)
 
 
 def offline() -> Iterator[Row]:
-    for name, model, steps in (
-        ("`PrioritizedDQN`", PrioritizedDQN("MlpPolicy", "CartPole-v1", **SB3_DEFAULTS | STEADY), 1_000),
-        ("SAC", SAC("MlpPolicy", "Pendulum-v1", replay_buffer_class=SumTreeReplayBuffer, device="cpu"), 40),
-    ):
-        train = functools.partial(filled(model, 5_000).train, steps, model.batch_size)
-        cost = ratio(functools.partial(learn_offline, model, steps), train)
-        yield at_most(f"`learn_offline` / one `train()` with all of its steps, {name}", cost, 1.1)
+    dqn = PrioritizedDQN("MlpPolicy", "CartPole-v1", **SETTINGS)
+    yield offline_ratio(dqn, steps=1_000)
+    sac = SAC("MlpPolicy", "Pendulum-v1", replay_buffer_class=SumTreeReplayBuffer, device="cpu")
+    yield offline_ratio(sac, steps=40)
 
 
-def by_hand(model: PrioritizedDQN) -> Callable[[], None]:
-    """The same passes and the optimiser's step, on one fixed batch of whole sequences that is ready in time order."""
-    online, target = copy.deepcopy(model.q_net), copy.deepcopy(model.q_net_target)
+def by_hand(model: PrioritizedDQN) -> Call:
+    """Make the same passes and the optimiser's step, on one fixed batch of whole sequences in time order."""
+    online = copy.deepcopy(model.q_net)
+    target = copy.deepcopy(model.q_net_target)
     optimizer = th.optim.Adam(online.parameters(), fused=True)
     obs = th.randn(BURN_IN + LENGTH + N_STEPS, BATCH, *model.observation_space.shape)
-    state, actions = tuple(th.zeros(2, 1, BATCH, HIDDEN)), th.zeros(LENGTH, BATCH, 1, dtype=th.long)
+    state = (th.zeros(1, BATCH, HIDDEN), th.zeros(1, BATCH, HIDDEN))
+    actions = th.zeros(LENGTH, BATCH, 1, dtype=th.long)
 
-    def unrolled(network: Any) -> th.Tensor:
+    def unrolled(network: th.nn.Module) -> th.Tensor:
         with th.no_grad():
             _, refreshed = network.lstm(obs[:BURN_IN], state)
-        return network.lstm(obs[BURN_IN:], refreshed)[0]
+        outputs, _ = network.lstm(obs[BURN_IN:], refreshed)
+        return outputs
 
     def step() -> None:
         outputs = unrolled(online)
@@ -70,24 +79,36 @@ def by_hand(model: PrioritizedDQN) -> Callable[[], None]:
     return step
 
 
-def sequences() -> Iterator[Row]:
-    """Acrobot's random episodes last 500 steps, so nearly all sequences are whole, as those by hand are."""
-    model = filled(PrioritizedDQN("MlpLstmPolicy", "Acrobot-v1", n_steps=N_STEPS, **SB3_DEFAULTS | STEADY), 5_000)
-    cost = ratio(functools.partial(model.train, 1, BATCH), by_hand(model))
-    yield at_most("a recurrent gradient step, replay included / the same passes by hand", cost, 1.3)
-    for name, compress in (("raw", False), ("compressed", True)):
-        recorded = filled(PrioritizedDQN("CnnPolicy", pong(), buffer_size=4_000, **STEADY), 4_000).replay_buffer
-        buffers, replay = [], {"compress": compress, "prioritization": "uniform"}
-        for policy in ("CnnPolicy", "CnnLstmPolicy"):
-            model = PrioritizedDQN(policy, pong(), buffer_size=4_000, replay_buffer_kwargs=replay)
-            model.replay_buffer.add_from(recorded)
-            buffers.append(model.replay_buffer)
-        released = functools.partial(buffers[0].sample_sequences, BATCH, BURN_IN + LENGTH)
-        cost = ratio(functools.partial(model._make_memory().sample, BATCH), released)
-        yield at_most(f"the learner's batch of Pong sequences / `sample_sequences`, {name}", cost, 0.6)
-    yield at_most(
-        "bytes of stored state per step, compressed Pong", (buffers[1].nbytes - buffers[0].nbytes) / 4_000, 600
+def recurrent_step() -> Row:
+    # Acrobot's random episodes last 500 steps, so nearly all sequences are whole, as those by hand are.
+    settings = SETTINGS | {"policy_kwargs": {"net_arch": [64, 64], "lstm_hidden_size": HIDDEN}}
+    model = PrioritizedDQN(
+        "MlpLstmPolicy", "Acrobot-v1", n_steps=N_STEPS, sequence_length=LENGTH, burn_in=BURN_IN, **settings
     )
+    fill(model, 5_000)
+    ratio = time_ratio(functools.partial(model.train, 1, BATCH), by_hand(model))
+    return at_most("a recurrent gradient step, replay included / the same passes by hand", ratio, 1.3)
+
+
+def pong_sequences() -> Iterator[Row]:
+    player = PrioritizedDQN("CnnPolicy", pong(), buffer_size=N_PONG_STEPS, **STEADY)
+    fill(player, N_PONG_STEPS)
+
+    def with_those_steps(policy: str, compress: bool) -> PrioritizedDQN:
+        replay = {"compress": compress, "prioritization": "uniform"}
+        model = PrioritizedDQN(policy, pong(), buffer_size=N_PONG_STEPS, replay_buffer_kwargs=replay, device="cpu")
+        model.replay_buffer.add_from(player.replay_buffer)
+        return model
+
+    for compress in (False, True):
+        plain = with_those_steps("CnnPolicy", compress)
+        recurrent = with_those_steps("CnnLstmPolicy", compress)
+        learners_batch = functools.partial(recurrent._make_memory().sample, BATCH)
+        users_batch = functools.partial(plain.replay_buffer.sample_sequences, BATCH, BURN_IN + LENGTH)
+        ratio = time_ratio(learners_batch, users_batch)
+        yield at_most(f"the learner's batch of Pong sequences / `sample_sequences`, {compress=}", ratio, 0.6)
+    state_bytes = recurrent.replay_buffer.nbytes - plain.replay_buffer.nbytes
+    yield at_most("bytes of stored state per step, compressed Pong", state_bytes / N_PONG_STEPS, 600)
 
 
 class Decisions(gym.ActionWrapper):
@@ -101,29 +122,30 @@ class Decisions(gym.ActionWrapper):
         return int(action.sum() % 2)
 
 
-def learning(model: Any, steps: int = 1_024) -> Callable[[], object]:
-    return functools.partial(model.learn(1_024).learn, steps, reset_num_timesteps=False)
+def learning(model: OffPolicyAlgorithm, steps: int) -> Call:
+    model.learn(1_024)
+    return functools.partial(model.learn, steps, reset_num_timesteps=False)
 
 
-def branches() -> Iterator[Row]:
-    one, fifty = (
-        learning(PrioritizedDQN("MlpPolicy", Decisions(space), **SB3_DEFAULTS | STEADY))
-        for space in (spaces.Discrete(500), spaces.MultiDiscrete([10] * 50))
-    )
-    yield at_least("speed of training with fifty decisions of ten / one of 500", ratio(one, fifty), 0.5)
+def branches() -> Row:
+    one = PrioritizedDQN("MlpPolicy", Decisions(spaces.Discrete(500)), **SETTINGS)
+    fifty = PrioritizedDQN("MlpPolicy", Decisions(spaces.MultiDiscrete([10] * 50)), **SETTINGS)
+    ratio = time_ratio(learning(one, 1_024), learning(fifty, 1_024))
+    return at_least("speed of training with fifty decisions of ten / one of 500", ratio, 0.5)
 
 
 def quantiles() -> Iterator[Row]:
     for task in ZOO_QUANTILES:
-        theirs, ours = (
-            learning(cls("MlpPolicy", task, **quantile_settings(cls, task) | STEADY), 256) for cls in (QRDQN, Rainbow)
-        )
-        yield at_least(f"speed of the quantile head / sb3-contrib's `QRDQN`, {task}", ratio(theirs, ours), 1.3)
+        theirs = QRDQN("MlpPolicy", task, **qrdqn_settings(task) | STEADY)
+        ours = Rainbow("MlpPolicy", task, **quantile_head_settings(task) | STEADY)
+        ratio = time_ratio(learning(theirs, 256), learning(ours, 256))
+        yield at_least(f"speed of the quantile head / sb3-contrib's `QRDQN`, {task}", ratio, 1.3)
+
+
+def main() -> None:
+    th.set_num_threads(1)
+    show_targets(*offline(), recurrent_step(), *pong_sequences(), branches(), *quantiles())
 
 
 if __name__ == "__main__":
-    th.set_num_threads(1)
-    parts = [one for one in (offline, sequences, branches, quantiles) if one.__name__ in (sys.argv[1:] or one.__name__)]
-    figures = ratios([row for part in parts for row in part()])
-    if not sys.argv[1:]:
-        publish("performance.md", "learner", figures)
+    main()

@@ -1,55 +1,73 @@
-"""Loading a million steps beside storing them unchecked, reading a table beside sorting it, and small loads."""
+"""Loading a million steps, reading a table beside sorting it, and small loads."""
 
 import functools
+import itertools
 import statistics
 import time
 
 import numpy as np
 import pandas as pd
+from stable_baselines3.common.buffers import ReplayBuffer
 
-from benchmarks.contenders import vector_workload
-from benchmarks.report import Row, at_most, publish, show_targets, table
-from benchmarks.timing import microseconds
+from benchmarks.report import Row, at_least, at_most, publish, show_targets, table
+from benchmarks.timing import microseconds, time_ratio
+from benchmarks.workloads import vector_workload
 from sb3_per import PrioritizedReplayBuffer, read_log
 from sb3_per._buffers.buffer import store_of
 from sb3_per._core import Source, Steps
 
 SIZE = 1_000_000
-NAMES = ("observations", "next_observations", "actions", "rewards", "terminals")
+
+ONE_BY_ONE = "SB3's `add`, step by step"
+ROLLOUT = "`add_rollout`"
+FROM_DICT = "`add_from` a dict of arrays"
+FROM_SHORT_DICT = "`add_from` a dict without `next_observations`"
+FROM_STOCK = "`add_from` SB3's buffer"
 
 
-def publish_large_loads() -> None:
-    work = vector_workload(SIZE, 32)
-    columns = [np.concatenate([column] * len(work.fills())) for column in work.columns()]
-    log = dict(zip(NAMES, columns, strict=True))
-    never = np.zeros(SIZE, bool)
-    short_log = {name: column for name, column in log.items() if name != "next_observations"}
+def report_large_loads() -> None:
+    work = vector_workload(SIZE)
+    columns = [np.concatenate([column] * work.n_fills) for column in work.columns()]
+    obs, next_obs, actions, rewards, terminated = columns
+    truncated = np.zeros(SIZE, bool)
+    short_log = {"observations": obs, "actions": actions, "rewards": rewards, "terminals": terminated}
+    log = short_log | {"next_observations": next_obs}
+    stock = ReplayBuffer(*work.arguments)
 
     def new() -> PrioritizedReplayBuffer:
         return PrioritizedReplayBuffer(*work.arguments)
 
+    def step_by_step() -> None:
+        for step in itertools.islice(itertools.cycle(work.steps), SIZE):
+            stock.add(*step)
+
     def unchecked() -> None:
         store = store_of(new())
-        endings = store.layout.endings(SIZE, log["terminals"], never, None, True)
-        store.add_consecutive(Steps(store.layout, SIZE, *columns[:4], endings, None, ()), 0, Source.ROLLOUTS)
+        endings = store.layout.endings(SIZE, terminated, truncated, None, True)
+        steps = Steps(store.layout, SIZE, obs, next_obs, actions, rewards, endings, None, ())
+        store.add_consecutive(steps, 0, Source.ROLLOUTS)
 
     calls = {
+        ONE_BY_ONE: step_by_step,  # first, since it fills SB3's buffer
+        ROLLOUT: lambda: new().add_rollout(*columns, truncated),
+        FROM_DICT: lambda: new().add_from(log),
+        FROM_STOCK: lambda: new().add_from(stock),
+        FROM_SHORT_DICT: lambda: new().add_from(short_log),
         "unchecked": unchecked,
-        "`add_rollout`": lambda: new().add_rollout(*columns, never),
-        "`add_from` a dict": lambda: new().add_from(log),
-        "`add_from` a dict without `next_observations`": lambda: new().add_from(short_log),
     }
-    times = microseconds(calls)
-    show_targets(*(at_most(f"{name} / unchecked", times[name] / times["unchecked"], 1.5) for name in list(calls)[1:]))
-    publish(
-        "performance.md",
-        "loading",
-        table(("a million steps", "ms"), [(name, f"{taken / 1000:,.0f}") for name, taken in times.items()]),
-    )
+    times = microseconds(calls, rounds=5)
+    rows = [(name, f"{times[name] / 1000:,.0f}") for name in (ONE_BY_ONE, ROLLOUT, FROM_DICT, FROM_STOCK)]
+    publish("performance.md", "loading", table(("a million steps", "ms"), rows))
+    targets = []
+    for name in (ROLLOUT, FROM_STOCK):
+        targets.append(at_least(f"SB3's `add` / {name}", times[ONE_BY_ONE] / times[name], 20))
+    for name in (ROLLOUT, FROM_DICT, FROM_SHORT_DICT):
+        targets.append(at_most(f"{name} / unchecked", times[name] / times["unchecked"], 1.5))
+    show_targets(*targets)
 
 
 def tables() -> dict[str, pd.DataFrame]:
-    """A thousand days of a thousand shops, sorted by day, in the types that tables have."""
+    """Make a thousand days of a thousand shops, sorted by day, in the types that tables have."""
     rng = np.random.default_rng(0)
     days, shops = np.divmod(np.arange(SIZE), 1000)
     numbers = pd.DataFrame({"day": days, "shop": shops, "price": rng.random(SIZE), "profit": rng.random(SIZE)})
@@ -69,16 +87,13 @@ def tables() -> dict[str, pd.DataFrame]:
 
 def reading_ratio(name: str, rows: pd.DataFrame) -> Row:
     names = {"observations": ["price", "stock"], "actions": "order", "rewards": "profit"}
-    calls = {
-        "read": functools.partial(read_log, rows, episode="shop", time="day", **names),
-        "sort": functools.partial(rows.sort_values, ["shop", "day"]),
-    }
-    times = microseconds(calls, rounds=5)
-    return at_most(f"`read_log` / pandas' sort, with {name}", times["read"] / times["sort"], 3)
+    read = functools.partial(read_log, rows, episode="shop", time="day", **names)
+    sort = functools.partial(rows.sort_values, ["shop", "day"])
+    return at_most(f"`read_log` / pandas' sort, with {name}", time_ratio(read, sort, rounds=5), 3)
 
 
 def single_step_ratio() -> Row:
-    work = vector_workload(10_000, 32)
+    work = vector_workload(10_000)
     step = [column[:1] for column in work.columns()]
     added = PrioritizedReplayBuffer(*work.arguments)
     rolled = PrioritizedReplayBuffer(*work.arguments)
@@ -91,8 +106,8 @@ def single_step_ratio() -> Row:
 
 
 def seconds_to_copy(n_streams: int) -> float:
-    """Each copy needs an empty buffer, whose building does not count."""
-    work = vector_workload(10_000, 32)
+    """Time `add_from`. Each copy needs an empty buffer, whose building does not count."""
+    work = vector_workload(10_000)
     step = [column[:1] for column in work.columns()]
     names = [f"stream {number}" for number in range(n_streams)]
     source = PrioritizedReplayBuffer(*work.arguments, streams=names)
@@ -112,7 +127,7 @@ def streams_ratio() -> Row:
 
 
 def main() -> None:
-    publish_large_loads()
+    report_large_loads()
     reading = [reading_ratio(name, rows) for name, rows in tables().items()]
     show_targets(*reading, single_step_ratio(), streams_ratio())
 

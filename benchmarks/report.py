@@ -1,4 +1,4 @@
-"""Where results go, and the hardware they came from."""
+"""Where results go: tables into the manual, and targets to the terminal."""
 
 import os
 import platform
@@ -6,42 +6,50 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-Row = tuple[str, str, str, str]
+class Row(NamedTuple):
+    """A measured ratio beside its target, as text."""
+
+    what: str
+    measured: str
+    target: str
+    met: str
 
 
 def at_least(what: str, ratio: float, target: float) -> Row:
-    return what, f"{ratio:.2f}", f"at least {target:g}", "yes" if ratio >= target else "**no**"
+    return Row(what, f"{ratio:.2f}", f"at least {target:g}", "yes" if ratio >= target else "**no**")
 
 
 def at_most(what: str, ratio: float, target: float) -> Row:
-    return what, f"{ratio:.2f}", f"at most {target:g}", "yes" if ratio <= target else "**no**"
+    return Row(what, f"{ratio:.2f}", f"at most {target:g}", "yes" if ratio <= target else "**no**")
+
+
+def processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        found = re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+        if found:
+            return found[1]
+    return platform.processor()
 
 
 def hardware() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     packages = ", ".join(f"{name} {version(name)}" for name in ("stable-baselines3", "torch", "numpy"))
-    cpu = found[1] if found else platform.processor()
-    return f"{cpu}, {os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}, {packages}"
+    return f"{processor()}, {os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}, {packages}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, cells)) + " |" for cells in lines)
 
 
 def show_targets(*rows: Row) -> None:
-    """Targets are for those who work on the code, so they go to the terminal and not to the manual."""
+    """Print ratios beside their targets. They are for those who work on the code, so the manual does not get them."""
     print(f"\n{table(('ratio', 'measured', 'target', 'met'), rows)}\n\n{hardware()}.\n", flush=True)
-
-
-def ratios(rows: Sequence[Row], heading: str = "ratio") -> str:
-    """Shows the targets, and returns the manual's table."""
-    show_targets(*rows)
-    return table((heading, "measured"), [row[:2] for row in rows])
 
 
 def publish(page: str, name: str, text: str) -> None:
@@ -53,8 +61,8 @@ def publish(page: str, name: str, text: str) -> None:
 
 
 def _put(path: Path, name: str, text: str) -> None:
-    before, start, rest = path.read_text().partition(f"<!-- {name} -->")
+    before, start, rest = path.read_text("utf-8").partition(f"<!-- {name} -->")
     _, end, after = rest.partition(f"<!-- /{name} -->")
     if not end:
         raise ValueError(f"{path} has no markers for {name!r}")
-    path.write_text(f"{before}{start}\n\n{text}\n\n{end}{after}")
+    path.write_text(f"{before}{start}\n\n{text}\n\n{end}{after}", "utf-8")

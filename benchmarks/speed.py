@@ -7,176 +7,133 @@ import warnings
 from collections.abc import Callable
 from importlib.metadata import version
 
-import matplotlib.pyplot as plt
-import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from benchmarks import contenders
-from benchmarks.contenders import Cycle, Workload, ours, pong_workload, vector_workload
-from benchmarks.report import DOCS, Row, at_least, at_most, publish, ratios, table
-from benchmarks.timing import microseconds
-from sb3_per import MultiStreamReplayBuffer, PrioritizedReplayBuffer
+from benchmarks.contenders import ours
+from benchmarks.report import Row, at_least, at_most, publish, show_targets, table
+from benchmarks.timing import Call, microseconds, time_ratio
+from benchmarks.workloads import Workload, pong_workload, vector_workload
+from sb3_per import PrioritizedReplayBuffer
 
-MILLION = 1_000_000
-PEERS = {"cpprb": contenders.cpprb, "Tianshou": contenders.tianshou, "TorchRL": contenders.torchrl}
-OURS, SB3 = "sb3-per", "SB3 uniform"
+Builders = dict[str, Callable[[Workload], Call]]
+Times = dict[str, float]
+
+N_VECTORS = 1_000_000
+N_PONG_STEPS = 100_000
+ENV_COUNTS = (64, 256, 4_096)
+
+OURS = "sb3-per"
+N_STEP = "sb3-per, `n_steps=3`"
+STREAMS = "sb3-per, two streams and balanced rewards"
+RANK = "sb3-per, by rank"
+COMPRESSED = "sb3-per, compressed"
+SB3 = "SB3, without priorities"
+SB3_N_STEP = "SB3's `NStepReplayBuffer`, without priorities"
+EXTRA_BUFFERS = "sb3-extra-buffers, compressed, without priorities"
+PEERS: Builders = {"cpprb": contenders.cpprb, "Tianshou": contenders.tianshou, "TorchRL": contenders.torchrl}
+ON_VECTORS: Builders = {
+    N_STEP: functools.partial(ours, n_steps=3),
+    SB3_N_STEP: contenders.sb3_n_step,
+    STREAMS: functools.partial(ours, rewarded_share=0.5, streams={"a": {"envs": [0]}, "b": {}}),
+    RANK: functools.partial(ours, prioritization="rank"),
+}
+ON_PONG: Builders = {COMPRESSED: functools.partial(ours, compress=True), EXTRA_BUFFERS: contenders.extra_buffers}
 
 
-def peers_that_load() -> dict[str, Callable[[Workload], Cycle]]:
+def peers_that_load() -> Builders:
     try:
-        contenders.torchrl(vector_workload(10_000, 32))()
-    except (ImportError, RuntimeError) as error:  # its wheel works only with the torch it was built for
+        contenders.torchrl(vector_workload(10_000))()
+    except (ImportError, RuntimeError) as error:  # its wheel works only with the torch that it was built for
         print(f"Leaving TorchRL out: {error}")
         return {name: build for name, build in PEERS.items() if name != "TorchRL"}
     return PEERS
 
 
-def compare(
-    work: Workload, peers: dict[str, Callable[[Workload], Cycle]], others: dict[str, Callable[[Workload], Cycle]]
-) -> dict[str, float]:
+def time_cycles(work: Workload, others: Builders) -> Times:
     print(work.name, flush=True)
-    builders = {OURS: ours, SB3: contenders.sb3, **peers, **others}
+    builders = {OURS: ours, SB3: contenders.sb3} | others
     # A block must span several refreshes of the ranks, which come every size / 4 writes.
-    least = {f"{OURS}, rank": work.size // (work.batch_size + 1)}
-    return microseconds({name: build(work) for name, build in builders.items()}, least_calls=least)
+    least_calls = {RANK: work.size // (work.batch_size + 1)}
+    return microseconds({name: build(work) for name, build in builders.items()}, least_calls=least_calls)
 
 
-def variant(**options: object) -> Callable[[Workload], Cycle]:
-    return functools.partial(ours, **options)
+def lead_targets(work: Workload, times: Times, over_peers: float, over_sb3: float) -> list[Row]:
+    fastest = min(PEERS.keys() & times.keys(), key=times.__getitem__)
+    return [
+        at_least(f"{work.name}: {fastest} / ours", times[fastest] / times[OURS], over_peers),
+        at_least(f"{work.name}: SB3 / ours", times[SB3] / times[OURS], over_sb3),
+    ]
 
 
-def cycles(peers: dict[str, Callable[[Workload], Cycle]]) -> tuple[dict[str, dict[str, float]], list[Row]]:
-    small, large, pong = vector_workload(MILLION, 32), vector_workload(MILLION, 256), pong_workload(100_000)
-    mixed = variant(rewarded_share=0.5, streams={"a": {"envs": [0]}, "b": {}})
-    variants = {
-        "SB3 n-step": contenders.sb3_n_step,
-        f"{OURS}, n_steps=3": variant(n_steps=3),
-        f"{OURS}, balance + 2 streams": mixed,
-        f"{OURS}, rank": variant(prioritization="rank"),
-    }
-    compressing = {f"{OURS}, compressed": variant(compress=True), "sb3-extra-buffers": contenders.extra_buffers}
-    times = {
-        work.name: compare(work, peers, others)
-        for work, others in ((small, variants), (large, {}), (pong, compressing))
-    }
+def cycles_table(columns: dict[str, Times], peers: Builders) -> str:
     rows = []
-    for (name, found), (over_peer, over_sb3) in zip(times.items(), ((6, 4), (4.5, 2.5), (5.5, 3)), strict=True):
-        fastest = min(peers, key=found.__getitem__)
-        rows.append(at_least(f"{name}: {fastest} / ours", found[fastest] / found[OURS], over_peer))
-        rows.append(at_least(f"{name}: SB3 / ours", found[SB3] / found[OURS], over_sb3))
-    for option, target in (("n_steps=3", 1.15), ("balance + 2 streams", 1.5), ("rank", 2)):
-        rows.append(
-            at_most(f"{option} / plain", times[small.name][f"{OURS}, {option}"] / times[small.name][OURS], target)
-        )
-    for other, target in ((SB3, 1), ("sb3-extra-buffers", 3)):
-        ratio = times[pong.name][other] / times[pong.name][f"{OURS}, compressed"]
-        rows.append(at_least(f"Pong: {other} / ours compressed", ratio, target))
-    return times, rows
+    for name in (OURS, SB3, *peers, *ON_VECTORS, *ON_PONG):
+        cells = [f"{times[name]:,.0f}" if name in times else "" for times in columns.values()]
+        rows.append((name, *cells))
+    versions = ", ".join(f"{name} {version(name)}" for name in (*peers, "sb3-extra-buffers"))
+    text = f"{table(('µs per cycle', *columns), rows)}\n\nThe other libraries are {versions}."
+    if "TorchRL" not in peers:
+        text += " TorchRL is missing, since its wheel does not load with this torch."
+    return text
 
 
-def scaling() -> Row:
-    times = microseconds({str(size): ours(vector_workload(size, 32)) for size in (100_000, 10 * MILLION)})
-    return at_most("10M stored / 100k stored", times[str(10 * MILLION)] / times["100000"], 2)
-
-
-def many_envs(n_envs: int) -> dict[str, float]:
-    work = vector_workload(MILLION, 32, n_envs)
-
-    def adding(buffer: ReplayBuffer) -> Cycle:
-        steps = itertools.cycle(work.steps)
-        for _ in range(MILLION // n_envs):
-            buffer.add(*next(steps))
-        return lambda: buffer.add(*next(steps))
-
-    buffers = {
-        SB3: ReplayBuffer(*work.arguments, n_envs),
-        OURS: PrioritizedReplayBuffer(*work.arguments, n_envs),
-    }
-    if n_envs == 256:
-        buffers["streams"] = MultiStreamReplayBuffer(*work.arguments, n_envs)
-    calls = {name: adding(buffer) for name, buffer in buffers.items()}
-    return microseconds(calls | {f"{name} sample": functools.partial(b.sample, 256) for name, b in buffers.items()})
-
-
-def bulk_loads() -> list[Row]:
-    work = vector_workload(MILLION, 32)
-    columns = [np.concatenate([column] * len(work.fills())) for column in work.columns()]
-    stock = ReplayBuffer(*work.arguments)
-
-    def step_by_step() -> None:
-        for step in itertools.islice(itertools.cycle(work.steps), MILLION):
-            stock.add(*step)
-
-    calls = {
-        SB3: step_by_step,
-        "add_rollout": lambda: PrioritizedReplayBuffer(*work.arguments).add_rollout(*columns, np.zeros(MILLION, bool)),
-        "add_from": lambda: PrioritizedReplayBuffer(*work.arguments).add_from(stock),
-    }
-    times = microseconds(calls, rounds=3)
-    return [at_least(f"1M steps: SB3's `add` / `{name}`", times[SB3] / times[name], 20) for name in list(calls)[1:]]
-
-
-def beside_memcpy() -> str:
-    work = pong_workload(100_000)
-    buffer = contenders.filled_buffer(work)
-    source, target = np.ones((1_000, 64, 4, 84, 84), np.uint8), np.ones((64, 4, 84, 84), np.uint8)
-    blocks = itertools.cycle(source)
-    times = microseconds(
-        {
-            "sample": lambda: buffer.sample(32),
-            "cold": lambda: np.copyto(target, next(blocks)),
-            "cached": lambda: np.copyto(target, source[0]),
-        }
-    )
-    return (
-        f"A Pong sample of 32 takes {times['sample']:.0f} µs. A plain `memcpy` of the {target.nbytes / 1e6:.1f} MB it "
-        f"returns takes {times['cold']:.0f} µs from main memory, and {times['cached']:.0f} µs from the cache."
+def report_cycles() -> None:
+    peers = peers_that_load()
+    small = vector_workload(N_VECTORS, batch_size=32)
+    large = vector_workload(N_VECTORS, batch_size=256)
+    pong = pong_workload(N_PONG_STEPS)
+    on_small = time_cycles(small, peers | ON_VECTORS)
+    on_large = time_cycles(large, peers)
+    on_pong = time_cycles(pong, peers | ON_PONG)
+    columns = {small.name: on_small, large.name: on_large, pong.name: on_pong}
+    publish("performance.md", "cycles", cycles_table(columns, peers))
+    show_targets(
+        *lead_targets(small, on_small, over_peers=6, over_sb3=4),
+        *lead_targets(large, on_large, over_peers=4.5, over_sb3=2.5),
+        *lead_targets(pong, on_pong, over_peers=5.5, over_sb3=3),
+        at_most("n_steps=3 / plain", on_small[N_STEP] / on_small[OURS], 1.15),
+        at_most("two streams and balanced rewards / plain", on_small[STREAMS] / on_small[OURS], 1.5),
+        at_most("rank / plain", on_small[RANK] / on_small[OURS], 2),
+        at_least("Pong: SB3 / ours compressed", on_pong[SB3] / on_pong[COMPRESSED], 1),
+        at_least("Pong: sb3-extra-buffers / ours compressed", on_pong[EXTRA_BUFFERS] / on_pong[COMPRESSED], 3),
     )
 
 
-def draw_chart(times: dict[str, dict[str, float]]) -> None:
-    heights = [len(found) + 1 for found in times.values()]
-    figure, axes = plt.subplots(len(times), figsize=(8, 0.33 * sum(heights) + 1), height_ratios=heights, layout="tight")
-    for ax, (workload, found) in zip(axes, times.items(), strict=True):
-        names = sorted(found, key=found.__getitem__, reverse=True)
-        colours = ["tab:blue" if name.startswith(OURS) else "silver" for name in names]
-        ax.bar_label(ax.barh(names, [found[name] for name in names], color=colours), fmt="{:,.0f}", padding=3)
-        ax.set_title(workload, loc="left", fontsize=11)
-        ax.margins(x=0.1)
-        ax.spines[["top", "right"]].set_visible(False)
-    axes[-1].set_xlabel("µs per cycle: adds, one sample, one priority update (less is better)")
-    figure.savefig(DOCS / "images" / "speed.png", dpi=110)
+def adding_when_full(buffer_class: type[ReplayBuffer], n_envs: int) -> Call:
+    work = vector_workload(N_VECTORS, n_envs=n_envs)
+    buffer = buffer_class(*work.arguments, n_envs)
+    steps = itertools.cycle(work.steps)
+    for _ in range(work.size // n_envs):
+        buffer.add(*next(steps))
+    return lambda: buffer.add(*next(steps))
+
+
+def report_many_envs() -> None:
+    rows = []
+    targets = []
+    for n_envs in ENV_COUNTS:
+        calls = {OURS: adding_when_full(PrioritizedReplayBuffer, n_envs), SB3: adding_when_full(ReplayBuffer, n_envs)}
+        times = microseconds(calls)
+        rows.append((f"{n_envs:,} envs", f"{times[OURS]:,.0f}", f"{times[SB3]:,.0f}"))
+        targets.append(at_least(f"`add` of {n_envs:,} envs: SB3 / ours", times[SB3] / times[OURS], 1))
+    publish("performance.md", "envs", table(("µs per `add`", OURS, SB3), rows))
+    show_targets(*targets)
+
+
+def report_growth() -> None:
+    ratio = time_ratio(ours(vector_workload(10 * N_VECTORS)), ours(vector_workload(N_VECTORS // 10)))
+    show_targets(at_most("a cycle with 10M stored / with 100k stored", ratio, 2))
 
 
 def main() -> None:
     th.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    peers = peers_that_load()
-    times, rows = cycles(peers)
-    wide = {n_envs: many_envs(n_envs) for n_envs in (64, 256, 4_096)}
-    rows += [at_least(f"`add` of {n:,} envs: SB3 / ours", adds[SB3] / adds[OURS], 1) for n, adds in wide.items()]
-    rows += [scaling(), *bulk_loads()]
-    streams = wide[256]
-
-    names = list(dict.fromkeys(name for found in times.values() for name in found))
-    cells = [(name, *(f"{found[name]:,.0f}" if name in found else "" for found in times.values())) for name in names]
-    versions = ", ".join(f"{name} {version(name)}" for name in (*peers, "sb3-extra-buffers"))
-    missing = "" if "TorchRL" in peers else " TorchRL is missing: its wheel does not load with this torch."
-    publish(
-        "performance.md", "cycles", f"{table(('µs per cycle', *times), cells)}\n\nThe peers are {versions}.{missing}"
-    )
-    publish("performance.md", "ratios", ratios(rows, "ratio of times"))
-    publish(
-        "performance.md",
-        "notes",
-        f"{beside_memcpy()}\n\nWith 256 envs, an `add` takes {streams[OURS]:.0f} µs into one stream and "
-        f"{streams['streams']:.0f} µs into a stream per env (SB3: {streams[SB3]:.0f} µs). A sample of 256 then takes "
-        f"{streams[f'{OURS} sample']:.0f} and {streams['streams sample']:.0f} µs "
-        f"(SB3: {streams[f'{SB3} sample']:.0f} µs).",
-    )
-    draw_chart(times)
+    report_cycles()
+    report_many_envs()
+    report_growth()
 
 
 if __name__ == "__main__":

@@ -3,18 +3,22 @@
 from sb3_contrib import QRDQN
 
 from benchmarks.learning.runs import Curve, Job, TimedEvaluations, complete
-from benchmarks.learning.settings import ZOO_DQN, ZOO_QUANTILES, quantile_settings
+from benchmarks.learning.settings import ZOO_DQN, ZOO_QUANTILES, qrdqn_settings, quantile_head_settings
 from benchmarks.learning.summary import report_curves
 from sb3_per import Rainbow
 
-ARMS = {"QRDQN": QRDQN, "quantile head": Rainbow}
+ARMS = ("QRDQN", "quantile head")
 SEEDS = range(3)
 
 
 def run(job: Job) -> Curve:
-    algorithm, steps = ARMS[job.arm], ZOO_DQN[job.task][0]
-    model = algorithm("MlpPolicy", job.task, seed=job.seed, device="cpu", **quantile_settings(algorithm, job.task))
-    model.learn(steps, evaluations := TimedEvaluations(job, steps // 20))
+    if job.arm == "QRDQN":
+        model = QRDQN("MlpPolicy", job.task, seed=job.seed, device="cpu", **qrdqn_settings(job.task))
+    else:
+        model = Rainbow("MlpPolicy", job.task, seed=job.seed, device="cpu", **quantile_head_settings(job.task))
+    steps = ZOO_DQN[job.task].steps
+    evaluations = TimedEvaluations(job, steps // 20)
+    model.learn(steps, evaluations)
     return evaluations.curve
 
 
