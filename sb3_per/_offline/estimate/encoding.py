@@ -21,16 +21,35 @@ class Encoded(NamedTuple):
     """``N`` rows of inputs. The one-hot part is spelt out only for the rows that are taken."""
 
     numbers: th.Tensor  # (N, columns), standardised
-    hot_columns: th.Tensor  # (N, categorical columns): where the one-hot part has its ones
+    hot_columns: th.Tensor  # (N, entries): where the one-hot part is not zero
+    hot_values: th.Tensor  # (entries,): what each entry adds there
     n_categories: int
 
     def take(self, rows: th.Tensor) -> th.Tensor:
-        """Return ``(*rows.shape, inputs)``."""
-        numbers = self.numbers[rows]
+        """Return ``(*rows.shape, inputs)``, with the one-hot part first."""
         if not self.n_categories:
-            return numbers
-        one_hot = numbers.new_zeros(*rows.shape, self.n_categories).scatter_(-1, self.hot_columns[rows], 1.0)
-        return th.cat([numbers, one_hot], dim=-1)
+            return self.numbers[rows]
+        inputs = self.numbers.new_zeros(*rows.shape, self.n_categories + self.numbers.shape[1])
+        inputs[..., self.n_categories :] = self.numbers[rows]
+        return inputs.scatter_add_(-1, self.hot_columns[rows], self.hot_values.expand(*rows.shape, -1))
+
+    def beside(self, other: Encoded) -> Encoded:
+        """Return the inputs of both."""
+        return Encoded(
+            numbers=th.hstack([self.numbers, other.numbers]),
+            hot_columns=th.hstack([self.hot_columns, self.n_categories + other.hot_columns]),
+            hot_values=th.hstack([self.hot_values, other.hot_values]),
+            n_categories=self.n_categories + other.n_categories,
+        )
+
+    def less(self, other: Encoded) -> Encoded:
+        """Return the difference from inputs of the same encoder."""
+        return Encoded(
+            numbers=self.numbers - other.numbers,
+            hot_columns=th.hstack([self.hot_columns, other.hot_columns]),
+            hot_values=th.hstack([self.hot_values, -other.hot_values]),
+            n_categories=self.n_categories,
+        )
 
 
 class Encoder:
@@ -64,7 +83,8 @@ class Encoder:
                 sizes = sizes_of(space)
                 hot_columns.append(n_categories + sizes.cumsum() - sizes + choices_in(array, space))
                 n_categories += int(sizes.sum())
-        return Encoded(as_floats(numbers), th.from_numpy(np.hstack(hot_columns)), n_categories)
+        places = th.from_numpy(np.hstack(hot_columns))
+        return Encoded(as_floats(numbers), places, as_floats(np.ones(places.shape[1])), n_categories)
 
 
 def _side_by_side(arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -7,9 +7,11 @@ import torch as th
 
 from sb3_per._offline.estimate.encoding import as_floats
 
-WIDTH = 64
+_WIDTH = 64
+N_FEATURES = 1 + 2 * _WIDTH
 BATCH_SIZE = 128
 _LEARNING_RATE = 0.01
+_CAN_FUSE = th.__version__ >= "2.4"  # on the CPU
 
 
 class Ensemble:
@@ -24,12 +26,12 @@ class Ensemble:
 
         energy = max(inputs.square().sum(dim=1).mean().item(), 1.0)
         self._weights = [
-            uniform((3 / energy) ** 0.5, inputs.shape[1], WIDTH),
-            uniform((3 / WIDTH) ** 0.5, WIDTH, WIDTH),
-            uniform(0.01, WIDTH, n_outputs),
+            uniform((3 / energy) ** 0.5, inputs.shape[1], _WIDTH),
+            uniform((3 / _WIDTH) ** 0.5, _WIDTH, _WIDTH),
+            uniform(0.01, _WIDTH, n_outputs),
         ]
-        self._biases = [uniform(1.0, 1, WIDTH), uniform(0.1, 1, WIDTH), uniform(0.0, 1, n_outputs)]
-        self._optimizer = th.optim.Adam(self._weights + self._biases, foreach=True)
+        self._biases = [uniform(1.0, 1, _WIDTH), uniform(0.1, 1, _WIDTH), uniform(0.0, 1, n_outputs)]
+        self._optimizer = th.optim.Adam(self._weights + self._biases, fused=_CAN_FUSE)
 
     def outputs(self, inputs: th.Tensor) -> th.Tensor:
         """Map ``(K, B, inputs)`` to ``(K, B, outputs)``."""
@@ -46,7 +48,7 @@ class Ensemble:
 
     @th.no_grad()
     def features(self, member: int, inputs: th.Tensor) -> th.Tensor:
-        """Return a column of ones and both hidden layers of one member, as ``(B, 1 + 2 * WIDTH)``."""
+        """Return a column of ones and both hidden layers of one member, as ``(B, N_FEATURES)``."""
         first = th.addmm(self._biases[0][member], inputs, self._weights[0][member]).relu_()
         second = th.addmm(self._biases[1][member], first, self._weights[1][member]).relu_()
         return th.cat([inputs.new_ones(len(inputs), 1), second, first], dim=1)

@@ -20,10 +20,13 @@ from sb3_per._util import checks
 
 _N_SPLITS = 8
 _POLICY_ROUNDS = 10
-_LOGGED_ROUNDS = 3  # the log's own values need no extrapolation, so they settle sooner
+_LOGGED_ROUNDS = 4  # the log's own values need no extrapolation, so they settle sooner
 # Student's 97.5% quantiles, by the number of episodes. With more episodes, the splits limit the degrees of freedom.
 _T_QUANTILES = {5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31}
 _MOST_UNTRIED = 0.5
+# By how many typical rewards a step may be misjudged, for each kind of gap in the log.
+_UNTRIED_ERROR = 2.0
+_UNCOMBINED_ERROR = 0.25
 
 
 def estimate_return(
@@ -79,9 +82,8 @@ def _estimate(
     logged = LoggedActions(steps.actions, policy.action_space, states, rng)
     chosen, next_chosen = _ask(policy, steps, logged, states, next_states, rng)
     logged.check_has(np.vstack([chosen, next_chosen]))
-    discounts = gamma**steps.times
-    untried_share = float(np.average(logged.untried(states, chosen), weights=discounts))
-    _check_mostly_tried(untried_share)
+    gaps = logged.gaps(states, chosen, weights=gamma**steps.times)
+    _check_mostly_tried(gaps.untried)
 
     encoder = Encoder([policy.action_space], [steps.actions])
     of_policy = policy_problem(
@@ -89,7 +91,7 @@ def _estimate(
         actions=encoder.encode([steps.actions]),
         chosen=encoder.encode([chosen]),
         next_chosen=encoder.encode([next_chosen]),
-        relevance=logged.relevance(chosen),
+        nearness=logged.nearness(chosen),
     )
     logged_values = units.scale * fitted_values(of_log, samples, _LOGGED_ROUNDS, rng, on_round)
     values = units.scale * fitted_values(of_policy, samples, _POLICY_ROUNDS, rng, on_round)
@@ -97,9 +99,9 @@ def _estimate(
     # An estimate from half of the episodes varies around the whole log's as that does around the truth.
     quantile = _T_QUANTILES[min(steps.n_episodes, max(_T_QUANTILES))]
     margin = quantile * float(np.std(values - logged_values, ddof=1))
-    # The fits can agree on an untried action and all be wrong, so each such step may be off by two typical rewards.
+    # Where the log has a gap, the fits can agree and all be wrong.
     length = min(of_log.horizon, 1 / max(1 - of_log.discounts.mean().item(), 1e-9))
-    margin += untried_share * length * 2 * units.scale
+    margin += length * units.scale * (_UNTRIED_ERROR * gaps.untried + _UNCOMBINED_ERROR * gaps.uncombined)
     gain = _middle(values) - _middle(logged_values)
     return ReturnEstimate(
         value=units.offset + _middle(values),

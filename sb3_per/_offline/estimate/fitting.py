@@ -12,14 +12,12 @@ from collections.abc import Callable
 import numpy as np
 import torch as th
 
-from sb3_per._offline.estimate.encoding import as_floats
-from sb3_per._offline.estimate.ensemble import BATCH_SIZE, Ensemble
-
-Inputs = Callable[[th.Tensor], th.Tensor]  # from the numbers of some steps to a network's inputs for them
+from sb3_per._offline.estimate.encoding import Encoded, as_floats
+from sb3_per._offline.estimate.ensemble import BATCH_SIZE, N_FEATURES, Ensemble
 
 _FEWEST_DRAWS = 1_024  # of each member in a round
 _MOST_DRAWS = 8_192
-_ROWS_AT_ONCE = 2_048  # their features stay in the processor's cache
+_ROWS_AT_ONCE = 1_024  # their features stay in the processor's cache
 _SIDE_WEIGHT = 3.0  # of all side targets together, beside the value's 1
 _RIDGE = 1e-4
 _DAMPING = 0.3
@@ -29,9 +27,9 @@ _DAMPING = 0.3
 class Problem:
     """The equation ``Q(inputs) = rewards + discounts * Q(next_inputs)``, over ``N`` steps."""
 
-    inputs: Inputs
-    next_inputs: Inputs
-    first_inputs: Inputs  # those whose values are wanted, for steps that start an episode
+    inputs: Encoded
+    next_inputs: Encoded
+    first_inputs: Encoded  # those whose values are wanted, for steps that start an episode
     rewards: th.Tensor  # (N,), of about unit size
     discounts: th.Tensor  # (N,), 0 where an episode terminates
     horizon: float  # no episode has a greater discounted length
@@ -65,7 +63,7 @@ class _Fit:
         self._n_draws = min(max(2 * n_steps, _FEWEST_DRAWS), _MOST_DRAWS)
         n_sides = problem.side_targets.shape[1]
         self._loss_weights = as_floats(np.array([1, *[_SIDE_WEIGHT / n_sides] * n_sides]))
-        typical_inputs = problem.inputs(th.from_numpy(rng.integers(n_steps, size=_FEWEST_DRAWS)))
+        typical_inputs = problem.inputs.take(th.from_numpy(rng.integers(n_steps, size=_FEWEST_DRAWS)))
         self._ensemble = Ensemble(len(samples), typical_inputs, 1 + n_sides, rng)
         # A network gives standardised values. These turn them into the rewards' units.
         self._means = as_floats(np.zeros(len(samples)))
@@ -80,7 +78,7 @@ class _Fit:
         targets = (targets - self._means[:, None]) / self._spreads[:, None]
         for batch, values in zip(rows.split(BATCH_SIZE, dim=1), targets.split(BATCH_SIZE, dim=1), strict=True):
             wanted = th.cat([values[..., None], problem.side_targets[batch]], dim=2)
-            errors = self._ensemble.outputs(problem.inputs(batch)) - wanted
+            errors = self._ensemble.outputs(problem.inputs.take(batch)) - wanted
             self._ensemble.learn((errors.square().mean(dim=1) * self._loss_weights).sum(), progress)
 
     def final_value(self, member: int) -> float:
@@ -92,7 +90,7 @@ class _Fit:
             self._add(equations, member, rows, as_floats(problem.relevance[rows.numpy()]))
         head = equations.solve(self._own_head(member))
         firsts = th.from_numpy(sample[problem.is_first[sample]]).split(_ROWS_AT_ONCE)
-        values = th.cat([self._ensemble.features(member, problem.first_inputs(rows)) @ head for rows in firsts])
+        values = th.cat([self._ensemble.features(member, problem.first_inputs.take(rows)) @ head for rows in firsts])
         return problem.bounded(values.mean()).item()
 
     def _draw(self, sample: np.ndarray) -> th.Tensor:
@@ -113,8 +111,8 @@ class _Fit:
     def _add(self, equations: _Equations, member: int, rows: th.Tensor, weights: th.Tensor) -> th.Tensor:
         """Add these steps to the equations, and return the features of their next inputs."""
         problem = self._problem
-        features = self._ensemble.features(member, problem.inputs(rows))
-        next_features = self._ensemble.features(member, problem.next_inputs(rows))
+        features = self._ensemble.features(member, problem.inputs.take(rows))
+        next_features = self._ensemble.features(member, problem.next_inputs.take(rows))
         differences = th.addcmul(features, problem.discounts[rows, None], next_features, value=-1)
         equations.add(features, differences, problem.rewards[rows], weights)
         return next_features
@@ -130,28 +128,30 @@ class _Equations:
 
     def __init__(self, horizon: float) -> None:
         self._horizon = horizon
-        self._sums: list[th.Tensor] = []
+        self._gram = th.from_numpy(np.zeros((N_FEATURES, N_FEATURES)))
+        self._dynamics = th.zeros_like(self._gram)
+        self._rewards = th.zeros_like(self._gram[0])
 
     def add(self, features: th.Tensor, differences: th.Tensor, rewards: th.Tensor, weights: th.Tensor) -> None:
-        """Add ``B`` steps. ``differences`` are the ``(B, F)`` features less the discounted next ones."""
+        """Add ``B`` steps. ``differences`` are the ``(B, N_FEATURES)`` features less the discounted next ones."""
         weighted = (features * weights[:, None]).T
-        products = [weighted @ features, weighted @ differences, weighted @ rewards[:, None]]
-        total = self._sums.pop() if self._sums else 0
-        self._sums.append(total + th.cat(products, dim=1).double())
+        self._gram += weighted @ features
+        self._dynamics += weighted @ differences
+        self._rewards += weighted @ rewards
 
     def solve(self, start: th.Tensor) -> th.Tensor:
         """Return the coefficients with the least projected Bellman error, moved from ``start`` as far as data warrants.
 
         The exact solution can be wild when the policy differs from the log's, so the step is damped.
         """
-        size = len(start)
-        (sums,) = self._sums
-        gram, dynamics, rewards = (sums / sums[0, 0]).split([size, size, 1], dim=1)
+        total_weight = self._gram[0, 0]
+        gram = self._gram / total_weight
+        dynamics = self._dynamics / total_weight
         variances = gram.diagonal() - gram[0].square()
         ridge = th.diag(th.full_like(variances, _RIDGE * max(variances.mean().item(), 0.01)))
         ridge[0, 0] = 0  # the values' level is left free
         projected = th.linalg.solve(gram + ridge, dynamics)
         damping = (_DAMPING**2 * gram + ridge) / self._horizon**2
-        residuals = rewards[:, 0] - dynamics @ start.double()
+        residuals = self._rewards / total_weight - dynamics @ start.double()
         step = th.linalg.solve(dynamics.T @ projected + damping, projected.T @ residuals)
         return start + step.float()

@@ -9,12 +9,15 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_per._offline.estimate.encoding import Encoded, Encoder, as_floats
-from sb3_per._offline.estimate.fitting import Inputs, Problem
+from sb3_per._offline.estimate.fitting import Problem
 from sb3_per._offline.estimate.steps import Steps
 from sb3_per._store.layout import subspaces
 
 _FEWEST_AT_DEADLINE = 5  # fewer episodes may share the greatest length by chance
 _LARGEST_ENDLESS_GAMMA = 0.99999  # float32 can hardly tell a larger one from 1
+# Early steps count more in a return, so they do in the fit, though not so much that a few would decide it.
+_EVERY_STEPS_WEIGHT = 0.3
+_MOST_EARLY_WEIGHT = 3.0
 
 
 def deadline_of(steps: Steps) -> int | None:
@@ -62,15 +65,16 @@ def logged_problem(steps: Steps, states: Encoded, next_states: Encoded, gamma: f
     changes = next_states.numbers - states.numbers
     side_targets = th.column_stack([changes, rewards, as_floats(steps.terminations)])
     side_targets = (side_targets - side_targets.mean(dim=0)) / side_targets.std(dim=0).clamp(min=1e-4)
+    discounted = gamma**steps.times
     problem = Problem(
-        inputs=states.take,
-        next_inputs=next_states.take,
-        first_inputs=states.take,
+        inputs=states,
+        next_inputs=next_states,
+        first_inputs=states,
         rewards=rewards,
         discounts=as_floats(gamma * ~steps.terminations),
         horizon=horizon,
         is_first=steps.times == 0,
-        relevance=np.ones(len(steps)),
+        relevance=_EVERY_STEPS_WEIGHT + np.minimum(discounted / discounted.mean(), _MOST_EARLY_WEIGHT),
         side_targets=side_targets,
     )
     return problem, Units(offset=level * horizon, scale=scale)
@@ -91,22 +95,17 @@ def _horizon(steps: Steps, deadline: int | None, gamma: float) -> float:
 
 
 def policy_problem(
-    logged: Problem, actions: Encoded, chosen: Encoded, next_chosen: Encoded, relevance: np.ndarray
+    logged: Problem, actions: Encoded, chosen: Encoded, next_chosen: Encoded, nearness: np.ndarray
 ) -> Problem:
     """Set up the equation of a policy that takes ``chosen`` in the log's states, and ``next_chosen`` in the next."""
 
-    def inputs_of(states: Inputs, taken: Encoded, own: Encoded) -> Inputs:
-        # An action is given by its difference from the policy's own. The values that count then all have zeros there.
-        def inputs(rows: th.Tensor) -> th.Tensor:
-            own_actions = own.take(rows)
-            return th.cat([states(rows), own_actions, taken.take(rows) - own_actions], dim=-1)
-
-        return inputs
-
+    # An action is given by its difference from the policy's own. The values that count then all have zeros there.
+    states = logged.inputs.beside(chosen)
+    no_difference = chosen.less(chosen)
     return dataclasses.replace(
         logged,
-        inputs=inputs_of(logged.inputs, actions, chosen),
-        next_inputs=inputs_of(logged.next_inputs, next_chosen, next_chosen),
-        first_inputs=inputs_of(logged.inputs, chosen, chosen),
-        relevance=relevance,
+        inputs=states.beside(actions.less(chosen)),
+        next_inputs=logged.next_inputs.beside(next_chosen).beside(no_difference),
+        first_inputs=states.beside(no_difference),
+        relevance=logged.relevance * nearness,
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -16,7 +18,15 @@ _MOST_EPOCHS = 3  # with more, the networks would learn a small log by heart
 _MOST_GRADIENT_STEPS = 400
 _ROWS_AT_ONCE = 2_048
 _ENOUGH_ROWS = 100
+_ENOUGH_COMBINED_ROWS = 10
 _EFFECTIVE_SHARE = 0.3
+
+
+class Gaps(NamedTuple):
+    """Shares of the steps in which a policy's action is unlike the log's."""
+
+    untried: float  # the log hardly has one of its decisions in such a state
+    uncombined: float  # the log hardly has all of its decisions together
 
 
 class LoggedActions:
@@ -34,7 +44,7 @@ class LoggedActions:
         self._branches = branches_with(tuple(sizes.tolist()))
         # A choice counts as tried unless it is both far rarer than by chance, and too rare for a log of this size.
         too_rare_for_log = max(_ENOUGH_ROWS / len(actions), 0.002)
-        self._least_probabilities = as_floats(np.repeat(np.minimum(0.1 / sizes, too_rare_for_log), sizes))
+        self._least_probabilities = np.repeat(np.minimum(0.1 / sizes, too_rare_for_log), sizes)
         positions = self._positions(actions)
         self._log_counts = as_floats(np.log(np.bincount(positions.ravel(), minlength=sizes.sum()) + 0.1))
         self._ensemble = self._fit(states, th.from_numpy(positions), rng)
@@ -58,7 +68,7 @@ class LoggedActions:
         tolerances = self._bin_widths if self._is_continuous else 0
         return float((abs(chosen - self._actions) <= tolerances).all(axis=1).mean())
 
-    def relevance(self, chosen: np.ndarray) -> np.ndarray:
+    def nearness(self, chosen: np.ndarray) -> np.ndarray:
         """Weight each step by how near its action is to the chosen one, as sharply as leaves enough of the log."""
         if self._is_continuous:
             spreads = np.maximum(self._actions.std(axis=0), self._bin_widths / _N_BINS)
@@ -73,21 +83,30 @@ class LoggedActions:
 
     def tried(self, states: Encoded) -> np.ndarray:
         """Return ``(N, choices)`` flags: whether the log has a choice in states like each of these."""
-        flags = []
-        with th.no_grad():
-            for rows in th.from_numpy(np.arange(len(states.numbers))).split(_ROWS_AT_ONCE):
-                inputs = states.take(rows).expand(_N_MEMBERS, -1, -1)
-                probabilities = self._log_probabilities(self._ensemble, inputs).exp().mean(dim=0)
-                flags.append(probabilities >= self._least_probabilities)
-        return th.cat(flags).numpy()
+        return self._probabilities(states) >= self._least_probabilities
 
-    def untried(self, states: Encoded, chosen: np.ndarray) -> np.ndarray:
-        """Return for each step whether the log lacks some part of the chosen action, in states like the step's."""
-        is_tried = np.take_along_axis(self.tried(states), self._positions(chosen), axis=1)
+    def gaps(self, states: Encoded, chosen: np.ndarray, weights: np.ndarray) -> Gaps:
+        """Measure how much of what is chosen in the log's states the log lacks. ``weights`` are the steps'."""
+        positions = self._positions(chosen)
+        probabilities = np.take_along_axis(self._probabilities(states), positions, axis=1)
+        is_tried = probabilities >= self._least_probabilities[positions]
         if self._is_continuous:
             is_tried &= (self._low - self._bin_widths <= chosen) & (chosen <= self._high + self._bin_widths)
         is_tried |= chosen == self._actions
-        return np.count_nonzero(~is_tried, axis=1) > 0
+        expected_rows = len(chosen) * probabilities.prod(axis=1)
+        return Gaps(
+            untried=float(np.average(~is_tried.all(axis=1), weights=weights)),
+            uncombined=float(np.average(np.exp(-expected_rows / _ENOUGH_COMBINED_ROWS), weights=weights)),
+        )
+
+    @th.no_grad()
+    def _probabilities(self, states: Encoded) -> np.ndarray:
+        """Return the ``(N, choices)`` probabilities that the log has each choice in these states."""
+        probabilities = []
+        for rows in th.from_numpy(np.arange(len(states.numbers))).split(_ROWS_AT_ONCE):
+            inputs = states.take(rows).expand(_N_MEMBERS, -1, -1)
+            probabilities.append(self._log_probabilities(self._ensemble, inputs).exp().mean(dim=0))
+        return th.cat(probabilities).numpy()
 
     def _positions(self, actions: np.ndarray) -> np.ndarray:
         """Return where each decision's choice or bin is among the networks' outputs."""
