@@ -7,7 +7,7 @@ TORCH ?= torch==2.13.0
 # pip compiles nothing here, so without a cache each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-device test-ray lint docs test-bounds test-wheel test-installs test-oldest bench bench-memory
+.PHONY: demo test test-slow test-device test-ray lint docs test-bounds test-wheel test-installs test-oldest bench bench-regressions
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/demo.py
@@ -38,24 +38,28 @@ docs: $(VENV)/.built
 test-bounds test-wheel test-installs test-oldest: $(VENV)/.built
 	TORCH='$(TORCH)' $(BIN)/python .ci/builds.py $(@:test-%=%)
 
+# These write the tables of docs/performance.md.
 bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.stock
+	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.compression
 	$(BIN)/python -m benchmarks.hindsight
 	$(BIN)/python -m benchmarks.loading
-	$(BIN)/python -m benchmarks.masks
-	$(BIN)/python -m benchmarks.ideas
-	$(BIN)/python -m benchmarks.scaling
-	$(BIN)/python -m benchmarks.training
-	$(BIN)/python -m benchmarks.recordings
-	$(BIN)/python -m benchmarks.stock
 	$(BIN)/python -m benchmarks.rainbow
-	$(BIN)/python -m benchmarks.learner
 	$(BIN)/python -m benchmarks.actors
 
-bench-memory: $(VENV)/.built
-	$(BIN)/python -m benchmarks.memory
+# These only print their figures, most of them beside a target.
+bench-regressions: $(VENV)/.built
+	$(BIN)/python -m benchmarks.recordings
+	$(BIN)/python -m benchmarks.learner
+	$(BIN)/python -m benchmarks.masks
+	$(BIN)/python -m benchmarks.ideas
+	$(BIN)/python -m benchmarks.keeping
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.episodes
+	$(BIN)/python -m benchmarks.saving
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -64,6 +68,8 @@ $(VENV)/.built: pyproject.toml $(CORE) | $(BIN)/python
 	$(BIN)/pip install -q --no-compile '$(TORCH)' -e '.[dev]'
 	touch $@
 
+# Tianshou's own pins would downgrade pandas and filelock, so the extra lists what its buffers need.
 $(VENV)/.peers: pyproject.toml | $(VENV)/.built
 	$(BIN)/pip install -q --no-compile '$(TORCH)' -e '.[benchmark]'
+	$(BIN)/pip install -q --no-compile --no-deps tianshou==2.1.0
 	touch $@
