@@ -6,6 +6,7 @@ become a CUDA graph.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -19,6 +20,7 @@ Array = th.Tensor | np.ndarray
 Call = Callable[[], object]
 
 _LARGE_RESULT = 2**16  # bytes
+_WITHOUT_AUTOGRAD = getattr(th._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
 _CAN_SWAP_MEMORY = hasattr(th.UntypedStorage, "_swap_data_ptr_")
 _COPIES = ("clone", "_to_copy")
 _CONSTANTS = ("arange", "full_like", "new_zeros", "ones_like", "scalar_tensor", "zeros", "zeros_like")
@@ -52,10 +54,11 @@ class Recording:
 
     def replay(self, inputs: list[Array]) -> Any:
         """The function's result for other tensors and arrays of the same forms. The next replay overwrites it."""
-        for place, write in self._writers:
-            write(inputs[place])
-        for step in self._steps:
-            step()
+        with _WITHOUT_AUTOGRAD():
+            for place, write in self._writers:
+                write(inputs[place])
+            for step in self._steps:
+                step()
         return self._result
 
 
@@ -147,8 +150,8 @@ def _forms(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result:
         if hasattr(functions, name):
             yield functools.partial(getattr(functions, name), *args, **kwargs, out=result)
     if hasattr(operator.overloadpacket, "grad_input"):
-        yield functools.partial(operator.overloadpacket.grad_input, *args, **kwargs, grad_input=result)
-    for function in (getattr(th._C._VariableFunctions, name, operator), operator):
+        yield functools.partial(operator.overloadpacket.grad_input._op, *args, **kwargs, grad_input=result)
+    for function in (getattr(th._C._VariableFunctions, name, operator._op), operator._op):
         yield functools.partial(_move_result, functools.partial(function, *args, **kwargs), result)
 
 
