@@ -1,1 +1,1 @@
-"""The learning studies behind docs/results.md."""
+"""The learning studies behind docs/results.md. Each fills its CSVs in results/, and `page` reports them."""

@@ -1,40 +1,67 @@
-"""examples/actors_lunar_lander.py by plain learn(), with processes and on Ray, five seeds each. Linux only."""
+"""LunarLander by plain learn(), with four actors in processes, and with four on Ray. Linux only.
 
-import re
-import statistics
+The settings were chosen with plain learn(), on the seeds 0 and 1.
+"""
+
+import subprocess
 import sys
-from pathlib import Path
 
-from benchmarks.learning.runs import Curve, Job, complete, run_measured
-from benchmarks.report import publish, table
+import gymnasium as gym
+import torch as th
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.utils import LinearSchedule
 
-ROOT = Path(__file__).parents[2]
-EXAMPLE = [sys.executable, ROOT / "examples" / "actors_lunar_lander.py"]
-ARMS = {
-    "plain `learn()`": [*EXAMPLE, "--actors", "0"],
-    "four processes": EXAMPLE,
-    # That script keeps the cluster which Ray starts from addressing any other host.
-    "four actors on Ray": ["bash", ROOT / ".ci" / "loopback", *EXAMPLE, "--ray", "local"],
-}
-JOBS = [Job("LunarLander-v3", arm, seed) for seed in range(5) for arm in ARMS]
+from benchmarks.learning.runs import ROOT, Curve, Job, all_jobs, complete
+from sb3_per import PrioritizedDQN, learn_with_actors
+
+TASK = "LunarLander-v3"
+STEPS = 120_000
+BACKENDS = {"plain `learn()`": None, "four processes": "process", "four actors on Ray": "ray"}
+
+
+def make_env(actor: int = 0) -> gym.Env:
+    return gym.make(TASK)
+
+
+def print_score(backend: str | None, seed: int) -> None:
+    th.set_num_threads(1)
+    model = PrioritizedDQN(
+        "MlpPolicy",
+        make_env(),
+        learning_rate=LinearSchedule(1e-3, 0, 1),
+        buffer_size=50_000,
+        batch_size=128,
+        n_steps=5,
+        gamma=0.995,
+        target_update_interval=250,
+        exploration_fraction=0.12,
+        policy_kwargs={"net_arch": [128, 128], "dueling": True},
+        seed=seed,
+        device="cpu",
+    )
+    if backend == "ray":
+        import ray
+
+        ray.init(address="local")
+    if backend is None:
+        model.learn(STEPS)
+    else:
+        learn_with_actors(model, make_env, STEPS, n_actors=4, backend=backend)
+    score, _ = evaluate_policy(model, Monitor(make_env()), 50)
+    print(f"score: {score}")
 
 
 def run(job: Job) -> Curve:
-    output = run_measured([*ARMS[job.arm], "--seed", str(job.seed)])[0].replace(",", "")
-    steps, score = re.search(r"after (\d+) steps: (-?\d+)", output).groups()
-    return [(int(steps), float(score))]
-
-
-def main() -> None:
-    curves = complete("actors", JOBS, run)
-    scores = {arm: [curves[job][-1][1] for job in JOBS if job.arm == arm and job in curves] for arm in ARMS}
-    rows = [
-        (arm, ", ".join(f"{one:.0f}" for one in some), f"{statistics.mean(some):.0f}")
-        for arm, some in scores.items()
-        if some
-    ]
-    publish("results.md", "actors", table(("mean return of 50 episodes", "by seed, from 0", "mean"), rows))
+    backend = BACKENDS[job.arm]
+    code = f"from benchmarks.learning.actors import print_score; print_score({backend!r}, {job.seed})"
+    command = [sys.executable, "-c", code]
+    if backend == "ray":  # the script keeps the cluster that Ray starts from addressing any other host
+        command = ["bash", ROOT / ".ci" / "loopback", *command]
+    output = subprocess.check_output(command, cwd=ROOT, text=True)
+    _, _, last_words = output.rpartition("score: ")
+    return [(STEPS, float(last_words.split()[0]))]
 
 
 if __name__ == "__main__":
-    main()
+    complete("actors", all_jobs([TASK], BACKENDS, n_seeds=5), run)

@@ -1,35 +1,50 @@
 """Several decisions per step: the example's shop beside base-stock rules, and BipedalWalker with binned torques."""
 
-import runpy
-from pathlib import Path
-
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
 
-from benchmarks.learning.runs import Curve, Evaluations, Job, TimedEvaluations, complete
-from benchmarks.learning.summary import report_curves
+from benchmarks.learning.runs import Curve, Evaluations, Job, all_jobs, complete, example
 from sb3_per import PrioritizedDQN
 
-SHOP = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "inventory.py"))
-SHOP_STEPS, TORQUES = 960_000, np.linspace(-1, 1, 9, dtype=np.float32)
+SHOP = example("inventory")
+SHOP_ARMS = ("agent", "base stock", "base stock, with promotions")
+SHOP_STEPS = 960_000
+SHOP_INTERVAL = 96_000
+EVALUATION_SEEDS = range(10_000, 10_100)
+TORQUES = np.linspace(-1, 1, 9, dtype=np.float32)
 
 
 class OnTheSameDays(Evaluations):
-    """So that the agent and the rules meet the same demand."""
+    """Evaluates on fixed seeds, so that the agent and the rules meet the same demand."""
 
     def evaluate(self, model: PrioritizedDQN) -> list[float]:
-        self.env.seed(10_000)
+        self.env.seed(EVALUATION_SEEDS.start)
         return super().evaluate(model)
 
 
 def inventory(job: Job) -> Curve:
     if job.arm != "agent":
-        score = SHOP["best_base_stock"]("promotions" in job.arm, range(10_000, 10_100))
-        return [(step, score) for step in range(96_000, SHOP_STEPS + 1, 96_000)]
-    evaluations = OnTheSameDays(job, 96_000, SHOP["make_env"], episodes=100)
-    SHOP["make_model"](job.seed).learn(SHOP_STEPS, evaluations)
+        score = SHOP["best_base_stock"]("promotions" in job.arm, EVALUATION_SEEDS)
+        return [(step, score) for step in range(SHOP_INTERVAL, SHOP_STEPS + 1, SHOP_INTERVAL)]
+    evaluations = OnTheSameDays(job, SHOP_INTERVAL, SHOP["make_env"], episodes=len(EVALUATION_SEEDS))
+    model = PrioritizedDQN(
+        "MultiInputPolicy",
+        make_vec_env(SHOP["make_env"], 64),
+        learning_rate=LinearSchedule(5e-3, 0, 1),
+        batch_size=512,
+        gamma=0.5,
+        train_freq=1,
+        target_update_interval=10_000,
+        exploration_initial_eps=0.5,
+        exploration_final_eps=0.5,
+        policy_kwargs={"net_arch": [64], "dueling": True},
+        replay_buffer_kwargs={"prioritization": "uniform"},
+        seed=64 * job.seed,  # each env adds its index
+        device="cpu",
+    )
+    model.learn(SHOP_STEPS, evaluations)
     return evaluations.curve
 
 
@@ -56,16 +71,11 @@ def walker(job: Job) -> Curve:
         seed=16 * job.seed,
         device="cpu",
     )
-    model.learn(2_000_000, evaluations := TimedEvaluations(job, 100_000, binned_walker))
+    evaluations = Evaluations(job, 100_000, binned_walker)
+    model.learn(2_000_000, evaluations)
     return evaluations.curve
 
 
-STUDIES = {
-    "inventory": (inventory, "Six products", ("agent", "base stock", "base stock, with promotions"), range(3)),
-    "walker": (walker, "BipedalWalker-v3", ("four branches of nine",), range(1)),
-}
-
 if __name__ == "__main__":
-    for study, (run, task, arms, seeds) in STUDIES.items():
-        curves = complete(study, [Job(task, arm, seed) for seed in seeds for arm in arms], run)
-        report_curves(study, curves, [task], arms, seeds, decimals=1)
+    complete("inventory", all_jobs(["Six products"], SHOP_ARMS, n_seeds=3), inventory)
+    complete("walker", all_jobs(["BipedalWalker-v3"], ["four branches of nine"], n_seeds=1), walker)

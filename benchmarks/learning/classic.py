@@ -4,9 +4,8 @@ import copy
 
 from stable_baselines3 import DQN
 
-from benchmarks.learning.runs import Curve, Evaluations, Job, complete
+from benchmarks.learning.runs import Curve, Evaluations, Job, all_jobs, complete
 from benchmarks.learning.settings import ZOO_DQN
-from benchmarks.learning.summary import report_curves
 from sb3_per import PrioritizedDQN
 
 ARMS = {
@@ -15,16 +14,16 @@ ARMS = {
     "PrioritizedDQN": (PrioritizedDQN, 1),
     "PrioritizedDQN, 3-step": (PrioritizedDQN, 3),
 }
-SEEDS = range(5)
 
 
 def run(job: Job) -> Curve:
-    (algorithm, n_steps), (steps, settings) = ARMS[job.arm], copy.deepcopy(ZOO_DQN[job.task])
+    algorithm, n_steps = ARMS[job.arm]
+    steps, settings = copy.deepcopy(ZOO_DQN[job.task])
     evaluations = Evaluations(job, steps // 20)
-    algorithm("MlpPolicy", job.task, n_steps=n_steps, seed=job.seed, device="cpu", **settings).learn(steps, evaluations)
+    model = algorithm("MlpPolicy", job.task, n_steps=n_steps, seed=job.seed, device="cpu", **settings)
+    model.learn(steps, evaluations)
     return evaluations.curve
 
 
 if __name__ == "__main__":
-    jobs = [Job(task, arm, seed) for task in ZOO_DQN for seed in SEEDS for arm in ARMS]
-    report_curves("classic", complete("classic", jobs, run), list(ZOO_DQN), list(ARMS), SEEDS)
+    complete("classic", all_jobs(ZOO_DQN, ARMS, n_seeds=5), run)

@@ -4,13 +4,11 @@ import numpy as np
 from stable_baselines3 import TD3
 from stable_baselines3.common.noise import NormalActionNoise
 
-from benchmarks.learning.runs import Curve, Evaluations, Job, complete
-from benchmarks.learning.summary import report_curves
+from benchmarks.learning.runs import Curve, Evaluations, Job, all_jobs, complete
 from sb3_per import SumTreeReplayBuffer
 
 TASK = "Pendulum-v1"
 ARMS = ("uniform", "proportional", "lap")
-SEEDS = range(5)
 
 
 def run(job: Job) -> Curve:
@@ -23,14 +21,14 @@ def run(job: Job) -> Curve:
         action_noise=NormalActionNoise(np.zeros(1), np.full(1, 0.1)),
         replay_buffer_class=SumTreeReplayBuffer,
         replay_buffer_kwargs={"prioritization": job.arm},
+        policy_kwargs={"net_arch": [400, 300]},
         seed=job.seed,
         device="cpu",
     )
     evaluations = Evaluations(job, 1_000)
-    model.learn(20_000, [evaluations])
+    model.learn(20_000, evaluations)
     return [(step, score) for step, score in evaluations.curve if step >= model.learning_starts]
 
 
 if __name__ == "__main__":
-    jobs = [Job(TASK, arm, seed) for seed in SEEDS for arm in ARMS]
-    report_curves("continuous", complete("continuous", jobs, run), [TASK], ARMS, SEEDS)
+    complete("continuous", all_jobs([TASK], ARMS, n_seeds=5), run)

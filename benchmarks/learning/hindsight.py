@@ -1,28 +1,23 @@
-"""Success against steps and seconds with SB3's hindsight buffer, with ours, and with ours and priorities."""
+"""SAC on FetchReach at RL Zoo's settings: with SB3's hindsight buffer, with ours, and with ours and priorities."""
 
-import time
 from typing import Any
 
 import gymnasium as gym
 import gymnasium_robotics
 import numpy as np
-from stable_baselines3 import DQN, SAC, HerReplayBuffer
+from stable_baselines3 import SAC, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
 
-from benchmarks.learning.runs import Curve, Job, complete
-from benchmarks.learning.summary import report_curves
+from benchmarks.learning.runs import Curve, Job, all_jobs, complete
 from sb3_per import HindsightReplayBuffer
 
-STEPS, SEEDS = 10_000, range(5)
-SHARED = {"learning_rate": 1e-3, "gamma": 0.95, "buffer_size": STEPS, "device": "cpu"}
-TASKS = {
-    "FetchReach-v4": (SAC, {"learning_starts": 1_000, "policy_kwargs": {"net_arch": [64, 64]}}),
-    "ten bits": (DQN, {"batch_size": 128, "target_update_interval": 500, "exploration_final_eps": 0.1}),
-}
+TASK = "FetchReach-v4"
+STEPS = 10_000
+GAMMA = 0.95
+EPISODES = 20
 ARMS = {
     "SB3's buffer": (HerReplayBuffer, {}),
     "ours": (HindsightReplayBuffer, {}),
@@ -30,55 +25,55 @@ ARMS = {
 }
 
 
-def make_env(task: str, n_envs: int, seed: int, training: bool) -> VecEnv:
-    if task == "ten bits":
-        return make_vec_env(lambda: BitFlippingEnv(10), n_envs, seed)
+def make_env(n_envs: int, seed: int, training: bool) -> VecEnv:
     gym.register_envs(gymnasium_robotics)
-    return VecNormalize(make_vec_env(task, n_envs, seed), training, gamma=SHARED["gamma"])
+    return VecNormalize(make_vec_env(TASK, n_envs, seed), training, gamma=GAMMA)
 
 
 class Successes(BaseCallback):
-    """The share of greedy episodes that end at their goal, and the processor time of training alone."""
+    """Records the share of greedy episodes that end at their goal."""
 
-    def __init__(self, env: VecEnv, episodes: int) -> None:
+    def __init__(self, env: VecEnv) -> None:
         super().__init__()
-        self.env, self.episodes, self.seconds = env, episodes, 0.0
+        self.env = env
         self.curve: Curve = []
-
-    def _on_training_start(self) -> None:
-        self.since = time.process_time()
 
     def _on_step(self) -> bool:
         if self.num_timesteps % (STEPS // 20) == 0:
-            self.seconds += time.process_time() - self.since
-            self.curve.append((self.num_timesteps, self.success_rate(), self.seconds))
-            self.since = time.process_time()
+            self.curve.append((self.num_timesteps, self.success_rate()))
         return True
 
     def success_rate(self) -> float:
         successes = []
 
-        def note_success(step: dict[str, Any], _: Any) -> None:
+        def note_success(step: dict[str, Any], _: object) -> None:
             if step["done"]:
                 successes.append(step["info"]["is_success"])
 
         sync_envs_normalization(self.training_env, self.env)
-        evaluate_policy(self.model, self.env, self.episodes, callback=note_success)
+        evaluate_policy(self.model, self.env, EPISODES, callback=note_success)
         return float(np.mean(successes))
 
 
 def run(job: Job) -> Curve:
-    (algorithm, settings), (buffer, options) = TASKS[job.task], ARMS[job.arm]
-    replay = {"replay_buffer_class": buffer, "replay_buffer_kwargs": dict(options)}
-    env = make_env(job.task, 1, job.seed, training=True)
-    model = algorithm("MultiInputPolicy", env, seed=job.seed, **replay, **SHARED, **settings)
-    episodes = 100 if algorithm is DQN else 20
-    successes = Successes(make_env(job.task, 10, 10_000 + 100 * job.seed, training=False), episodes)
+    buffer_class, options = ARMS[job.arm]
+    model = SAC(
+        "MultiInputPolicy",
+        make_env(n_envs=1, seed=job.seed, training=True),
+        learning_rate=1e-3,
+        buffer_size=STEPS,
+        learning_starts=1_000,
+        gamma=GAMMA,
+        replay_buffer_class=buffer_class,
+        replay_buffer_kwargs=dict(options),
+        policy_kwargs={"net_arch": [64, 64]},
+        seed=job.seed,
+        device="cpu",
+    )
+    successes = Successes(make_env(n_envs=10, seed=10_000 + 100 * job.seed, training=False))
     model.learn(STEPS, successes)
     return successes.curve
 
 
 if __name__ == "__main__":
-    jobs = [Job(task, arm, seed) for task in TASKS for seed in SEEDS for arm in ARMS]
-    curves = complete("hindsight", jobs, run, more=["seconds"])
-    report_curves("hindsight", curves, list(TASKS), list(ARMS), SEEDS, "success", decimals=2)
+    complete("hindsight", all_jobs([TASK], ARMS, n_seeds=5), run)

@@ -8,11 +8,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from benchmarks.learning.runs import Curve, Job, complete
-from benchmarks.learning.settings import SB3_DEFAULTS
+from benchmarks.learning.runs import Curve, Job, all_jobs, complete
 from sb3_per import PrioritizedDQN
 
-FORGETTING, SPARSE = "three tasks in turn", "sparse reward"
+Place = tuple[int, int]
+
+FORGETTING = "three tasks in turn"
+SPARSE = "sparse reward"
 MEMORY = 4_000
 RESERVOIR = {"recent": {}, "kept": {"size": 3_000, "keep": "reservoir", "share": 0.5}}
 BEST = {"recent": {}, "kept": {"size": 1_000, "keep": "best", "share": 0.25}}
@@ -30,9 +32,7 @@ ARMS: dict[str, dict[str, tuple[int, dict[str, Any]]]] = {
         "PER and best": (MEMORY - 1_000, {"streams": BEST}),
     },
 }
-SEEDS = range(5)
 INTERVAL = 2_000
-SETTINGS = {"learning_rate": 1e-3, "gamma": 0.95, "n_steps": 3, "batch_size": 64, "target_update_interval": 250}
 MOVES = np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])
 
 
@@ -41,10 +41,16 @@ class Grid(gym.Env):
 
     action_space = spaces.Discrete(len(MOVES))
 
-    def __init__(self, side: int, goals: Sequence[Any], starts: Sequence[Any], limit: int, steps_per_task: int) -> None:
-        self.side, self.goals, self.limit, self.steps_per_task = side, np.array(goals), limit, steps_per_task
+    def __init__(
+        self, side: int, goals: Sequence[Place], starts: Sequence[Place], limit: int, steps_per_task: int
+    ) -> None:
+        self.side = side
+        self.goals = np.array(goals)
         self.starts = np.array([start for start in starts if start not in goals])
-        self.observation_space, self.n_steps = spaces.Box(-1, 1, (2 + len(goals),)), 0
+        self.limit = limit
+        self.steps_per_task = steps_per_task
+        self.observation_space = spaces.Box(-1, 1, (2 + len(goals),))
+        self.n_steps = 0
 
     def observe(self, places: np.ndarray, task: int) -> np.ndarray:
         tasks = np.eye(len(self.goals))[np.full(places.shape[:-1], task)]
@@ -52,18 +58,20 @@ class Grid(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        self.task, self.age = min(self.n_steps // self.steps_per_task, len(self.goals) - 1), 0
+        self.task = min(self.n_steps // self.steps_per_task, len(self.goals) - 1)
+        self.age = 0
         self.place = self.np_random.choice(self.starts)
         return self.observe(self.place, self.task), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        self.place, self.age = (self.place + MOVES[action]).clip(0, self.side - 1), self.age + 1
+        self.place = (self.place + MOVES[action]).clip(0, self.side - 1)
+        self.age += 1
         self.n_steps += 1
         has_arrived = bool((self.place == self.goals[self.task]).all())
         return self.observe(self.place, self.task), float(has_arrived), has_arrived, self.age == self.limit, {}
 
     def success(self, model: PrioritizedDQN) -> float:
-        """The share of all starts and tasks from which the greedy policy arrives in time."""
+        """Measure the share of all starts and tasks from which the greedy policy arrives in time."""
         arrived = np.zeros((len(self.goals), len(self.starts)), bool)
         for task, goal in enumerate(self.goals):
             places = self.starts
@@ -76,19 +84,31 @@ class Grid(gym.Env):
 
 def run(job: Job) -> Curve:
     if job.task == FORGETTING:
-        env = Grid(7, [(1, 1), (5, 1), (3, 5)], list(itertools.product(range(7), repeat=2)), 30, 8_000)
-        exploration = {"exploration_initial_eps": 0.3, "exploration_final_eps": 0.3}
+        everywhere = list(itertools.product(range(7), repeat=2))
+        env = Grid(side=7, goals=[(1, 1), (5, 1), (3, 5)], starts=everywhere, limit=30, steps_per_task=8_000)
+        exploration = {"exploration_initial_eps": 0.3, "exploration_final_eps": 0.3, "exploration_fraction": 0.1}
     else:
-        env = Grid(12, [(10, 10)], [(0, 0)], 60, 30_000)
+        env = Grid(side=12, goals=[(10, 10)], starts=[(0, 0)], limit=60, steps_per_task=30_000)
         exploration = {"exploration_initial_eps": 1.0, "exploration_final_eps": 0.1, "exploration_fraction": 0.7}
     size, keywords = ARMS[job.task][job.arm]
-    buffer = {"buffer_size": size, "replay_buffer_kwargs": keywords}
     model = PrioritizedDQN(
-        "MlpPolicy", env, seed=job.seed, device="cpu", **buffer, **SB3_DEFAULTS | SETTINGS | exploration
+        "MlpPolicy",
+        env,
+        learning_rate=1e-3,
+        buffer_size=size,
+        batch_size=64,
+        gamma=0.95,
+        n_steps=3,
+        target_update_interval=250,
+        replay_buffer_kwargs=keywords,
+        policy_kwargs={"net_arch": [64, 64]},
+        seed=job.seed,
+        device="cpu",
+        **exploration,
     )
     curve: Curve = []
 
-    def evaluate(*_: Any) -> bool:
+    def evaluate(*_: object) -> bool:
         if model.num_timesteps % INTERVAL == 0:
             curve.append((model.num_timesteps, env.success(model)))
         return True
@@ -97,13 +117,6 @@ def run(job: Job) -> Curve:
     return curve
 
 
-def main() -> None:
-    from benchmarks.learning.summary import report_curves
-
-    curves = complete("keeping", [Job(task, arm, seed) for seed in SEEDS for task in ARMS for arm in ARMS[task]], run)
-    for name, task in (("forgetting", FORGETTING), ("best_episodes", SPARSE)):
-        report_curves(name, curves, [task], list(ARMS[task]), SEEDS, "success of the greedy policy", decimals=2)
-
-
 if __name__ == "__main__":
-    main()
+    jobs = all_jobs([FORGETTING], ARMS[FORGETTING], n_seeds=5) + all_jobs([SPARSE], ARMS[SPARSE], n_seeds=5)
+    complete("keeping", jobs, run)

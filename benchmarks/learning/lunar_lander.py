@@ -2,13 +2,12 @@
 
 from stable_baselines3 import DQN
 
-from benchmarks.learning.runs import Curve, Evaluations, Job, complete
+from benchmarks.learning.runs import Curve, Evaluations, Job, all_jobs, complete
 from benchmarks.learning.settings import ZOO_LUNAR_LANDER, shipped_settings
-from benchmarks.learning.summary import report_curves
 from sb3_per import Rainbow
 
-TASK, SEEDS = "LunarLander-v3", range(5)
-ARMS = ["Rainbow", "Rainbow, uniform", "stock DQN"]
+TASK = "LunarLander-v3"
+ARMS = ("Rainbow", "Rainbow, uniform", "stock DQN")
 
 
 def run(job: Job) -> Curve:
@@ -26,5 +25,4 @@ def run(job: Job) -> Curve:
 
 
 if __name__ == "__main__":
-    jobs = [Job(TASK, arm, seed) for seed in SEEDS for arm in ARMS]
-    report_curves("lunar_lander", complete("lunar_lander", jobs, run), [TASK], ARMS, SEEDS)
+    complete("lunar_lander", all_jobs([TASK], ARMS, n_seeds=5), run)

@@ -1,4 +1,7 @@
-"""PrioritizedDQN on MinAtar (Young and Tian 2019) with uniform and with proportional replay. Nothing else differs."""
+"""PrioritizedDQN on MinAtar (Young and Tian 2019) with uniform and with proportional replay. Nothing else differs.
+
+To fit a CPU, it takes one update for 16 steps. `minatar_paper` takes one for each step, as Sujit et al. (2023) do.
+"""
 
 from typing import Any
 
@@ -9,13 +12,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-from benchmarks.learning.runs import Curve, Job, complete
-from benchmarks.learning.summary import report_curves
+from benchmarks.learning.runs import Curve, Job, all_jobs, complete
 from sb3_per import PrioritizedDQN
 
 GAMES = ("Breakout", "Freeway")
 ARMS = ("uniform", "proportional")
-SEEDS = range(3)
 STEPS = 500_000
 N_ENVS = 16
 
@@ -47,7 +48,7 @@ class RunningReturn(BaseCallback):
 
 
 def train(job: Job, algorithm: type[PrioritizedDQN], policy: dict[str, Any], **settings: Any) -> Curve:
-    """With the settings that we share with Sujit et al., and those given."""
+    """Train with the settings that we share with Sujit et al., and those given."""
     model = algorithm(
         "MlpPolicy",
         make_vec_env(lambda: BaseEnv(job.task.lower()), N_ENVS),
@@ -73,6 +74,4 @@ def run(job: Job) -> Curve:
 
 
 if __name__ == "__main__":
-    jobs = [Job(game, arm, seed) for seed in SEEDS for game in GAMES for arm in ARMS]
-    curves = complete("minatar", jobs, run)
-    report_curves("minatar", curves, GAMES, ARMS, SEEDS, measure="running average of training returns", decimals=1)
+    complete("minatar", all_jobs(GAMES, ARMS, n_seeds=3), run)

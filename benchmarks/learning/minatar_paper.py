@@ -4,10 +4,8 @@ import math
 
 import torch as th
 
-from benchmarks.learning.minatar import ARMS, N_ENVS, SEEDS, train
-from benchmarks.learning.runs import Curve, Job, complete
-from benchmarks.learning.summary import scores_table
-from benchmarks.report import publish
+from benchmarks.learning.minatar import ARMS, N_ENVS, train
+from benchmarks.learning.runs import Curve, Job, all_jobs, complete
 from sb3_per import PrioritizedDQN, ReplaySamples
 
 GAME = "Breakout"
@@ -34,7 +32,4 @@ def run(job: Job) -> Curve:
 
 
 if __name__ == "__main__":
-    jobs = [Job(GAME, arm, seed) for seed in SEEDS for arm in ARMS]
-    curves = complete("minatar_paper", jobs, run)
-    if curves.keys() >= set(jobs):
-        publish("results.md", "minatar_paper", scores_table(curves, [GAME], ARMS, SEEDS, decimals=1))
+    complete("minatar_paper", all_jobs([GAME], ARMS, n_seeds=3), run)

@@ -10,14 +10,13 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
 from benchmarks.learning.logs import balancer, record, swinger
-from benchmarks.learning.runs import Curve, Evaluations, Job, complete
-from benchmarks.learning.settings import SB3_DEFAULTS
-from benchmarks.learning.summary import report_curves
+from benchmarks.learning.runs import Curve, Evaluations, Job, all_jobs, complete
 from sb3_per import CloningCallback, PlaceholderEnv, PrioritizedDQN, SumTreeReplayBuffer, learn_offline
 
-SEEDS = range(3)
 LOG = "the log"  # an arm whose score is the log's mean return
-SIDE, N_FRAMES = 24, 3
+PIXEL_ARMS = ("SAC", "shift", "cloning", "shift and cloning", LOG)
+SIDE = 24
+N_FRAMES = 3
 
 
 def placeholder_of(env: gym.Env) -> PlaceholderEnv:
@@ -33,17 +32,26 @@ def conservative(job: Job) -> Curve:
     log, score = record(env, [balancer(share) for share in np.linspace(0.4, 1, 100)], job.seed)
     if job.arm == LOG:
         return level(score, 20_000, 2_000)
-    settings = SB3_DEFAULTS | {"learning_rate": 1e-3, "batch_size": 64, "target_update_interval": 200, "seed": job.seed}
-    weight = float(job.arm == "conservative")
-    model = PrioritizedDQN("MlpPolicy", placeholder_of(env), conservative_weight=weight, device="cpu", **settings)
+    model = PrioritizedDQN(
+        "MlpPolicy",
+        placeholder_of(env),
+        learning_rate=1e-3,
+        batch_size=64,
+        target_update_interval=200,
+        conservative_weight=1.0 if job.arm == "conservative" else 0.0,
+        policy_kwargs={"net_arch": [64, 64]},
+        seed=job.seed,
+        device="cpu",
+    )
     model.replay_buffer.add_from(log)
-    learn_offline(model, 20_000, evaluations := Evaluations(job, 2_000))
+    evaluations = Evaluations(job, 2_000)
+    learn_offline(model, 20_000, evaluations)
     return evaluations.curve
 
 
 def cloning(job: Job) -> Curve:
-    """10,000 gradient steps offline, and 5,000 steps online, where half of each batch is from the log and cloned."""
-    env, weight = gym.make(job.task), 0.4 * (job.arm == "TD3 with cloning")
+    """Take 10,000 gradient steps offline, and 5,000 online, where half of each batch is from the log."""
+    env = gym.make(job.task)
     log, score = record(env, [swinger(strength=0.6, noise=0.4)] * 50, job.seed)
     if job.arm == LOG:
         return level(score, 15_000, 1_000)
@@ -60,7 +68,9 @@ def cloning(job: Job) -> Curve:
         device="cpu",
     )
     model.replay_buffer.add_from(log, stream="log")
-    callbacks = [CloningCallback(weight, stream="log"), evaluations := Evaluations(job, 1_000)]
+    weight = 0.4 if job.arm == "TD3 with cloning" else 0.0
+    evaluations = Evaluations(job, 1_000)
+    callbacks = [CloningCallback(weight, stream="log"), evaluations]
     learn_offline(model, 10_000, callbacks)
     online = VecNormalize(make_vec_env(job.task, seed=job.seed), gamma=0.98)
     sync_envs_normalization(model.env, online)
@@ -88,44 +98,53 @@ def pictured_pendulum() -> gym.Env:
 class SmallCNN(BaseFeaturesExtractor):
     def __init__(self, space: gym.spaces.Box) -> None:
         super().__init__(space, features_dim=32)
-        convolutions = th.nn.Conv2d(N_FRAMES, 16, 4, 2), th.nn.ReLU(), th.nn.Conv2d(16, 16, 3, 2), th.nn.ReLU()
-        self.layers = th.nn.Sequential(*convolutions, th.nn.Flatten(), th.nn.Linear(400, 32), th.nn.LayerNorm(32))
+        self.layers = th.nn.Sequential(
+            th.nn.Conv2d(N_FRAMES, 16, kernel_size=4, stride=2),
+            th.nn.ReLU(),
+            th.nn.Conv2d(16, 16, kernel_size=3, stride=2),
+            th.nn.ReLU(),
+            th.nn.Flatten(),
+            th.nn.Linear(400, 32),
+            th.nn.LayerNorm(32),
+        )
 
     def forward(self, images: th.Tensor) -> th.Tensor:
         return self.layers(images).tanh()
 
 
 def pixels(job: Job) -> Curve:
-    """Half of each batch comes from five demonstrations."""
+    """Learn online, with half of each batch from five demonstrations."""
     log, score = record(pictured_pendulum(), [swinger(strength=2, noise=0.1)] * 5, job.seed)
     if job.arm == LOG:
         return level(score, 6_000, 500)
-    replay = {"streams": {"agent": {}, "log": {"size": 1_000, "share": 0.5}}, "frame_stack": N_FRAMES}
+    replay = {
+        "streams": {"agent": {}, "log": {"size": 1_000, "share": 0.5}},
+        "frame_stack": N_FRAMES,
+        "random_shift": 1 if "shift" in job.arm else 0,
+    }
     model = SAC(
         "CnnPolicy",
         pictured_pendulum(),
         learning_rate=1e-3,
         batch_size=64,
         gamma=0.98,
+        n_steps=3,
         replay_buffer_class=SumTreeReplayBuffer,
-        replay_buffer_kwargs=replay | {"n_steps": 3, "gamma": 0.98, "random_shift": int("shift" in job.arm)},
+        replay_buffer_kwargs=replay,
         policy_kwargs={"features_extractor_class": SmallCNN, "net_arch": [64, 64]},
         seed=job.seed,
         device="cpu",
     )
     model.replay_buffer.add_from(log, stream="log")
     evaluations = Evaluations(job, 500, pictured_pendulum)
-    model.learn(6_000, [evaluations, *[CloningCallback(stream="log")] * ("cloning" in job.arm)])
+    callbacks = [evaluations]
+    if "cloning" in job.arm:
+        callbacks.append(CloningCallback(stream="log"))
+    model.learn(6_000, callbacks)
     return evaluations.curve
 
 
-STUDIES = {
-    "conservative": (conservative, "CartPole-v1", ("plain", "conservative", LOG)),
-    "cloning": (cloning, "Pendulum-v1", ("TD3", "TD3 with cloning", LOG)),
-    "pixels": (pixels, "Pendulum from pixels", ("SAC", "shift", "cloning", "shift and cloning", LOG)),
-}
-
 if __name__ == "__main__":
-    for study, (run, task, arms) in STUDIES.items():
-        curves = complete(study, [Job(task, arm, seed) for seed in SEEDS for arm in arms], run)
-        report_curves(study, curves, [task], arms, SEEDS)
+    complete("conservative", all_jobs(["CartPole-v1"], ["plain", "conservative", LOG], n_seeds=3), conservative)
+    complete("cloning", all_jobs(["Pendulum-v1"], ["TD3", "TD3 with cloning", LOG], n_seeds=3), cloning)
+    complete("pixels", all_jobs(["Pendulum from pixels"], PIXEL_ARMS, n_seeds=3), pixels)

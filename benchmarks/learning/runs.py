@@ -2,16 +2,16 @@
 
 import argparse
 import csv
+import itertools
 import multiprocessing
 import os
-import subprocess
-import time
+import runpy
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch as th
@@ -21,6 +21,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
+ROOT = Path(__file__).parents[2]
 RESULTS = Path(__file__).parent / "results"
 EVALUATION_EPISODES = 10
 
@@ -34,21 +35,29 @@ class Job(NamedTuple):
 
 
 def read(study: str) -> dict[Job, Curve]:
+    path = RESULTS / f"{study}.csv"
+    if not path.exists():
+        return {}
     curves: dict[Job, Curve] = defaultdict(list)
-    if (RESULTS / f"{study}.csv").exists():
-        with open(RESULTS / f"{study}.csv", newline="") as file:
-            for task, arm, seed, step, *measures in list(csv.reader(file))[1:]:
-                curves[Job(task, arm, int(seed))].append((int(step), *map(float, measures)))
+    with open(path, newline="") as file:
+        rows = csv.reader(file)
+        next(rows)  # the header
+        for task, arm, seed, step, *measures in rows:
+            curves[Job(task, arm, int(seed))].append((int(step), *map(float, measures)))
     return dict(curves)
 
 
 def _write(study: str, curves: dict[Job, Curve], more: Sequence[str]) -> None:
     RESULTS.mkdir(exist_ok=True)
-    with open(partial := RESULTS / f"{study}.partial", "w", newline="") as file:
+    first_point = curves[min(curves)][0]
+    measures = ["step", "score", *more][: len(first_point)]
+    partial = RESULTS / f"{study}.partial"
+    with open(partial, "w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*Job._fields, *["step", "score", *more][: len(curves[min(curves)][0])]])
+        writer.writerow([*Job._fields, *measures])
         for job in sorted(curves):
-            writer.writerows([*job, step, *(f"{value:.6g}" for value in values)] for step, *values in curves[job])
+            for step, *values in curves[job]:
+                writer.writerow([*job, step, *(f"{value:.6g}" for value in values)])
     partial.replace(RESULTS / f"{study}.csv")
 
 
@@ -60,9 +69,12 @@ def _set_up_worker() -> None:
 def complete(
     study: str, jobs: Iterable[Job], run: Callable[[Job], Curve], more: Sequence[str] = ("seconds",)
 ) -> dict[Job, Curve]:
-    """Run what is missing, as far as the command line asks, and return all results."""
-    parser = argparse.ArgumentParser(description=f"Run the missing jobs of the study {study!r}, then report it.")
-    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="0 only reports the results so far")
+    """Run what is missing, as far as the command line asks, and return all results.
+
+    :param more: the names of whatever a curve's points hold besides the step and the score
+    """
+    parser = argparse.ArgumentParser(description=f"Run the missing jobs of the study {study!r}.")
+    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="how many jobs run at once; 0 runs none")
     parser.add_argument("--task", help="run only the jobs of this task")
     arguments = parser.parse_args()
     curves = read(study)
@@ -77,18 +89,17 @@ def complete(
     return curves
 
 
-def run_measured(command: Sequence[str | Path]) -> tuple[str, float, int]:
-    """A command's output, its processor time in seconds, and its peak resident memory in bytes. Linux only."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{command} did not finish:\n{output}")
-    return output, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+def all_jobs(tasks: Iterable[str], arms: Iterable[str], n_seeds: int) -> list[Job]:
+    return [Job(task, arm, seed) for seed, task, arm in itertools.product(range(n_seeds), tasks, arms)]
+
+
+def example(name: str) -> dict[str, Any]:
+    """Load the names of a script in examples/. It goes by path, because some installed packages claim that name."""
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
 class Evaluations(BaseCallback):
-    """The greedy policy's mean return, at regular steps."""
+    """Records the greedy policy's mean return at regular steps."""
 
     def __init__(
         self,
@@ -103,7 +114,8 @@ class Evaluations(BaseCallback):
         self.curve: Curve = []
 
     def evaluate(self, model: BaseAlgorithm) -> list[float]:
-        if (normalizer := model.get_vec_normalize_env()) is not None:
+        normalizer = model.get_vec_normalize_env()
+        if normalizer is not None:
             self.env = VecNormalize(getattr(self.env, "venv", self.env), training=False)
             self.env.obs_rms = normalizer.obs_rms
         returns, _ = evaluate_policy(model, self.env, self.env.num_envs, return_episode_rewards=True)
@@ -114,17 +126,3 @@ class Evaluations(BaseCallback):
         if self.num_timesteps % self.interval == 0:
             self.evaluate(self.model)
         return True
-
-
-class TimedEvaluations(Evaluations):
-    """With the processor time that training has taken, that of the evaluations aside."""
-
-    def _on_training_start(self) -> None:
-        self._start = time.process_time()
-
-    def evaluate(self, model: BaseAlgorithm) -> list[float]:
-        seconds = time.process_time() - self._start
-        returns = super().evaluate(model)
-        self.curve[-1] += (seconds,)
-        self._start = time.process_time() - seconds
-        return returns

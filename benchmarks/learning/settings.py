@@ -5,6 +5,7 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import yaml
+from stable_baselines3.common.utils import LinearSchedule
 
 Settings = dict[str, Any]
 
@@ -75,6 +76,11 @@ def shipped_settings(algorithm: str, task: str) -> Settings:
     """Read the settings of `sb3-per train` for a task, in the notation of RL Zoo's YAML files."""
     path = files("sb3_per") / "_cli" / "zoo" / "hyperparams" / f"{algorithm}.yml"
     return yaml.safe_load(path.read_text())[task]
+
+
+def as_schedule(rate: str) -> LinearSchedule:
+    """Read a learning rate that falls to 0, which RL Zoo writes as `lin_0.001`."""
+    return LinearSchedule(float(rate.removeprefix("lin_")), 0, 1)
 
 
 def qrdqn_settings(task: str) -> Settings:

@@ -1,4 +1,7 @@
-"""Chooses the classic-control settings of `sb3-per train`, on seeds that no other study reports."""
+"""Chooses the classic-control settings of `sb3-per train`, on seeds that no other study reports.
+
+For Acrobot, the seeds of `classic` influenced the candidates, so they are not wholly held out.
+"""
 
 from typing import Any
 
@@ -26,7 +29,7 @@ CANDIDATES = {
 
 
 def candidate(task: str, arm: str) -> dict[str, Any]:
-    """In the notation of RL Zoo's YAML files."""
+    """Give a candidate's settings, in the notation of RL Zoo's YAML files."""
     steps, zoo = ZOO_DQN[task]
     base = {"n_timesteps": steps, "policy": "MlpPolicy", **zoo, "learning_rate": f"lin_{zoo['learning_rate']}"}
     return base | CANDIDATES[task][arm]
@@ -36,23 +39,23 @@ def run(job: Job) -> Curve:
     return train(job, candidate(job.task, job.arm))
 
 
+def late_score(curves: dict[Job, Curve], task: str, arm: str) -> float:
+    """Average over the seeds and over the last half of training, so that a late collapse counts too."""
+    scores = np.array([curves[Job(task, arm, seed)] for seed in SEEDS])[..., 1]
+    return float(scores[:, 10:].mean())
+
+
 def main() -> None:
     jobs = [Job(task, arm, seed) for seed in SEEDS for task, arms in CANDIDATES.items() for arm in arms]
     curves = complete("tuning", jobs, run)
     if not curves.keys() >= set(jobs):
         return
-    columns, rows = dict.fromkeys(job.arm for job in jobs), []
     for task, arms in CANDIDATES.items():
-        # The mean over seeds and over the last half of training, which a late collapse lowers too.
-        scores = {
-            arm: np.mean([[score for _, score in curves[Job(task, arm, seed)][10:]] for seed in SEEDS]) for arm in arms
-        }
-        best = max(scores, key=scores.__getitem__)
-        cells = {arm: f"**{score:.1f}**" if arm == best else f"{score:.1f}" for arm, score in scores.items()}
-        rows.append((task, *(cells.get(arm, "") for arm in columns)))
-        if shipped_settings("per-dqn", task) != candidate(task, best):
-            print(f"per-dqn.yml does not have the best settings for {task}: {candidate(task, best)}")
-    print(table(("task", *columns), rows))
+        scores = {arm: late_score(curves, task, arm) for arm in arms}
+        print(table((task, "score"), [(arm, f"{score:.1f}") for arm, score in scores.items()]), end="\n\n")
+        best = candidate(task, max(scores, key=scores.__getitem__))
+        if shipped_settings("per-dqn", task) != best:
+            print(f"per-dqn.yml does not have the best settings for {task}: {best}")
 
 
 if __name__ == "__main__":
