@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_per._buffers.access import last_batch, our_buffer
+from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import store_of
 from sb3_per._buffers.serving.refusals import check_trains_itself
 from sb3_per._loop.joining import join, own_loop_error, run_if_not_entered
@@ -24,20 +26,34 @@ class CloningCallback(BaseCallback):
     The actor's loss gains ``weight * mean(abs(Q)) * mse(actor(obs), action)``, with actions in [-1, 1]. The factor of
     ``Q`` makes one weight suit rewards of any size. With TD3 and the default weight this is TD3+BC.
 
+    ```python
+    from stable_baselines3 import TD3
+
+    from sb3_per import CloningCallback, PlaceholderEnv, SumTreeReplayBuffer, learn_offline, read_log
+
+    table = {"level": [0.3, 0.1, 0.4, 0.2], "dose": [0.5, 1.5, 0.2, 0.9], "benefit": [2.0, 1.0, 3.0, 1.5]}
+    log = read_log(table, observations="level", actions="dose", rewards="benefit", terminated=True)
+    env = PlaceholderEnv(log.observation_space, log.action_space)
+    model = TD3("MlpPolicy", env, replay_buffer_class=SumTreeReplayBuffer, batch_size=4)
+    model.replay_buffer.add_from(log)
+    learn_offline(model, 100, CloningCallback(weight=0.4))
+    ```
+
     :param weight: a number, or a schedule as for the buffer's ``alpha``
     :param stream: clone only the rows of a batch that come from this stream
     """
 
-    model: Any
+    model: Any  # SB3 has no common type for the algorithms with an actor and a critic
 
     def __init__(self, weight: ScheduleLike = 0.4, stream: str | None = None) -> None:
         super().__init__()
-        self.weight, self.stream = weight, stream
+        self.weight = weight
+        self.stream = stream
         self._has_warned = False
 
     @property
     def weight(self) -> ScheduleLike:
-        """Assign it at any time."""
+        """The weight of the cloning term. Assign a number or a schedule at any time."""
         return self._schedule.setting
 
     @weight.setter
@@ -52,20 +68,21 @@ class CloningCallback(BaseCallback):
                 "For discrete actions, use sb3_per.PrioritizedDQN with conservative_weight, or sb3_per.DQfD"
             )
         if self.stream is not None:
-            store_of(our_buffer(model, "CloningCallback(stream=...)")).router.number(self.stream)
-        join(model, self._hooking)
+            buffer = our_buffer(model, "CloningCallback(stream=...)")
+            store_of(buffer).router.number(self.stream)  # raises for an unknown name
+        join(model, self._hook_optimizer)
 
     def _on_training_start(self) -> None:
         check_trains_itself(self.model, "CloningCallback")
         only_stream = self.locals.get("stream")  # of learn_offline
-        if None not in (self.stream, only_stream) and self.stream != only_stream:
+        if self.stream is not None and only_stream not in (None, self.stream):
             raise ValueError(
                 f"CloningCallback clones the stream {self.stream!r}, but learn_offline draws only from "
                 f"{only_stream!r}, so nothing would be cloned: name the same stream, or leave one out"
             )
 
-    def _hooking(self, run: Run) -> contextlib.AbstractContextManager[Any]:
-        return self.model.actor.optimizer.register_step_pre_hook(self._add)
+    def _hook_optimizer(self, run: Run) -> contextlib.AbstractContextManager[object]:
+        return self.model.actor.optimizer.register_step_pre_hook(self._add_gradient)
 
     def _on_step(self) -> bool:
         if run_of(self.model) is None:
@@ -75,8 +92,8 @@ class CloningCallback(BaseCallback):
     def _on_training_end(self) -> None:
         run_if_not_entered(self)
 
-    def _add(self, *_: object) -> None:
-        """Adds the term's gradient to that of the algorithm's own loss, just before the actor's step."""
+    def _add_gradient(self, *_: object) -> None:
+        """Add the term's gradient to that of the algorithm's own loss, just before the actor's step."""
         model = self.model
         weight = self._schedule.value(max(model._current_progress_remaining, 0))
         self._schedule.calls += 1
@@ -87,33 +104,40 @@ class CloningCallback(BaseCallback):
         batch = last_batch(buffer) or buffer.sample(model.batch_size, env=model.get_vec_normalize_env())
         rows = self._rows_of(batch)
         if isinstance(rows, th.Tensor) and not len(rows):
-            return self._warn_if_empty()
+            self._warn_if_empty()
+            return
         with evaluating(model.actor, model.critic), th.enable_grad():
             actions = model.actor._predict(batch.observations, deterministic=True)
-            with th.no_grad():
-                values = model.critic(batch.observations, actions.detach())
-                first = values[:, 0].mean(dim=1) if isinstance(values, th.Tensor) else values[0]  # TQC's are quantiles
+            value_size = self._mean_value_size(batch, actions)
             error = (actions[rows] - batch.actions[rows]).square().mean()
-            (weight * first.abs().mean() * error).backward()
+            (weight * value_size * error).backward()
         self.logger.record("train/cloning_error", error.item())
 
-    def _warn_if_empty(self) -> None:
-        if not (self._has_warned or len(self.model.replay_buffer.stored_indices(self.stream, newest=1))):
-            self._has_warned = True
-            warn(
-                f"The stream {self.stream!r} is empty, so nothing is cloned. Fill it with add_from() or add_rollout()."
-            )
+    @th.no_grad()
+    def _mean_value_size(self, batch: ReplaySamples, actions: th.Tensor) -> th.Tensor:
+        """Return ``mean(abs(Q))`` of the first critic, at the actor's actions."""
+        values = self.model.critic(batch.observations, actions.detach())
+        if isinstance(values, th.Tensor):  # TQC's are (rows, critics, quantiles)
+            return values[:, 0].mean(dim=1).abs().mean()
+        return values[0].abs().mean()
 
-    def _rows_of(self, batch: Any) -> slice | th.Tensor:
+    def _warn_if_empty(self) -> None:
+        if self._has_warned or len(self.model.replay_buffer.stored_indices(self.stream, newest=1)):
+            return
+        self._has_warned = True
+        warn(f"The stream {self.stream!r} is empty, so nothing is cloned. Fill it with add_from() or add_rollout().")
+
+    def _rows_of(self, batch: ReplaySamples) -> slice | th.Tensor:
+        """Return the rows of a batch that are cloned."""
         if self.stream is None:
             return slice(None)
-        (rows,) = (batch.streams == store_of(self.model.replay_buffer).router.number(self.stream)).nonzero()
-        return th.as_tensor(rows, device=self.model.device)
+        number = store_of(self.model.replay_buffer).router.number(self.stream)
+        return th.as_tensor(np.flatnonzero(batch.streams == number), device=self.model.device)
 
     def state_dict(self) -> dict[str, int]:
-        """For checkpoints: how far a schedule over a number of the actor's steps has come."""
+        """Return what a checkpoint keeps: how many of the actor's steps the schedule has counted."""
         return {"calls": self._schedule.calls}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """The inverse of ``state_dict``."""
+        """Restore what ``state_dict`` returned."""
         self._schedule.calls = state["calls"]

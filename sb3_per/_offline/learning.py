@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback, ProgressBarCallback
@@ -26,12 +27,14 @@ from sb3_per._util import checks
 from sb3_per._util.patching import temporarily
 
 _Model = TypeVar("_Model", bound=OffPolicyAlgorithm)
+_Callbacks = BaseCallback | list[BaseCallback] | Callable[..., bool] | None
+_MOST_STEPS = 2**62
 
 
 def learn_offline(
     model: _Model,
     gradient_steps: int,
-    callback: BaseCallback | list[BaseCallback] | Callable[..., bool] | None = None,
+    callback: _Callbacks = None,
     *,
     stream: str | None = None,
     log_interval: int | None = 1_000,
@@ -47,26 +50,39 @@ def learn_offline(
 
     The model then plays without a warm-up and at its final exploration rate, unless you have set those yourself.
 
+    ```python
+    from sb3_per import PlaceholderEnv, PrioritizedDQN, learn_offline, read_log
+
+    table = {"stock": [3, 1, 4, 2], "order": ["no", "yes", "no", "yes"], "profit": [2.0, 1.0, 3.0, 1.5]}
+    log = read_log(table, observations="stock", actions="order", rewards="profit", terminated=True)
+    model = PrioritizedDQN("MlpPolicy", PlaceholderEnv(log.observation_space, log.action_space), conservative_weight=1)
+    model.replay_buffer.add_from(log)
+    learn_offline(model, 200)
+    ```
+
     :param model: any off-policy model with one of our buffers
     :param gradient_steps: how many to take
     :param callback: as for ``model.learn``
     :param stream: learn from this stream alone
     :param log_interval: write the log after every so many gradient steps, and at the end
+    :param tb_log_name: the run's name in TensorBoard
     :param reset_num_timesteps: false to go on counting, as when resuming
+    :param progress_bar: whether to show one
     :return: the model
     """
     buffer = our_buffer(model, "learn_offline")
-    least = 0 if reset_num_timesteps else -(2**62)  # a resumed run may already be past its end
-    gradient_steps = checks.size("gradient_steps", gradient_steps, 2**62, least)
-    log_interval = None if log_interval is None else checks.size("log_interval", log_interval, 2**62)
+    fewest_steps = 0 if reset_num_timesteps else -_MOST_STEPS  # a resumed run may already be past its end
+    gradient_steps = checks.size("gradient_steps", gradient_steps, most=_MOST_STEPS, least=fewest_steps)
+    if log_interval is not None:
+        log_interval = checks.size("log_interval", log_interval, most=_MOST_STEPS)
     _check_has_data(buffer, stream)
-    if gradient_steps <= 0 and not reset_num_timesteps:  # what it has to restore is for the phase that follows
-        return model
+    if gradient_steps <= 0 and not reset_num_timesteps:
+        return model  # Whatever a checkpoint has left to restore is for the phase that follows.
     with _with_some_env(model):
         prepare_normalizer(model, store_of(buffer))
         end_exploration(model)
         RunState(model).drop_interrupted_rollout()
-        # Without a learning_starts, nothing warns of it.
+        # learning_starts plays no part here, so the set-up must not warn of it.
         with temporarily(model, learning_starts=0), _without_reset(model, reset_num_timesteps):
             first_locals = set_up_without_env(
                 model,
@@ -77,46 +93,56 @@ def learn_offline(
                 reset_num_timesteps=reset_num_timesteps,
                 progress_bar=False,
             )
-        root = model._init_callback(_with_progress_bar(callback) if progress_bar else callback)
-        first_locals |= _no_step(model.n_envs) | {"callback": root, "stream": stream}
-        Loop(OfflineFeed(model, root, stream, log_interval), root).learn(first_locals, take_members(model))
+        if progress_bar:
+            callback = _with_progress_bar(callback)
+        root = model._init_callback(callback)
+        first_locals.update(_locals_without_step(model.n_envs), callback=root, stream=stream)
+        feed = OfflineFeed(model, root, stream, log_interval)
+        Loop(feed, root).learn(first_locals, take_members(model))
     return model
 
 
 def _check_has_data(buffer: SumTreeReplayBuffer, stream: str | None) -> None:
-    if not len(buffer.stored_indices(stream)):
-        raise ValueError(
-            f"learn_offline needs data, but {'the buffer' if stream is None else f'the stream {stream!r}'} is empty: "
-            "load some with model.replay_buffer.add_from() or add_rollout(), or call model.load_replay_buffer()"
-        )
+    if len(buffer.stored_indices(stream, newest=1)):
+        return
+    place = "the buffer" if stream is None else f"the stream {stream!r}"
+    raise ValueError(
+        f"learn_offline needs data, but {place} is empty: "
+        "load some with model.replay_buffer.add_from() or add_rollout(), or call model.load_replay_buffer()"
+    )
 
 
-def _with_some_env(model: Any) -> contextlib.AbstractContextManager[None]:
-    """SB3 and its callbacks ask for one, which a loaded model may lack."""
+def _with_some_env(model: OffPolicyAlgorithm) -> contextlib.AbstractContextManager[None]:
+    """Lend a placeholder to a loaded model that has no env, since SB3 and its callbacks ask for one."""
     if model.env is not None:
         return contextlib.nullcontext()
-    spaces = model.observation_space, model.action_space
-    env = with_statistics(DummyVecEnv([lambda: PlaceholderEnv(*spaces)] * model.n_envs), statistics_of(model))
+    make_placeholder = functools.partial(PlaceholderEnv, model.observation_space, model.action_space)
+    env = with_statistics(DummyVecEnv([make_placeholder] * model.n_envs), statistics_of(model))
     return temporarily(model, env=env, _vec_normalize_env=unwrap_vec_normalize(env))
 
 
-def _without_reset(model: Any, reset_num_timesteps: bool) -> contextlib.AbstractContextManager[None]:
-    """A resumed run's open episodes stay open, as in an unbroken one, until the env is really reset."""
+def _without_reset(model: OffPolicyAlgorithm, reset_num_timesteps: bool) -> contextlib.AbstractContextManager[None]:
+    """Keep a resumed run's open episodes open, as in an unbroken run, until the env is really reset."""
     if reset_num_timesteps or model._last_obs is not None:
         return contextlib.nullcontext()
     return temporarily(model, _last_obs=(), _last_episode_starts=None)
 
 
-def _no_step(n_envs: int) -> dict[str, Any]:
-    """For callbacks that look for episodes' ends."""
-    dones, rewards = np.zeros(n_envs, bool), np.zeros(n_envs, np.float32)
-    return {"dones": dones, "rewards": rewards, "infos": [{} for _ in range(n_envs)]}
+def _locals_without_step(n_envs: int) -> dict[str, object]:
+    """Return the locals in which callbacks look for the ends of episodes, with nothing in them."""
+    return {
+        "dones": np.zeros(n_envs, bool),
+        "rewards": np.zeros(n_envs, np.float32),
+        "infos": [{} for _ in range(n_envs)],
+    }
 
 
-def _with_progress_bar(callback: Any) -> list[BaseCallback]:
+def _with_progress_bar(callback: _Callbacks) -> list[BaseCallback]:
     if isinstance(callback, list):
         return [*callback, _ProgressBar()]
-    return [callback if isinstance(callback, BaseCallback) else ConvertCallback(callback), _ProgressBar()]
+    if isinstance(callback, BaseCallback):
+        return [callback, _ProgressBar()]
+    return [ConvertCallback(callback), _ProgressBar()]
 
 
 class _ProgressBar(ProgressBarCallback):

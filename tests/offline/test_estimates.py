@@ -18,12 +18,12 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sb3_per import (
     PlaceholderEnv,
     PrioritizedDQN,
+    ReturnEstimate,
     SumTreeReplayBuffer,
+    estimate_return,
     learn_offline,
     read_log,
 )
-from sb3_per._offline.estimate.estimating import estimate_return
-from sb3_per._offline.estimate.result import ReturnEstimate
 
 PRICES = spaces.Box(900, 1100, (2,))
 N_STATES = 6

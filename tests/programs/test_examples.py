@@ -4,8 +4,9 @@ import runpy
 import signal
 import sys
 
+import numpy as np
+import onnxruntime
 import pytest
-import torch as th
 from helpers import EXPORTS, ROOT, atari
 from models import priorities
 from PIL import Image
@@ -52,16 +53,27 @@ def test_short_examples(run, command, expected):
 @pytest.mark.slow
 @pytest.mark.skipif(not EXPORTS, reason="torch's exporter is too old")
 @pytest.mark.filterwarnings("ignore:.*LeafSpec")  # torch's exporter warns of its own code
-def test_a_log_becomes_an_exported_agent(run):
-    assert re.search(r"agent.onnx gives the model's action for all [\d,]+ rows", run("offline_from_csv.py --steps 300"))
+def test_a_log_becomes_a_judged_and_exported_agent(run):
+    output = run("offline_from_csv.py --steps 1000")
+    assert re.search(r"probably better(?s:.*)agent.onnx takes .* \['buy', 'sell', 'wait'\]", output)
+    cheap_and_dear = np.float32([[18, 940, 2], [6, 1_060, 2]])
+    (actions,) = onnxruntime.InferenceSession("agent.onnx").run(["action"], {"obs": cheap_and_dear})
+    assert actions.tolist() == [0, 1]
 
 
-def test_a_torch_that_cannot_export_is_refused_before_training(run, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(th, "__version__", type(th.__version__)("2.6.0"))
-    with pytest.raises(SystemExit):
-        run("offline_from_csv.py --steps 1")
-    assert 'pip install "torch>=2.7"' in capsys.readouterr().err
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    ("change", "remedy"),
+    [
+        (lambda text: text.replace(",", ";"), "sep=.;."),
+        (lambda text: text.replace(",", "\t"), r"sep=.\\t."),
+        (lambda text: f"The battery's log\n\n{text}", "a title"),
+    ],
+    ids=["semicolons", "tabs", "title"],
+)
+def test_a_log_in_another_layout_is_refused_with_the_cause(run, tmp_path, change, remedy):
+    (tmp_path / "saved.csv").write_text(change((ROOT / "examples" / "battery.csv").read_text()))
+    with pytest.raises(ValueError, match=remedy):
+        run("offline_from_csv.py saved.csv")
 
 
 @pytest.mark.slow
