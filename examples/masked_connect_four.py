@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from pettingzoo.classic import connect_four_v3
+from pettingzoo.classic.connect_four import connect_four
 
 from sb3_per import Rainbow
 
@@ -17,7 +17,7 @@ class ConnectFour(gym.Env):
     """Observations are a Dict with the board and an "action_mask", which is where the model finds it."""
 
     def __init__(self) -> None:
-        self.game = connect_four_v3.env()
+        self.game = connect_four.env()
         self.observation_space = self.game.observation_space("player_0")
         self.action_space = self.game.action_space("player_0")
 
