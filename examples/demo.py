@@ -1,106 +1,116 @@
-"""Learn Freeway from pixels in a few minutes on one core, then play it and record a GIF.
+"""Learn Kung-Fu Master from pixels in a few minutes on one core, then compare the agent with players that cannot see.
 
-The game and the settings were chosen for that. For published ones, see train_atari.py.
+The game and the settings were chosen to be quick. For published ones, see train_atari.py.
 """
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+import ale_py
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from play_atari import play, write_gif
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from tqdm import tqdm
-from train_atari import Progress, describe_memory, find_background, make_env
+from train_atari import Progress, describe_memory
 
-from sb3_per import PrioritizedDQN
+from sb3_per import DataEfficientCNN, PrioritizedDQN
 
-GAME, UP = "Freeway", 1
-FRAME_SKIP = 8  # twice the usual, which halves the steps between a choice and its reward
+GAME = "ALE/KungFuMaster-v5"  # Its actions stick at random, so the games that an agent plays differ.
+FRAME_SKIP = 8  # This is twice the usual, which halves the steps between a choice and its reward.
 
-
-class NearTheChicken(BaseFeaturesExtractor):
-    """Sees what moves in a strip of the last two frames, across all lanes."""
-
-    def __init__(self, observation_space: spaces.Box, background: np.ndarray) -> None:
-        super().__init__(observation_space, features_dim=16 * 19 * 7)
-        self.register_buffer("background", th.tensor(background[4:80, 10:38], dtype=th.float32))
-        self.layers = th.nn.Sequential(th.nn.Conv2d(2, 16, 4, stride=4), th.nn.ReLU(), th.nn.Flatten())
-
-    def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self.layers((observations[:, -2:, 4:80, 10:38] - self.background) / 32)
+Player = Callable[[np.ndarray], np.ndarray]
 
 
-def explore(model: PrioritizedDQN, env: VecEnv, steps: int) -> None:
-    """Hold each random action for a while: a chicken that dithers never reaches the far side."""
-    obs = env.reset()
-    for step in range(steps):
-        if step % 30 == 0:
-            action = np.array([model.action_space.sample()])
-        next_obs, reward, done, infos = env.step(action)
-        last_obs = infos[0]["terminal_observation"][None] if done[0] else next_obs
-        model.replay_buffer.add(obs, last_obs, action, reward, done, infos)
-        obs = next_obs
+def make_env(n_envs: int, seed: int) -> VecEnv:
+    """Make envs that show the last two frames, whole but small and grey."""
+    wrapping = {"frame_skip": 1, "noop_max": 0, "screen_size": 75}  # The emulator skips frames faster than a wrapper.
+    env = make_atari_env(GAME, n_envs, seed, env_kwargs={"frameskip": FRAME_SKIP}, wrapper_kwargs=wrapping)
+    return VecFrameStack(env, 2)
+
+
+def train(steps: int, seed: int) -> PrioritizedDQN:
+    """Train a new agent, with a progress bar that shows its score."""
+    model = PrioritizedDQN(
+        "CnnPolicy",
+        make_env(n_envs=4, seed=seed),
+        buffer_size=100_000,
+        learning_starts=1_000,
+        learning_rate=LinearSchedule(1e-3, 1e-4, end_fraction=1),
+        train_freq=1,
+        n_steps=5,
+        gamma=0.95,
+        target_update_interval=400,
+        exploration_fraction=0.2,
+        exploration_final_eps=0.02,
+        replay_buffer_kwargs={"compress": True},
+        policy_kwargs={"features_extractor_class": DataEfficientCNN, "net_arch": [128], "dueling": True},
+        seed=seed,
+        device="cpu",
+    )
+    interval = 0.2 if sys.stderr.isatty() else 30
+    with tqdm(desc="Learning", total=steps, unit=" steps", mininterval=interval, maxinterval=interval) as bar:
+        return model.learn(steps, Progress(bar, minutes=None, goal=None))
+
+
+def drawing_from(actions: list[int], seed: int) -> Player:
+    """Make a player that ignores the screen, and draws each action from the list."""
+    generator = np.random.default_rng(seed)
+    choices = np.array(actions)
+    return lambda _: generator.choice(choices, size=1)
+
+
+def scores_of(player: Player, games: int, seed: int) -> list[float]:
+    """Play whole games, with all their lives, and return the scores that the game itself shows."""
+    return [score for score, _ in play(make_env(n_envs=1, seed=seed), player, games)]
+
+
+def report(name: str, scores: list[float]) -> None:
+    print(f"  {name:<32}{np.mean(scores):8,.0f}{min(scores):8,.0f}{max(scores):8,.0f}", flush=True)
+
+
+def compare(model: PrioritizedDQN, games: int, seed: int, gif: Path) -> None:
+    """Print the scores of the agent and of three blind players, and record the start of the agent's first game."""
+    agents_actions = []
+
+    def agent(obs: np.ndarray) -> np.ndarray:
+        actions, _ = model.predict(obs, deterministic=True)
+        agents_actions.append(actions[0])
+        return actions
+
+    print(f"{f'Score in {games} whole games':<34}{'mean':>8}{'worst':>8}{'best':>8}")
+    report("the agent", scores_of(agent, games, seed))
+    # If the agent had only found good keys to hammer, this player would do as well.
+    report("its actions in random order", scores_of(drawing_from(agents_actions, seed), games, seed))
+    all_actions = list(range(model.action_space.n))
+    report("random play", scores_of(drawing_from(all_actions, seed), games, seed))
+    constant_scores = [scores_of(drawing_from([action], seed), games, seed) for action in all_actions]
+    report(f"the best of {len(all_actions)} constant actions", max(constant_scores, key=np.mean))
+
+    _, pictures = next(play(make_env(n_envs=1, seed=seed), agent, games=1))
+    write_gif(pictures, gif)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20_000)
-    parser.add_argument("--games", type=int, default=3, help="to play at the end")
+    parser.add_argument("--steps", type=int, default=40_000)
+    parser.add_argument("--games", type=int, default=10, help="for each player at the end")
     parser.add_argument("--gif", type=lambda path: Path(path).expanduser(), default="runs/demo.gif")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if min(args.steps, args.games) < 1:
-        parser.error("--steps and --games must be at least 1")
+    if min(args.steps, args.games) < 1 or args.seed < 0:
+        parser.error("--steps and --games must be at least 1, and --seed at least 0")
 
     th.set_num_threads(1)
-    env = make_env(GAME, seed=args.seed, frame_skip=FRAME_SKIP)
-    model = PrioritizedDQN(
-        "CnnPolicy",
-        env,
-        buffer_size=2 * args.steps,
-        learning_starts=0,
-        learning_rate=LinearSchedule(1e-3, 0, 1),
-        train_freq=1,
-        n_steps=3,
-        gamma=0.95,
-        target_update_interval=100,
-        exploration_initial_eps=0.1,
-        exploration_final_eps=0.01,
-        exploration_fraction=0.8,
-        replay_buffer_kwargs={"compress": True},
-        policy_kwargs={
-            "features_extractor_class": NearTheChicken,
-            "features_extractor_kwargs": {"background": find_background(GAME, args.seed)},
-            "net_arch": [64],
-            "dueling": True,
-            "normalize_images": False,
-        },
-        seed=args.seed,
-        device="cpu",
-    )
-    print(f"Learning {GAME} from pixels, with settings chosen to take a few minutes on one core.")
-    explore(model, env, args.steps // 10 + 1)
-    interval = 0.2 if sys.stderr.isatty() else 30
-    with tqdm(desc=GAME, total=args.steps, unit=" steps", mininterval=interval, maxinterval=interval) as bar:
-        model.learn(args.steps, Progress(bar, None, None))
-
-    games = make_env(GAME, seed=args.seed + 1_000, frame_skip=FRAME_SKIP)
-    players = {
-        "random play": lambda _: np.array([model.action_space.sample()]),
-        "always up": lambda _: np.array([UP]),
-        "this agent": lambda obs: model.predict(obs, deterministic=True)[0],
-    }
-    print(f"Crossings per game, mean of {args.games}:")
-    for name, choose in players.items():
-        scores, pictures = zip(*play(games, choose, args.games), strict=True)
-        print(f"  {name:<12}{np.mean(scores):5.1f}")
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    print(f"Learning {GAME} from pixels, with settings chosen to take a few minutes on one core.", flush=True)
+    model = train(args.steps, args.seed)
     print(describe_memory(model))
-    write_gif(pictures[0], args.gif)
+    compare(model, games=args.games, seed=args.seed + 1_000, gif=args.gif)
 
 
 if __name__ == "__main__":
