@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+DEMO_VENV ?= .venv-demo
 CORE := $(wildcard sb3_per/_core/*.pyx sb3_per/_core/*.pxi sb3_per/_core/*/*.pxi)
 # Development only: users may have any torch that SB3 takes.
 TORCH ?= torch==2.13.0
@@ -9,8 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-device test-ray lint docs test-bounds test-wheel test-installs test-oldest bench bench-regressions
 
-demo: $(VENV)/.built
-	$(BIN)/python examples/demo.py
+demo: $(DEMO_VENV)/.installed
+	$(DEMO_VENV)/bin/python examples/demo.py
 
 test: $(VENV)/.built
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not ray and not slow"
@@ -72,4 +73,9 @@ $(VENV)/.built: pyproject.toml $(CORE) | $(BIN)/python
 $(VENV)/.peers: pyproject.toml | $(VENV)/.built
 	$(BIN)/pip install -q --no-compile '$(TORCH)' -e '.[benchmark]'
 	$(BIN)/pip install -q --no-compile --no-deps tianshou==2.1.0
+	touch $@
+
+$(DEMO_VENV)/.installed: pyproject.toml $(CORE)
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/pip install -q --no-compile '$(TORCH)' -e '.[atari]'
 	touch $@

@@ -95,11 +95,21 @@ def test_hindsight_resumes_on_a_real_robotics_env(run):
 
 
 @pytest.mark.slow
-def test_the_demo_reports_beside_random_play(run):
-    output = run("demo.py --steps 40 --games 1")
-    assert re.search(r"random play +0\.0\n +always up +2\d\.0\n +this agent(?s:.*)SB3's buffer would have used", output)
+def test_the_demo_scores_whole_games_beside_blind_players(run):
+    output = run("demo.py --steps 1040 --games 1")
+    assert "Replay memory for 1,040 transitions" in output
+    rows = re.findall(r"^  (\w.*?) +([\d,]+) +\2 +\2$", output, re.MULTILINE)
+    scores = {player: int(score.replace(",", "")) for player, score in rows}
+    assert list(scores) == [
+        "the agent",
+        "its actions in random order",
+        "random play",
+        "the best of 14 constant actions",
+    ]
+    assert scores["random play"] >= 100  # Clipped rewards would count 1 for each foe.
+    assert scores["the best of 14 constant actions"] == 0
     with Image.open("runs/demo.gif") as gif:
-        assert gif.n_frames > 400
+        assert gif.n_frames > 100
 
 
 @pytest.mark.slow
