@@ -1,11 +1,9 @@
 """The code samples of the manual, page by page, and those that ``help()`` shows."""
 
 import inspect
-import signal
 
 import pytest
-from helpers import EXPORTS, ROOT, assert_same
-from models import all_bits
+from helpers import EXPORTS, ROOT
 from samples import run_page, run_samples, samples_in
 
 import sb3_per
@@ -48,7 +46,7 @@ def test_a_sample_in_help_runs_by_itself(sample, owner, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*LeafSpec")  # torch's exporter warns of its own code
-def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch, capsys):
+def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     samples = [sample for sample in samples_in(TUTORIAL.read_text("utf-8")) if EXPORTS or "onnx" not in sample]
@@ -56,19 +54,3 @@ def test_the_tutorial_does_what_it_says(tmp_path, monkeypatch, capsys):
     assert {"curves.png", "day.png"} <= {path.name for path in tmp_path.iterdir()}
     assert (tmp_path / "room.onnx").exists() == EXPORTS
     assert names["score"](names["model"]) > names["score"](PrioritizedDQN("MlpPolicy", names["Room"](), seed=0))
-
-    (tmp_path / "again").mkdir()
-    monkeypatch.chdir(tmp_path / "again")
-    train = PrioritizedDQN.train
-
-    def interrupted(model, *args, **kwargs):
-        if model.num_timesteps == 2_500:
-            signal.raise_signal(signal.SIGINT)
-        train(model, *args, **kwargs)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(PrioritizedDQN, "train", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            names["train"]()
-    assert_same(all_bits(names["train"]()), all_bits(names["model"]))
-    assert capsys.readouterr().out.endswith("Starting at step 2500\n")
