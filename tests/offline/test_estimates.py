@@ -250,6 +250,49 @@ def test_untried_actions_widen_the_interval_of_a_table():
     assert holds(estimate, 0.7 - 0.35)
 
 
+@pytest.mark.slow
+def test_rows_with_one_label_are_resampled_together():
+    rng = np.random.default_rng(0)
+    customers = np.repeat(np.arange(12), 40)
+    effects = rng.normal(size=12)
+    offered = rng.integers(2, size=480)
+    table = {"customer": customers, "x": rng.random(480), "profit": offered * effects[customers]}
+    table["offer"] = np.array(["no", "yes"])[offered]
+    log = read_log(table, observations="x", actions="offer", rewards="profit", episode="customer", terminated=True)
+    estimate = estimate_return(always("Yes"), log, gamma=0.9, seed=0)
+    assert estimate.agreement == offered.mean()
+    standard_error = np.std(effects / 2, ddof=1) / 12**0.5
+    assert estimate.gain_high - estimate.gain_low > 3 * standard_error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["rounded next observations", "our full buffer", "a full stock buffer"])
+def test_only_the_starts_of_episodes_are_first_states(source):
+    log = ring_log(24)
+    if source == "rounded next observations":
+        log["observations"] = log["observations"].astype(float)
+        log["next_observations"] = log["next_observations"] + 1e-3 * (np.arange(240) % 4 == 0)
+    else:
+        cls = SumTreeReplayBuffer if source == "our full buffer" else ReplayBuffer
+        buffer = cls(12 * 14, spaces.Discrete(N_STATES), spaces.Discrete(2), "cpu", n_envs=12)
+        names = ("observations", "next_observations", "actions", "rewards", "timeouts")
+        for *step, ends in zip(*(log[name].reshape(12, 20).T for name in names), strict=True):
+            buffer.add(*step, ends, [{"TimeLimit.truncated": end} for end in ends])
+        log = buffer
+    assert estimate_return(always(1), log, gamma=0.5, seed=0).value == pytest.approx(ring_value(1, 0.5), rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:.*do not continue the row before")
+def test_what_could_be_misread_is_refused():
+    order = np.random.default_rng(0).permutation(200)
+    with pytest.raises(ValueError, match="first states of its episodes are unknown"):
+        estimate_return(always(1), {name: column[order] for name, column in ring_log().items()}, gamma=0.9)
+    table = {"stock": np.arange(9), "order": [1, 2, 3] * 3, "profit": np.ones(9)}
+    log = read_log(table, observations="stock", actions="order", rewards="profit", terminated=True)
+    with pytest.raises(ValueError, match="could mean either"):
+        estimate_return(always(1), log, gamma=0.9)
+
+
 def test_a_log_that_cannot_judge_the_policy_is_refused():
     with pytest.raises(ValueError, match="the action 2, which the log never has"):
         estimate_return(always(2), price_log(n_actions=2), gamma=0.9)
@@ -307,8 +350,9 @@ def test_a_stock_model_that_has_lost_its_statistics_is_refused(tmp_path):
     model = model_for(DQN, wrap=VecNormalize, replay_buffer_class=SumTreeReplayBuffer)
     model.replay_buffer.add_from(price_log())
     learn_offline(model, 1).save(tmp_path / "model")
-    with pytest.raises(ValueError, match=r"VecNormalize\.load"):
-        estimate_return(DQN.load(tmp_path / "model", device="cpu"), price_log())
+    for env in (None, model_for(DQN, wrap=VecNormalize).env):
+        with pytest.raises(ValueError, match=r"VecNormalize\.load"):
+            estimate_return(DQN.load(tmp_path / "model", env, device="cpu"), price_log())
 
 
 def test_the_result_prints_as_sentences_with_the_digits_that_count():

@@ -14,7 +14,7 @@ from sb3_per._offline.estimate.fitting import fitted_values
 from sb3_per._offline.estimate.policy import JudgedPolicy, Predictor
 from sb3_per._offline.estimate.problems import encode_states, logged_problem, policy_problem
 from sb3_per._offline.estimate.result import ReturnEstimate
-from sb3_per._offline.estimate.steps import Steps, read_steps
+from sb3_per._offline.estimate.steps import FEWEST_EPISODES, Steps, read_steps
 from sb3_per._offline.estimate.support import LoggedActions
 from sb3_per._util import checks
 
@@ -54,7 +54,8 @@ def estimate_return(
     ```
 
     :param policy: a model, which acts with its ``VecNormalize`` and the log's masks, or anything with SB3's
-        ``predict``. Its deterministic actions are judged. It may have neither images nor a memory.
+        ``predict``. Its deterministic actions are judged. It may have neither images nor a memory. For a table whose
+        actions are text, it may answer with that text.
     :param log: whatever a buffer's ``add_from`` takes, with at least five episodes. A timeout is bootstrapped from.
     :param gamma: the discount; by default the model's
     :param seed: the same seed gives the same result
@@ -97,7 +98,7 @@ def _estimate(
     values = units.scale * fitted_values(of_policy, samples, _POLICY_ROUNDS, rng, on_round)
 
     # An estimate from half of the episodes varies around the whole log's as that does around the truth.
-    quantile = _T_QUANTILES[min(steps.n_episodes, max(_T_QUANTILES))]
+    quantile = _T_QUANTILES[min(steps.n_groups, max(_T_QUANTILES))]
     margin = quantile * float(np.std(values - logged_values, ddof=1))
     # Where the log has a gap, the fits can agree and all be wrong.
     length = min(of_log.horizon, 1 / max(1 - of_log.discounts.mean().item(), 1e-9))
@@ -123,15 +124,15 @@ def _checked_gamma(policy: Predictor, gamma: float | None) -> float:
 
 def _halves(steps: Steps, rng: np.random.Generator) -> list[np.ndarray]:
     """Split the episodes in two at random, several times, and return the steps of each half."""
-    count = steps.n_episodes
-    if count < min(_T_QUANTILES):
+    count = steps.n_groups
+    if count < FEWEST_EPISODES:
         raise ValueError(
-            f"estimate_return needs at least {min(_T_QUANTILES)} episodes to tell how sure it is, and the log has "
+            f"estimate_return needs at least {FEWEST_EPISODES} episodes to tell how sure it is, and the log has "
             f"{count}. Give it more, or cut long ones into pieces by marking timeouts, or with read_log's episode="
         )
     halves = []
     for _ in range(_N_SPLITS):
-        is_in_first = (rng.permutation(count) < count // 2)[steps.episodes]
+        is_in_first = (rng.permutation(count) < count // 2)[steps.groups]
         halves += [np.flatnonzero(is_in_first), np.flatnonzero(~is_in_first)]
     return halves
 
@@ -158,9 +159,8 @@ def _ask(
     chosen = policy.actions(steps.observations, masks, np.arange(len(steps)), int(rng.integers(2**32)))
     # A step's next state is the next row's, unless an episode ends there. After a termination no action counts.
     next_chosen = np.roll(chosen, -1, axis=0)
-    is_last = np.append(steps.times[1:] == 0, True)
-    timeouts = np.flatnonzero(is_last & ~steps.terminations)
-    next_chosen[timeouts] = policy.actions(steps.next_observations, next_masks, timeouts, int(rng.integers(2**32)))
+    rows = np.flatnonzero(~steps.is_continued & ~steps.terminations)
+    next_chosen[rows] = policy.actions(steps.next_observations, next_masks, rows, int(rng.integers(2**32)))
     return chosen, next_chosen
 
 

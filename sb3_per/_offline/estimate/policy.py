@@ -16,10 +16,10 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
-from sb3_per._buffers.serving.handover import LOST_STATISTICS, WAS_NORMALIZED
 from sb3_per._buffers.stacking import stack_depth
 from sb3_per._envs.masks import MaskFormat
-from sb3_per._envs.normalizers import STATISTICS
+from sb3_per._envs.normalizers import statistics_of
+from sb3_per._envs.statistics import check_has_statistics
 from sb3_per._networks.branches import ACTION_SPACES, branches_of
 from sb3_per._networks.modes import evaluating
 from sb3_per._offline.estimate.steps import Parts, space_of_column
@@ -53,6 +53,7 @@ class JudgedPolicy:
         self._predictor: Any = predictor
         self.observation_space = _space(predictor, log, "observation_space", "observations")
         self.action_space = _space(predictor, log, "action_space", "actions")
+        self._labels = _labels_for(predictor, log, self.action_space)
         self.needs_masks: bool = getattr(predictor, "action_masking", False)
         self._normalizer = _normalizer_of(predictor) if isinstance(predictor, BaseAlgorithm) else None
 
@@ -112,7 +113,38 @@ class JudgedPolicy:
         actions, state = answer
         if state is not None:
             raise ValueError(_HAS_MEMORY)
+        if self._labels and np.asarray(actions).dtype.kind in "UO":
+            actions = _numbered(np.asarray(actions), self._labels)
         return checks.numeric_array("the policy's actions", actions)
+
+
+def _labels_for(predictor: Predictor, log: object, action_space: spaces.Space) -> list[list[Any]]:
+    """Return a table's labels for each decision, if the policy has no action space that says what it answers with."""
+    labels = getattr(log, "action_labels", None)
+    if labels is None or getattr(predictor, "action_space", None) is not None:
+        return []
+    by_decision = [labels] if isinstance(action_space, spaces.Discrete) else labels
+    for names in by_decision:
+        if not isinstance(names[0], str) and list(names) != list(range(len(names))):
+            raise ValueError(
+                f"read_log has numbered the table's actions {names!r:.100} from 0, so a policy's answer could mean "
+                "either. If it answers with the table's values, pass action_space= to read_log, which then keeps them. "
+                "If it answers with positions in action_labels, set policy.action_space = log.action_space"
+            )
+    return by_decision
+
+
+def _numbered(answers: np.ndarray, labels: list[list[Any]]) -> np.ndarray:
+    """Turn answers that are a table's labels into their numbers. Letter case and surrounding spaces do not matter."""
+    columns = []
+    for column, names in zip(answers.reshape(-1, len(labels)).T, labels, strict=True):
+        numbers = {str(name).strip().casefold(): number for number, name in enumerate(names)}
+        words = [str(answer).strip().casefold() for answer in column]
+        unknown = set(words) - numbers.keys()
+        if unknown:
+            raise ValueError(f"the policy chooses {min(unknown)!r}, which the log never has: it has {names!r:.200}")
+        columns.append([numbers[word] for word in words])
+    return np.array(columns).T
 
 
 def _space(predictor: Predictor, log: object, name: str, column: str) -> spaces.Space:
@@ -125,11 +157,12 @@ def _space(predictor: Predictor, log: object, name: str, column: str) -> spaces.
 
 def _normalizer_of(model: BaseAlgorithm) -> VecNormalize | None:
     """Return what scales the model's observations: its env's wrapper, or else the one that its file has kept."""
-    normalizer = model.get_vec_normalize_env()
-    if model.env is None and vars(model).get(STATISTICS):
-        normalizer = pickle.loads(vars(model)[STATISTICS])
-    if normalizer is None and vars(model).get(WAS_NORMALIZED):
-        raise ValueError(LOST_STATISTICS)
+    saved = statistics_of(model) if model.env is None else None
+    if saved:
+        normalizer = pickle.loads(saved)
+    else:
+        check_has_statistics(model)
+        normalizer = model.get_vec_normalize_env()
     if normalizer is None or not normalizer.norm_obs:
         return None
     inner = subspaces(normalizer.observation_space)

@@ -86,7 +86,7 @@ def _horizon(steps: Steps, deadline: int | None, gamma: float) -> float:
         return float(np.sum(gamma ** np.arange(deadline)))
     if gamma <= _LARGEST_ENDLESS_GAMMA:
         return 1 / (1 - gamma)
-    if 2 * steps.terminations.sum() < steps.n_episodes:
+    if 2 * steps.terminations.sum() < np.count_nonzero(steps.times == 0):
         raise ValueError(
             f"with gamma={gamma:g} a return is finite only if episodes terminate, and most of the log's end in a "
             "timeout. Pass a lower one, such as gamma=0.99, or mark the last rows as terminated if nothing follows them"

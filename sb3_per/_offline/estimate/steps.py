@@ -14,11 +14,13 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._datasets.actions import in_env_units
 from sb3_per._datasets.frames import unboxed
+from sb3_per._datasets.table_log import origin_of
 from sb3_per._envs import masks
-from sb3_per._store.layout import subspaces
+from sb3_per._store.layout import flags, subspaces
 from sb3_per._util import checks
 
 Parts: TypeAlias = dict[str | None, np.ndarray]  # observations by key, which is None unless their space is a Dict
+FEWEST_EPISODES = 5
 _MOST_CATEGORIES = 256  # whole numbers of an unknown space are taken for amounts if their range is wider
 
 
@@ -31,7 +33,8 @@ class Steps:
     rewards: np.ndarray
     next_observations: Parts
     terminations: np.ndarray
-    episodes: np.ndarray  # the number of each step's episode
+    is_continued: np.ndarray  # whether the following step's observation is this one's next
+    groups: np.ndarray  # the number of each step's episode, or of its label in read_log's episode=
     times: np.ndarray  # the number of steps before it in its episode
     masks: np.ndarray | None = None  # (N, choices), all false where the log does not have the mask
     next_masks: np.ndarray | None = None
@@ -40,8 +43,8 @@ class Steps:
         return len(self.rewards)
 
     @property
-    def n_episodes(self) -> int:
-        return int(self.episodes[-1]) + 1
+    def n_groups(self) -> int:
+        return int(self.groups[-1]) + 1
 
 
 def read_steps(
@@ -65,22 +68,26 @@ def read_steps(
     if not len(indices):
         raise ValueError("the log has no steps, so there is nothing to estimate a return from")
 
-    batch = buffer.get(indices)
-    is_first = buffer.neighbours(indices, -1) < 0
-    episodes = is_first.cumsum() - 1
+    follows = buffer.neighbours(indices, -1) >= 0
+    is_whole = ~_is_remnant(log, follows)
+    follows = follows[is_whole]
+    batch = buffer.get(indices[is_whole])
+    is_first, starts_group = _starts_in_mapping(log, follows) if isinstance(log, Mapping) else (~follows, ~follows)
+    first_rows = np.flatnonzero(is_first)[is_first.cumsum() - 1]
     steps = Steps(
         observations=_parts_of(batch.observations, observation_space),
         actions=in_env_units(batch.actions.numpy(), action_space).astype(np.float64),
         rewards=batch.rewards.numpy()[:, 0].astype(np.float64),
         next_observations=_parts_of(batch.next_observations, observation_space),
         terminations=batch.dones.numpy()[:, 0] != 0,
-        episodes=episodes,
-        times=np.arange(len(indices)) - np.flatnonzero(is_first)[episodes],
+        is_continued=np.append(follows[1:], False),
+        groups=starts_group.cumsum() - 1,
+        times=np.arange(len(follows)) - first_rows,
     )
     if mask_format is not None:
         steps.next_masks = _known_masks(batch.extras[masks.NEXT], steps.next_observations, mask_format)
         steps.masks = _known_masks(batch.extras[masks.CURRENT], steps.observations, mask_format)
-        rows = np.flatnonzero(~is_first & ~steps.masks.any(axis=1))
+        rows = np.flatnonzero(follows & ~steps.masks.any(axis=1))
         steps.masks[rows] = steps.next_masks[rows - 1]
     return steps
 
@@ -94,6 +101,53 @@ def _most_steps(log: Any) -> int:
     if isinstance(log, Mapping):
         return checks.numeric_array("rewards", unboxed(log.get("rewards", 0))).size
     return getattr(log, "total_steps", 0)
+
+
+def _is_remnant(log: object, follows: np.ndarray) -> np.ndarray:
+    """Flag each env's oldest episode in a buffer that is full. It has probably lost its first steps."""
+    first_rows = []
+    n_envs = 0
+    if isinstance(log, SumTreeReplayBuffer):
+        n_envs = log.n_envs
+        fills = store_of(log).fills()
+        offsets = np.cumsum([0, *(fill.held for fill in fills)])
+        first_rows = [offset for offset, fill in zip(offsets, fills, strict=False) if fill.evicted]
+    elif isinstance(log, ReplayBuffer) and log.full:
+        n_envs = log.n_envs
+        first_rows = [0]
+    episodes = np.cumsum(~follows)
+    remnants = [episodes[row] + np.arange(n_envs) for row in first_rows if row < len(episodes)]
+    is_remnant = np.isin(episodes, remnants)
+    # A task without ends has nothing but remnants.
+    is_enough_left = np.count_nonzero(~follows & ~is_remnant) >= FEWEST_EPISODES
+    return is_remnant & is_enough_left
+
+
+def _starts_in_mapping(log: Mapping[str, Any], follows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Flag the steps that start an episode, and those that start a group, by the mapping's own flags.
+
+    A buffer also starts an episode wherever an observation is not exactly the next one of the row before.
+    """
+    count = _most_steps(log)
+    terminals = flags(unboxed(log["terminals"]), count, "terminals").astype(bool)
+    ends = terminals | flags(unboxed(log.get("timeouts", terminals)), count, "timeouts").astype(bool)
+    ends[-1] = True
+    # Without next observations, the last row of an episode that does not terminate is no step.
+    is_step = terminals | ~ends if len(follows) < count else np.ones(count, bool)
+
+    def starts(is_last: np.ndarray) -> np.ndarray:
+        return np.diff((is_last.cumsum() - is_last)[is_step], prepend=-1) > 0
+
+    is_first = starts(ends)
+    origin = origin_of(log, count)
+    if origin is not None:
+        return is_first, starts(origin.ends_group) & is_first
+    if 2 * np.count_nonzero(~follows & ~is_first) > np.count_nonzero(~is_first):
+        raise ValueError(
+            "most of the log's rows do not continue the row before, so the first states of its episodes are unknown. "
+            "Build it with read_log, whose episode= and time= put the rows in order"
+        )
+    return is_first, is_first
 
 
 def _parts_of(observations: th.Tensor | dict[str, th.Tensor], space: spaces.Space) -> Parts:
