@@ -9,6 +9,7 @@ import numpy as np
 from sb3_per._datasets.table_log import Origin
 
 _FEWEST_TO_COMPARE = 3  # One or two rewards may be the log's extremes by chance.
+_MARGIN = 0.25  # of the kept rewards' range. Rewards that grow or shrink with time end just outside it.
 _DROPPING = "without 'next_observations', an episode that does not terminate loses its last row"
 
 
@@ -49,7 +50,9 @@ def check_dropped_rows(is_dropped: np.ndarray, rewards: np.ndarray, origin: Orig
     kept = rewards[~is_dropped]
     low = np.float32(kept.min())
     high = np.float32(kept.max())
-    margin = high - low if is_reward.sum() < _FEWEST_TO_COMPARE else 0
+    margin = high - low
+    if is_reward.sum() >= _FEWEST_TO_COMPARE:
+        margin *= _MARGIN
     is_outside = is_reward & ((dropped < low - margin) | (dropped > high + margin))
     if 2 * is_outside.sum() > is_reward.sum():
         first = is_outside.argmax()

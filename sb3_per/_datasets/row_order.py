@@ -10,6 +10,8 @@ import numpy as np
 from sb3_per._datasets.cells import Column, ranked
 from sb3_per._datasets.times import time_ranks
 
+_MOST_CLEARED_FLAGS = 0.1  # A robot's flag for success may flicker.
+
 
 class Arrangement(NamedTuple):
     """The table's rows in the log's order, and three flags for each of them.
@@ -44,8 +46,32 @@ def arrange(count: int, episode: Sequence[Column], time: Column | None, terminat
             _check_times_differ(time, keys[order], order, episode)
         elif episode:
             _check_order_is_plain(episode[0], order, is_last)
+    if isinstance(terminated, Column):
+        is_kept = ~_rows_after_the_end(terminals, is_last)
+        if not is_kept.all():
+            order = order[is_kept]
+            terminals = terminals[is_kept]
+            sorted_episodes = sorted_episodes[is_kept]
+            is_last = np.append(sorted_episodes[1:] != sorted_episodes[:-1], True)
     ends_group = is_last if episode else is_last | terminals
     return Arrangement(order, terminals, is_last & ~terminals, ends_group)
+
+
+def _rows_after_the_end(terminals: np.ndarray, is_last: np.ndarray) -> np.ndarray:
+    """Find the rows that only repeat their episode's flag, as in robomimic's and LeRobot's files.
+
+    There are none where flags are often cleared again or set from the start: those rows are episodes of one step.
+    """
+    is_first = np.roll(is_last, 1)
+    follows_flag = np.roll(terminals, 1) & ~is_first
+    is_repeat = follows_flag & terminals
+    if not is_repeat.any():
+        return is_repeat
+    are_often_cleared = (~terminals[follows_flag]).mean() > _MOST_CLEARED_FLAGS
+    are_set_from_start = terminals[is_first].mean() >= 0.5
+    if are_often_cleared or are_set_from_start:
+        return np.zeros_like(terminals)
+    return is_repeat
 
 
 def _episode_ranks(columns: Sequence[Column], count: int) -> np.ndarray:

@@ -63,7 +63,8 @@ def read_log(
     :param episode: the column or columns that identify an episode. Rows may come in any order if ``time`` is given.
     :param time: the column with the order within an episode: numbers, dates, or ISO dates as text
     :param terminated: a column of flags that are true where nothing follows a row's action, or True for independent
-        decisions. Any other episode ends as a timeout.
+        decisions. Any other episode ends as a timeout. If the table's flags stay set to each episode's last row, the
+        rows after the first flag are left out.
     :param next_observations: what each action led to, named like ``observations``. Without them, the last row of an
         episode that does not terminate serves only as the next observation of the row before.
     :param action_mask: flags for the actions that were allowed, in the order of their numbers: a column of arrays, or

@@ -108,11 +108,12 @@ def test_lerobots_parquet_files(tmp_path, options):
         time="timestamp",
         terminated="next.done",
     )
-    np.testing.assert_equal(log["observations"], {"state": states, "grid": grids.astype(np.float32)})
-    np.testing.assert_array_equal(log["actions"], actions)
+    played = frames <= 8
+    np.testing.assert_equal(log["observations"], {"state": states[played], "grid": grids[played].astype(np.float32)})
+    np.testing.assert_array_equal(log["actions"], actions[played])
     assert log.action_space == spaces.Box(actions.min(axis=0), actions.max(axis=0))
-    assert buffer_with(log).size() == 30
-    assert [len(part["rewards"]) for part in log.split(0.3)] == [20, 10]
+    assert buffer_with(log).size() == 27
+    assert [len(part["rewards"]) for part in log.split(0.3)] == [18, 9]
 
 
 def test_robomimics_hdf5_groups(tmp_path, monkeypatch):

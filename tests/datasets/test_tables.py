@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 from shop_tables import assert_same_log, buffer_with, read, shops
 
-from sb3_per import PlaceholderEnv, PrioritizedDQN, read_log
+from sb3_per import PlaceholderEnv, PrioritizedDQN, SumTreeReplayBuffer, read_log
 
 
 def refusal(table, message, error=ValueError, **changes):
@@ -198,6 +198,34 @@ def test_flags_that_are_none_or_describe_whole_episodes_are_refused():
     refusal(with_cell(table, 7, "over", 2), "row 7, the column 'over' has 2, which is not a flag", terminated="over")
     refusal(with_cell(table, 7, "over", "maybe"), "row 7, .* 'maybe', which is not a flag", terminated="over")
     refusal(table.assign(over=table["shop"] == "c"), "row 2, .* like every row of that episode", terminated="over")
+
+
+def test_a_flag_that_stays_set_ends_its_episode_once():
+    table = shops().assign(over=lambda table: (table["day"] >= 5) & (table["shop"] != "d"))
+    log = read(table, terminated="over")
+    assert_same_log(log, read(table[~table["over"] | (table["day"] == 5)], terminated="over"))
+    assert [len(episode.rewards) for episode in buffer_with(log).episodes()] == [6, 6, 6, 11]
+
+
+def test_episodes_of_one_step_among_others_are_kept():
+    log = read(shops().assign(over=lambda table: table["day"].isin([3, 4, 10, 11])), terminated="over")
+    assert [len(episode.rewards) for episode in buffer_with(log).episodes()] == [4, 1, 6, 1] * 4
+
+
+def test_rewards_that_grow_with_time_are_ordinary():
+    assert buffer_with(read(shops().assign(profit=lambda table: 100 * 1.05 ** table["day"]))).size() == 44
+
+
+@pytest.mark.parametrize(("space", "stored"), [(spaces.Discrete(5), (4, 2)), (spaces.Box(0, 4, (1,)), (1, 0))])
+def test_numbered_actions_are_refused_for_another_space(space, stored):
+    table = shops().assign(order=lambda table: table["day"] % 3 * 2)
+    log = read(table)
+    buffer = SumTreeReplayBuffer(200, log.observation_space, space, "cpu")
+    with pytest.raises(ValueError, match=r"numbered the actions \[0, 2, 4\].*action_space="):
+        buffer.add_from(log)
+    buffer.add_from(read(table, action_space=space))
+    buffer.add_from(read(table.assign(order=table["day"] % 3)))
+    assert [episode.actions.max() for episode in buffer.episodes()] == np.repeat(stored, 4).tolist()
 
 
 def test_independent_decisions_keep_every_row():
