@@ -14,7 +14,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from helpers import Noise, assert_same, everything
-from models import PICTURE, build, priorities
+from models import PICTURE, build, build_with_defaults, priorities
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DDPG, DQN, SAC, TD3
 from stable_baselines3.common.envs import BitFlippingEnv
@@ -29,6 +29,7 @@ from sb3_per import (
     Rainbow,
     load_checkpoint,
 )
+from sb3_per._dqn.watching import LOOK_INTERVAL
 
 pytestmark = [
     pytest.mark.usefixtures("early_recordings"),
@@ -74,6 +75,8 @@ WITHOUT_NOISE = {
     ),
     "LSTM": (PrioritizedDQN, "MultiInputLstmPolicy", both, {"sequence_length": 3, "burn_in": 2, "n_steps": 2}),
     "mixed": (PrioritizedDQN, "MlpPolicy", vectors, {"mixed_precision": True}),
+    "default network": (PrioritizedDQN, "MlpPolicy", vectors, {"policy_kwargs": {"dueling": True}}),
+    "default network and range": (Rainbow, "MlpPolicy", vectors, {"noisy": False, "n_atoms": 9}),
     "DQfD": (DQfD, "MlpPolicy", vectors, DEMONSTRATIONS),
     "DQN": (DQN, "MlpPolicy", vectors, {"replay_buffer_kwargs": {"prioritization": "lap"}}),
     "QRDQN": (QRDQN, "MlpPolicy", vectors, {}),
@@ -94,7 +97,8 @@ SETUPS = WITHOUT_NOISE | {
 def checkpointed(name, device, folder):
     cls, policy, make_env, settings = SETUPS[name]
     defaults = {"learning_starts": 24, "batch_size": 8, "train_freq": 4, "replay_buffer_class": PrioritizedReplayBuffer}
-    model = build(make_env(), cls, policy, device=device, **defaults | settings)
+    builder = build_with_defaults if name.startswith("default") else build
+    model = builder(make_env(), cls, policy, device=device, **defaults | settings)
     if cls is DQfD:
         model.replay_buffer.add_from(
             checkpointed("DQN", "cpu", folder / "teacher").replay_buffer, stream="demonstrations"
@@ -173,6 +177,7 @@ def test_a_batch_crosses_in_one_copy_and_a_gradient_step_reads_back_once(name, d
     model = checkpointed(name, device, tmp_path)
     assert copies_in(lambda: model.replay_buffer.sample(8)) == [1, 0]
     sends_flags = name in ("DQfD", "quantiles")  # which rows are demonstrations; the masks of their own states
+    model._n_updates = LOOK_INTERVAL + 1  # a step that is looked at reads back more
     assert copies_in(lambda: model.train(3, 8)) == [3 + 3 * sends_flags, 3]
 
 

@@ -13,13 +13,14 @@ import torch as th
 from covering import as_parameters
 from gymnasium import spaces
 from helpers import Every, assert_same, everything
-from models import all_bits, build, priorities
+from models import all_bits, build, build_with_defaults, priorities
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_per
 from sb3_per import DQfD, PrioritizedDQN, Rainbow
+from sb3_per._dqn.defaults import has_images
 from sb3_per._dqn.stepper import precision
 
 pytestmark = pytest.mark.usefixtures("early_recordings")
@@ -32,6 +33,8 @@ CHOICES = {
     "random_shift": [0, 1],
     "n_atoms": [1, 5],
     "distribution": ["categorical", "quantile", "implicit"],
+    "range": ["fixed", "following"],
+    "network": ["SB3's", "default"],
     "conservative_weight": [0, 0.5],
     "munchausen_weight": [0, 0.9],
     "value_rescaling": [False, True],
@@ -59,6 +62,8 @@ NEEDS = {
     ("n_atoms", 5): {"algorithm": ["Rainbow"]},
     ("distribution", "quantile"): {"algorithm": ["Rainbow"]},
     ("distribution", "implicit"): {"algorithm": ["Rainbow"]},
+    ("range", "following"): {"algorithm": ["Rainbow"], "n_atoms": [5], "distribution": ["categorical"]},
+    ("network", "default"): {"observations": ["vector", "dict"], "augment_images": [False], "random_shift": [0]},
     ("random_shift", 1): {"observations": ["image", "dict"], "augment_images": [False]},
     ("noisy", True): {"algorithm": ["Rainbow"]},
     ("augment_images", True): {"observations": ["image", "dict"]},
@@ -66,6 +71,7 @@ NEEDS = {
     ("resumed", "exactly"): {"actors": [False], "device": [False]},
 }
 TOTAL, STOP, GAMMA, OFFLINE_STEPS = 64, 42, 0.5, 8
+RANGES = {"fixed": {"v_min": -10, "v_max": 10}, "following": {"v_min": None, "v_max": None}}
 ACTIONS = {
     "one": (spaces.Discrete(3), [3]),
     "one from 5": (spaces.Discrete(3, start=5), [3]),
@@ -80,6 +86,8 @@ class Logged(gym.Env):
         self.case, self.folder = case, folder
         self.action_space, self.sizes = copy.deepcopy(ACTIONS[case["actions"]])
         parts = {"vector": spaces.Box(0, 255, (4,)), "image": spaces.Box(0, 255, (1, 25, 25), np.uint8)}
+        if case["network"] == "default":  # which is for tasks without images
+            del parts["image"]
         parts |= (
             {"action_mask": spaces.Box(0, 1, (sum(self.sizes),))} if case["action_masking"] == "observation" else {}
         )
@@ -123,24 +131,33 @@ def make_env(case, folder, actor=None):
     return VecNormalize(env, norm_obs=case["observations"] != "image", norm_obs_keys=keys)
 
 
+def network_of(case):
+    if case["network"] == "default":
+        return {}
+    if case["observations"] == "vector":
+        return {"net_arch": [4]}
+    return {"net_arch": [4], "features_extractor_class": Tiny}
+
+
 def new_model(case, folder, device):
     cls = getattr(sb3_per, case["algorithm"])
     names = ["double_q", "priority_signal", "augment_images", "n_steps", "conservative_weight", "munchausen_weight"]
     names += ["value_rescaling", "mixed_precision", *["n_atoms", "noisy", "distribution"] * (cls is Rainbow)]
     settings = {name: case[name] for name in names} | {"action_masking": bool(case["action_masking"])}
     settings |= {"gamma": GAMMA, "batch_size": 8, "learning_rate": 0.01, "target_update_interval": 10}
-    settings |= {"policy_kwargs": {"net_arch": [4], "dueling": case["dueling"]}, "device": device}
-    if case["observations"] != "vector":
-        settings["policy_kwargs"]["features_extractor_class"] = Tiny
+    settings |= {"policy_kwargs": {"dueling": case["dueling"], **network_of(case)}, "device": device}
+    if cls is Rainbow:
+        settings |= RANGES[case["range"]]
     teaching = {"action_masking": settings["action_masking"], "policy_kwargs": dict(settings["policy_kwargs"])}
     if case["lstm"]:
         name = {"vector": "Mlp", "image": "Cnn", "dict": "MultiInput"}[case["observations"]]
         settings |= {"policy": f"{name}LstmPolicy", "sequence_length": 3, "burn_in": 2}
         settings["policy_kwargs"]["lstm_hidden_size"] = 4
     replay = {"prioritization": case["prioritization"], "epsilon": 0.01, "random_shift": case["random_shift"]}
-    model = build(make_env(case, folder), cls, replay=replay, **settings)
+    builder = build_with_defaults if case["network"] == "default" else build
+    model = builder(make_env(case, folder), cls, replay=replay, **settings)
     if cls is DQfD or case["offline"]:
-        teacher = build(make_env(case, folder), seed=99, **teaching).learn(8)
+        teacher = builder(make_env(case, folder), seed=99, **teaching).learn(8)
         model.replay_buffer.add_from(teacher.replay_buffer, stream=model.replay_buffer.stream_names[-1])
         model.set_random_seed(0)
     if cls is DQfD:
@@ -210,6 +227,24 @@ def assert_stored_as_logged(case, model, folder):
         assert states_in(batch.observations, 1) == [(*episode, t - 1) if t else (0,) * 4 for *episode, t in states]
 
 
+def bits_of(model):
+    normalizer = model.get_vec_normalize_env()
+    if normalizer is not None and not normalizer.norm_obs:
+        normalizer.obs_rms = {}  # SB3 then has no such attribute
+    return all_bits(model)
+
+
+def assert_networks_count_alike(case, model):
+    """The target network has the online one's statistics, unit and atoms, and the model tells where those end."""
+    online = dict(model.q_net.named_buffers())
+    assert_same(dict(model.q_net_target.named_buffers()), online)
+    if case["network"] == "default":
+        assert online["features_extractor.standardizer.mean"].any()
+    if case["range"] == "following":
+        assert online["support"][[0, -1]].tolist() == [model.v_min, model.v_max]
+        assert (model.v_min, model.v_max) != (-10, 10) or has_images(model.observation_space, model.policy_kwargs)
+
+
 @pytest.mark.parametrize("case", as_parameters(CHOICES, NEEDS))
 def test_what_must_always_hold(case, tmp_path, monkeypatch, request, quick_actors):
     monkeypatch.setenv("SB3_PER_SHORTCUTS", case["shortcuts"])
@@ -219,11 +254,12 @@ def test_what_must_always_hold(case, tmp_path, monkeypatch, request, quick_actor
     model = trained(case, tmp_path / "run", device, stops=case["resumed"] is not None)
     assert_stored_as_logged(case, model, tmp_path / "run")
     assert (model._n_updates >= 4, (priorities(model) != 1).sum() > 10) == (True, True)
+    assert_networks_count_alike(case, model)
     model.save(tmp_path / "model")
     obs = model.replay_buffer.get(model.replay_buffer.stored_indices()[:3], model.get_vec_normalize_env()).observations
     assert_same(type(model).load(tmp_path / "model", device=device).q_net(obs), model.q_net(obs))
     if case["resumed"] == "exactly":
-        assert_same(all_bits(model), all_bits(trained(case, tmp_path / "unbroken", device, stops=False)))
+        assert_same(bits_of(model), bits_of(trained(case, tmp_path / "unbroken", device, stops=False)))
 
 
 def test_the_cases_cover_every_option():
