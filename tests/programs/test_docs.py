@@ -1,16 +1,19 @@
 """The code samples of the manual, page by page, and those that ``help()`` shows."""
 
 import inspect
+import re
 
 import pytest
-from helpers import EXPORTS, ROOT
+from helpers import EXPORTS, ROOT, WINDOWS
 from samples import run_page, run_samples, samples_in
+from shell_samples import BASH, commands_of, run_commands
 
 import sb3_per
 from sb3_per import PrioritizedDQN
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [page for page in MANUAL if samples_in(page.read_text("utf-8"))]
+SHELL_PAGES = [page for page in MANUAL if "```sh" in page.read_text("utf-8")]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
@@ -18,6 +21,34 @@ TUTORIAL = ROOT / "docs" / "tutorial.md"
 @pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     run_page(page, tmp_path, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(WINDOWS or BASH is None, reason="needs a POSIX bash")
+@pytest.mark.filterwarnings("ignore::UserWarning:minari", "ignore:.*found in sys.modules")  # other tests import the Zoo
+@pytest.mark.parametrize("page", SHELL_PAGES, ids=lambda page: page.name)
+def test_shell_samples_run(page, tmp_path, monkeypatch):
+    if not commands_of(page):
+        pytest.skip("its commands only install, build, measure or use Ray")
+    run_commands(page, tmp_path, monkeypatch)
+
+
+def test_the_reference_has_each_public_name_once():
+    listed = re.findall(r"^::: sb3_per\.(\w+)$", (ROOT / "docs" / "reference.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(listed) == sorted(sb3_per.__all__)
+
+
+def test_the_citation_names_this_version():
+    assert f"\nversion: {sb3_per.__version__}\n" in (ROOT / "CITATION.cff").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_the_readmes_sample_learns(capsys):
+    (sample,) = samples_in((ROOT / "README.md").read_text("utf-8"))
+    names = {}
+    exec(sample, names)
+    assert names["score"] > -200
+    assert capsys.readouterr().out.startswith("The agent scores -")
 
 
 def samples_in_help():
