@@ -97,10 +97,15 @@ def compare(model: PrioritizedDQN, games: int, seed: int, gif: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40_000)
-    parser.add_argument("--games", type=int, default=10, help="for each player at the end")
-    parser.add_argument("--gif", type=lambda path: Path(path).expanduser(), default="runs/demo.gif")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=40_000, help="env steps to train for (default: %(default)s)")
+    parser.add_argument("--games", type=int, default=10, help="games for each player at the end (default: %(default)s)")
+    parser.add_argument(
+        "--gif",
+        type=lambda path: Path(path).expanduser(),
+        default="runs/demo.gif",
+        help="the GIF to write (default: %(default)s)",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
     args = parser.parse_args()
     if min(args.steps, args.games) < 1 or args.seed < 0:
         parser.error("--steps and --games must be at least 1, and --seed at least 0")
