@@ -42,20 +42,31 @@ _DICT_POLICIES = (
 _NETWORK_KEYWORDS = {"net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class LateDecay:
-    """A learning rate that stays at ``start``, and falls to ``end`` late in a run. Saved models name this class.
+    """A learning rate that stays at ``start``, and falls to ``end`` late in a call of ``learn``.
 
     At a constant rate, a policy that has been learned is often lost again. A rate that falls all along learns less.
+    Saved models name this class.
     """
 
     start: float
     end: float
     last_share: float
+    first_step: int = 0
+    last_step: int = 1
 
     def __call__(self, progress_remaining: float) -> float:
-        rate = self.start * min(progress_remaining / self.last_share, 1.0)
+        share_of_call = 1 - self.first_step / self.last_step  # SB3 counts progress over all calls together
+        rate = self.start * min(progress_remaining / (self.last_share * share_of_call), 1.0)
         return max(rate, self.end)
+
+    def begin_call(self, first_step: int, last_step: int) -> None:
+        """Note the steps of a call. One that resumes another has the same last step, and changes nothing."""
+        is_resumed = first_step > 0 and last_step == self.last_step
+        if first_step < last_step and not is_resumed:
+            self.first_step = first_step
+            self.last_step = last_step
 
 
 def has_images(space: spaces.Space, policy_kwargs: Mapping[str, Any]) -> bool:

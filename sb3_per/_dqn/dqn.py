@@ -21,6 +21,7 @@ from sb3_per._dqn import migration, replay
 from sb3_per._dqn.acting import Acting
 from sb3_per._dqn.arguments import PrioritySignal, explaining_misplaced
 from sb3_per._dqn.base import BURN_IN, SEQUENCE_LENGTH
+from sb3_per._dqn.defaults import LateDecay
 from sb3_per._dqn.files import Files
 from sb3_per._dqn.units import Units
 from sb3_per._envs import masks
@@ -50,7 +51,7 @@ class PrioritizedDQN(Units, Acting, Files):
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``; with an LSTM, ``"MlpLstmPolicy"``,
         ``"CnnLstmPolicy"`` or ``"MultiInputLstmPolicy"``; or a policy class
     :param env: the environment, or its id. Its actions are ``Discrete``, ``MultiDiscrete`` or ``MultiBinary``.
-    :param learning_rate: by default 1e-3, falling to 5e-5 over the last 30% of the run; with images 1e-4
+    :param learning_rate: by default 1e-3, falling to 5e-5 over the last 30% of each call; with images 1e-4
     :param learning_starts: by default 100
     :param batch_size: by default 128; with images or an LSTM 32
     :param target_update_interval: by default 250; with images 10,000
@@ -186,6 +187,8 @@ class PrioritizedDQN(Units, Acting, Files):
             self._check_before_learning()
         total, callback = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
         start_learning(self)
+        if isinstance(self.learning_rate, LateDecay):
+            self.learning_rate.begin_call(self.num_timesteps, total)
         if self.action_masking:
             self._start_reading_masks(resets)
         if not self._only_plays:

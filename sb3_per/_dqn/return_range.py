@@ -23,6 +23,7 @@ from sb3_per._util import checks
 
 _CLIPPED_TO_WIDEN = 0.02  # of a batch's probability
 _CLIPPED_TO_WARN = 0.1  # of the targets
+_PILED_UP = 0.75  # of a target's probability, on an atom at an end
 _TARGETS_TO_JUDGE_BY = 256
 _LARGEST_END = 1e30  # so that the atoms stay finite
 _LARGEST_CLIPPED_REWARD = 1.001  # with room for the rounding of n-step sums
@@ -36,6 +37,7 @@ class ReturnRange(PrioritizedDQN):
     q_net_target: RainbowQNetwork
     _follows_returns = False  # as in every release's files
     _is_range_left_out = False
+    _took_learned_weights = False
     _n_judged = 0
     _n_clipped = 0
 
@@ -101,6 +103,8 @@ class ReturnRange(PrioritizedDQN):
         own = self.v_min, self.v_max
         if self._follows_returns:
             self._note_range(self._range_of_atoms())
+            if not self._n_updates and self.policy.optimizer.state:  # another model has learned them
+                self._took_learned_weights = True
         elif self._range_of_atoms() != tuple(self.q_net.support.new_tensor(own).tolist()):
             self._move_range(own)
 
@@ -109,8 +113,13 @@ class ReturnRange(PrioritizedDQN):
         if not self._has_atoms() or targets.shape[1:] != self.q_net.support.shape:  # a user's hooks may have any shape
             return
         ends = self._range_of_atoms()
+        if self._follows_returns and not self._learns_from_rewards():
+            self._follow_targets(ends, targets)
+            return
         raw_ends = self._converted(unscaled, ends)
-        below, above = atoms.clipped_probabilities(targets, batch.rewards, discounts_of(batch, self.gamma), raw_ends)
+        discounts = discounts_of(batch, self.gamma)
+        bonus = self._largest_bonus() if self.munchausen_weight else 0.0
+        below, above = atoms.clipped_probabilities(targets, batch.rewards, discounts, raw_ends, bonus)
         if self._follows_returns:
             self._follow_returns(ends, below.mean().item(), above.mean().item())
         else:
@@ -132,7 +141,8 @@ class ReturnRange(PrioritizedDQN):
         if reward_size <= (_LARGEST_CLIPPED_REWARD if is_for_images else 0):
             return
         least, greatest = self._converted(rescaled, self._reward_range)
-        is_first = ends == PAPERS_RANGE and not is_for_images  # so far, the values are only noise
+        # So far, the values are only noise.
+        is_first = ends == PAPERS_RANGE and not is_for_images and not self._took_learned_weights
         if is_first:
             wanted = atoms.around(max(-least, greatest))
         else:
@@ -143,6 +153,13 @@ class ReturnRange(PrioritizedDQN):
             wanted = atoms.doubled_until(ends, least, greatest)
         if wanted != ends and max(map(abs, wanted)) < _LARGEST_END:
             self._move_range(wanted, keeps_values=not is_first)
+
+    def _follow_targets(self, ends: Range, targets: th.Tensor) -> None:
+        """Double the range wherever a user's own targets pile up at its end."""
+        shares = (targets[:, [0, -1]] > _PILED_UP).float().mean(dim=0).tolist()
+        reached = [end for end, share in zip(ends, shares, strict=True) if share > _CLIPPED_TO_WIDEN]
+        if reached and max(map(abs, ends)) < _LARGEST_END:
+            self._move_range(atoms.doubled_until(ends, min(reached), max(reached)))
 
     def _is_time_for_stored_rewards(self) -> bool:
         """Space the readings of all stored rewards, so that they cost a gradient step alike in a buffer of any size."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch as th
 from stable_baselines3.dqn.policies import QNetwork
@@ -18,6 +19,8 @@ from sb3_per._networks.weights import copy_buffers, uncompiled
 
 # In usual rewards. At 1, the large errors at the ends of episodes count for too little.
 _HUBER_THRESHOLD = 8
+# The last biases learn in the rewards' own units. Below this unit, one step of theirs outweighs the values.
+_LEAST_UNIT_FOR_BIASES = 2**-8
 
 _Extractor = StandardizingExtractor | StandardizingDictExtractor
 
@@ -43,6 +46,26 @@ class Units(Watching):
             threshold = th.maximum(unit, _HUBER_THRESHOLD * extractor.standardizer.usual_reward)
         losses = super().compute_loss(batch, q_values / threshold, targets / threshold)
         return losses * (threshold * threshold / unit)  # an error of one unit costs half a unit, at any threshold
+
+    def set_parameters(self, *args: Any, **kwargs: Any) -> None:
+        """Take weights as SB3 does. They bring their unit."""
+        old_unit = self._unit_as_number()
+        super().set_parameters(*args, **kwargs)
+        self._suit_biases_to_unit(old_unit)
+
+    def _unit_as_number(self) -> float:
+        unit = self._value_unit()
+        return 1.0 if unit is None else unit.item()
+
+    def _suit_biases_to_unit(self, old_unit: float) -> None:
+        """Hold the last biases still while the unit is tiny. The weights beside them can stand in."""
+        may_learn = self._unit_as_number() >= _LEAST_UNIT_FOR_BIASES
+        if may_learn == (old_unit >= _LEAST_UNIT_FOR_BIASES):
+            return
+        for stream in streams_of(self.q_net):
+            for name, parameter in last_linear(stream).named_parameters():
+                if name.startswith("bias"):
+                    parameter.requires_grad_(may_learn)
 
     def _with_penalty(self, loss: th.Tensor) -> th.Tensor:
         # Counted in the unit, the whole loss meets max_grad_norm and Adam's epsilon alike in every task.
@@ -71,7 +94,7 @@ class Units(Watching):
     def _follow_rewards(self, statistics: Standardizer, rewards: th.Tensor) -> None:
         """Keep the unit at a power of two that is within a factor of two of the rewards' size."""
         unit = self._value_unit()
-        if unit is None or self.value_rescaling:
+        if unit is None or self.value_rescaling or not self._learns_from_rewards():
             return
         is_first = not statistics.reward_count
         statistics.update_rewards(rewards)
@@ -79,9 +102,11 @@ class Units(Watching):
         if not 0 < size < math.inf:
             return
         if is_first or not 0.5 < size / unit.item() < 2:
+            old_unit = unit.item()
             new_unit = 2.0 ** round(math.log2(size))
             for network in (self.q_net, self.q_net_target):
                 _change_unit(network, new_unit, keeps_values=not is_first)
+            self._suit_biases_to_unit(old_unit)
 
 
 def _gives_logits(network: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from sb3_per._buffers.access import reads_in_its_own_way
 from sb3_per._buffers.batches import ReplaySamples
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._dqn.learning import Learning
+from sb3_per._dqn.stepper import purity
 from sb3_per._networks.backup import unscaled
 from sb3_per._util.warn import warn
 
@@ -58,6 +59,10 @@ class Watching(Learning):
 
     # Rewards
 
+    def _learns_from_rewards(self) -> bool:
+        """Tell whether the rewards say how large the targets are. A user's target may clip, scale or add to them."""
+        return purity.is_not_overridden(self, ["compute_target"])
+
     def _note_rewards(self, rewards: np.ndarray) -> None:
         least, greatest = self._reward_range
         finite = rewards[np.isfinite(rewards)]
@@ -92,11 +97,14 @@ class Watching(Learning):
 
     def _is_impossible(self, value: float) -> bool:
         low, high = self._possible_returns()
-        slack = max((high - low) / 2, _LEAST_SLACK)
+        overshoot = 2 * max(map(abs, self._reward_range))  # of the first steps, which are as large as the unit
+        slack = max((high - low) / 2, overshoot, _LEAST_SLACK)
         return value < low - slack or value > high + slack
 
     def _check_values(self, mean: float) -> None:
         if self.gamma >= 1 or "values" in self._given_warnings or not self._is_impossible(mean):
+            return
+        if not self._learns_from_rewards():
             return
         self._note_stored_rewards()
         if self._is_impossible(mean):

@@ -14,7 +14,7 @@ Range = tuple[float, float]
 
 
 def clipped_probabilities(
-    targets: th.Tensor, rewards: th.Tensor, discounts: th.Tensor, ends: Range
+    targets: th.Tensor, rewards: th.Tensor, discounts: th.Tensor, ends: Range, bonus: float = 0.0
 ) -> tuple[th.Tensor, th.Tensor]:
     """Give each row's probability on the lowest and on the highest atom, where its returns may lie beyond that atom.
 
@@ -22,11 +22,12 @@ def clipped_probabilities(
     :param rewards: ``(B, 1)``
     :param discounts: ``(B, 1)``, with 0 at a termination
     :param ends: the returns that the two atoms stand for
+    :param bonus: the most that a target adds to its reward, or takes from it
     """
     low, high = ends
     slack = _ROUNDING * (high - low)
-    may_be_lower = rewards + discounts * low < low - slack
-    may_be_higher = rewards + discounts * high > high + slack
+    may_be_lower = rewards - bonus + discounts * low < low - slack
+    may_be_higher = rewards + bonus + discounts * high > high + slack
     return targets[:, :1] * may_be_lower, targets[:, -1:] * may_be_higher
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 _WIDEST_SPAN = 6.0  # of a standardised feature's values, so that a rare flag does not drown the other features
+_MOST_SPREADS = 10.0  # in a feature's scale, so that a rare huge value does not flatten the usual ones
 
 
 class NormedReLU(nn.Module):
@@ -40,6 +41,10 @@ class Standardizer(nn.Module):
     variance: th.Tensor
     low: th.Tensor
     high: th.Tensor
+    median: th.Tensor
+    spread: th.Tensor
+    spread_share: th.Tensor
+    centre: th.Tensor
     scale: th.Tensor
     reward_count: th.Tensor
     reward_size: th.Tensor
@@ -52,13 +57,17 @@ class Standardizer(nn.Module):
         self.register_buffer("variance", th.zeros(width))
         self.register_buffer("low", th.zeros(width))
         self.register_buffer("high", th.zeros(width))
+        self.register_buffer("median", th.zeros(width))
+        self.register_buffer("spread", th.zeros(width))  # between the quartiles
+        self.register_buffer("spread_share", th.zeros(width))  # of the batches whose quartiles differ
+        self.register_buffer("centre", th.zeros(width))
         self.register_buffer("scale", th.ones(width))
         self.register_buffer("reward_count", th.zeros(1))  # of batches with a reward
         self.register_buffer("reward_size", th.zeros(1))  # their root mean square, which a rare large one raises
         self.register_buffer("usual_reward", th.zeros(1))  # the median of their sizes, which such a one does not
 
     def forward(self, features: th.Tensor) -> th.Tensor:
-        return (features - self.mean) / self.scale
+        return (features - self.centre) / self.scale
 
     def update(self, features: th.Tensor) -> None:
         """Take ``(B, width)`` features into the statistics. All batches count alike."""
@@ -76,6 +85,19 @@ class Standardizer(nn.Module):
         span = self.high - self.low
         th.maximum(self.variance.sqrt(), span / _WIDEST_SPAN, out=self.scale)
         self.scale.masked_fill_(span == 0, 1)
+        self._resist_outliers(features, share)
+
+    def _resist_outliers(self, features: th.Tensor, share: float) -> None:
+        """Keep the centre and the scale near the usual values, if a feature has rare ones such as 9999 for none."""
+        ordered = features.sort(dim=0).values
+        count = len(ordered)
+        spread = ordered[3 * count // 4] - ordered[count // 4]
+        self.median.lerp_(ordered[count // 2], share)
+        self.spread.lerp_(spread, share)
+        self.spread_share.lerp_((spread > 0).to(spread.dtype), share)
+        limit = th.where(self.spread_share > 0.5, _MOST_SPREADS * self.spread, th.inf)  # a flag has no spread
+        th.minimum(self.scale, limit, out=self.scale)
+        th.clamp(self.mean, self.median - limit, self.median + limit, out=self.centre)
 
     def update_rewards(self, rewards: th.Tensor) -> None:
         """Take those of a batch's rewards that are not 0 into the statistics."""
