@@ -16,7 +16,7 @@ from benchmarks.learning.runs import Curve, Job, complete
 from benchmarks.report import hardware, publish, table
 from sb3_per import estimate_return
 
-SEEDS = range(5)
+SEEDS = range(2)
 MEASURES = ("true_value", "logged_value", "true_logged_value", "gain_low", "gain_high", "agreement", "seconds")
 TIE = 0.01  # true values that differ by less than this share of the log's are not ranked
 LARGE = "0.9, ten times the rows"
