@@ -8,7 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchmarks.learning.estimates import rankings
 from benchmarks.learning.pong import recorded_games
+from benchmarks.learning.runs import read
 from benchmarks.learning.settings import ZOO_DQN
 from benchmarks.learning.summary import TIE, Arm, Study, over_seeds, verdict
 from benchmarks.report import DOCS, publish, table
@@ -137,6 +139,25 @@ def draw_offline() -> None:
     for panel in (left, right):
         panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=4, frameon=False, columnspacing=1)
     save(figure, "offline")
+
+
+def estimates() -> str:
+    curves = list(read("estimates").values())
+    _, values, truths, _, logged_truths, lows, highs, *_ = np.concatenate(curves).T
+    if np.isnan(values).any():
+        raise ValueError("estimate_return refused a policy, which this page does not say")
+    errors = abs((values - truths) / logged_truths)
+    true_gains = truths - logged_truths
+    holds_gain = (lows <= true_gains) & (true_gains <= highs)
+    excludes_zero = (lows > 0) | (highs < 0)
+    has_right_sign = np.sign(lows) == np.sign(true_gains)
+    is_ranked_rightly = [is_right for curve in curves for is_right in rankings(curve)]
+    return (
+        f"The median error was {np.median(errors):.0%} of the log's value, and the worst {errors.max():.0%}. "
+        f"The estimates ranked {np.mean(is_ranked_rightly):.0%} of the pairs of policies rightly. "
+        f"Of {len(values)} intervals, {holds_gain.mean():.0%} held the true gain. "
+        f"Of the {excludes_zero.sum()} that excluded zero, {has_right_sign[excludes_zero].sum()} had the right sign."
+    )
 
 
 def demonstrations() -> str:
@@ -296,7 +317,7 @@ def draw_pong() -> None:
 
 
 def main() -> None:
-    for write in (priorities, classic, offline, demonstrations, inventory, gains, ties, published):
+    for write in (priorities, classic, offline, estimates, demonstrations, inventory, gains, ties, published):
         publish("results.md", write.__name__, write())
     for draw in (draw_cliffwalk, draw_classic, draw_offline, draw_pong):
         draw()
