@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.learning.estimate_tasks import GAMMAS, ROWS, TASKS, Policy, check_against_envs
 from benchmarks.learning.runs import Curve, Job, complete
-from benchmarks.report import hardware, publish, table
+from benchmarks.report import hardware, table
 from sb3_per import estimate_return
 
 SEEDS = range(2)
@@ -94,4 +94,4 @@ if __name__ == "__main__":
     header = ("task", "gamma", "error: median, worst", "pairs ranked rightly", "intervals that hold the gain")
     header += ("verdicts: right, wrong", "refused", "seconds")
     rows = [(*names, *summary(curves)) for names, curves in groups.items() if curves]
-    publish("offline.md", "estimates", f"{table(header, rows)}\n\n{hardware()}.")
+    print(f"{table(header, rows)}\n\n{hardware()}.")
