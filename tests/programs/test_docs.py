@@ -51,6 +51,11 @@ def test_the_readmes_sample_learns(capsys):
     assert capsys.readouterr().out.startswith("The agent scores -")
 
 
+@pytest.mark.parametrize("name", sb3_per.__all__)
+def test_help_shows_a_sample(name):
+    assert samples_in(getattr(sb3_per, name).__doc__ or "")
+
+
 def samples_in_help():
     """Return the samples of each public name and of its public members. One that is inherited is listed once."""
     owners = {}
