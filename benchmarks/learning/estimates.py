@@ -16,7 +16,7 @@ from benchmarks.learning.runs import Curve, Job, complete
 from benchmarks.report import hardware, table
 from sb3_per import estimate_return
 
-SEEDS = range(2)
+SEEDS = (2, 3)  # the estimator's constants were chosen on others
 MEASURES = ("true_value", "logged_value", "true_logged_value", "gain_low", "gain_high", "agreement", "seconds")
 TIE = 0.01  # true values that differ by less than this share of the log's are not ranked
 LARGE = "0.9, ten times the rows"
@@ -84,7 +84,7 @@ def summary(curves: list[Curve]) -> list[str]:
 if __name__ == "__main__":
     check_against_envs()
     jobs = [Job(task, str(gamma), seed) for seed in SEEDS for task in TASKS for gamma in GAMMAS]
-    jobs.insert(len(TASKS) * len(GAMMAS), Job("inventory", LARGE, 0))
+    jobs.insert(len(TASKS) * len(GAMMAS), Job("inventory", LARGE, SEEDS[0]))
     results = complete("estimates", jobs, run, MEASURES)
     groups = {
         (task, arm): [curve for job, curve in results.items() if job[:2] == (task, arm)]

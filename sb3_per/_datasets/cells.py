@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -148,11 +149,14 @@ class Column:
         return is_true
 
     def labels(self) -> Ranked:
-        """Rank a column of single values. Texts that differ only in case are one label, in its commonest spelling."""
+        """Rank a column of single values.
+
+        Texts that differ only in letter case or Unicode form are one label, in its commonest spelling.
+        """
         if self.texts is None:
             return ranked(self.cells)
         counts = np.bincount(self.cells, minlength=len(self.texts)).tolist()
-        folded = [text.casefold() for text in self.texts]
+        folded = [unicodedata.normalize("NFKC", text).casefold() for text in self.texts]
         spellings = {key: text for _, text, key in sorted(zip(counts, self.texts, folded, strict=True))}
         keys = sorted(spellings)
         rank_of = {key: rank for rank, key in enumerate(keys)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -57,7 +58,7 @@ def check_not_repeated(table: DataFrame, names: Sequence[Hashable]) -> None:
 
 def _plain(name: object) -> str:
     """Take away what does not matter in a name: case, surrounding spaces, and a file's byte order mark."""
-    return str(name).lstrip("\ufeff").strip().casefold()
+    return unicodedata.normalize("NFKC", str(name)).lstrip("\ufeff").strip().casefold()
 
 
 def _place_of(name: Hashable, headers: Sequence[Hashable]) -> int | None:

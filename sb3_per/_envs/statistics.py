@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,7 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_per._buffers.serving.handover import WAS_NORMALIZED, check_has_statistics
 from sb3_per._core import Ending, Transitions
 from sb3_per._datasets.blocks import by_episode, steps_per_block
-from sb3_per._envs.normalizers import has_statistics, observation_moments
+from sb3_per._envs.normalizers import has_statistics, observation_moments, statistics_of
 from sb3_per._store.layout import subspaces
 from sb3_per._store.store import Store
 from sb3_per._util.warn import warn
@@ -28,6 +29,15 @@ def prepare_normalizer(model: BaseAlgorithm, store: Store) -> None:
     if normalizer.training and not has_statistics(normalizer):
         _fit(normalizer, store)
     vars(model)[WAS_NORMALIZED] = has_statistics(normalizer)
+
+
+def normalizer_of(model: BaseAlgorithm) -> VecNormalize | None:
+    """Return the ``VecNormalize`` of the model's env, or the one in the file that it was loaded from without an env."""
+    saved = statistics_of(model) if model.env is None else None
+    if saved:
+        return pickle.loads(saved)
+    check_has_statistics(model)
+    return model.get_vec_normalize_env()
 
 
 def _warn_if_reshaped_outside(model: BaseAlgorithm, normalizer: VecNormalize) -> None:

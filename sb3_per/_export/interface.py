@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import pickle
 
 import numpy as np
 from gymnasium import spaces
@@ -11,11 +10,10 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_per._buffers.serving.handover import check_has_statistics
 from sb3_per._datasets.masks import KEY as MASK
 from sb3_per._dqn.dqn import PrioritizedDQN
-from sb3_per._envs import normalizers
 from sb3_per._envs.masks import MaskFormat
+from sb3_per._envs.statistics import normalizer_of
 from sb3_per._networks.recurrent import RecurrentPolicy
 from sb3_per._networks.weights import uncompiled
 from sb3_per._store.layout import subspaces
@@ -74,7 +72,7 @@ def interface_of(model: OffPolicyAlgorithm) -> Interface:
     if isinstance(model, PrioritizedDQN) and model.action_masking:
         mask_format = MaskFormat.of(model)
 
-    normalizer = _normalizer_of(model)
+    normalizer = normalizer_of(model)
     parts = subspaces(model.observation_space)
     observed = []
     for key, space in parts.items():
@@ -84,15 +82,6 @@ def interface_of(model: OffPolicyAlgorithm) -> Interface:
             name = f"{OBS}_{name}"
         observed.append(Observed(key, name, space, _moments_for(normalizer, key, space)))
     return Interface(observed, normalizer, mask_format, lstm_hidden_size)
-
-
-def _normalizer_of(model: OffPolicyAlgorithm) -> VecNormalize | None:
-    """Return the ``VecNormalize`` of the model's env, or the one in the file that it was loaded from without an env."""
-    saved = normalizers.statistics_of(model) if model.env is None else None
-    if saved:
-        return pickle.loads(saved)
-    check_has_statistics(model)
-    return model.get_vec_normalize_env()
 
 
 def _moments_for(normalizer: VecNormalize | None, key: str | None, space: spaces.Space) -> RunningMeanStd | None:

@@ -27,6 +27,7 @@ _MOST_UNTRIED = 0.5
 # By how many typical rewards a step may be misjudged, for each kind of gap in the log.
 _UNTRIED_ERROR = 2.0
 _UNCOMBINED_ERROR = 0.25
+_SHARED_ERROR = 0.25  # of the gain: all fits tend to overstate a large difference alike, which resampling cannot show
 
 
 def estimate_return(
@@ -104,6 +105,7 @@ def _estimate(
     length = min(of_log.horizon, 1 / max(1 - of_log.discounts.mean().item(), 1e-9))
     margin += length * units.scale * (_UNTRIED_ERROR * gaps.untried + _UNCOMBINED_ERROR * gaps.uncombined)
     gain = _middle(values) - _middle(logged_values)
+    margin += _SHARED_ERROR * abs(gain)
     return ReturnEstimate(
         value=units.offset + _middle(values),
         logged_value=units.offset + _middle(logged_values),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import pickle
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
@@ -18,8 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.stacking import stack_depth
 from sb3_per._envs.masks import MaskFormat
-from sb3_per._envs.normalizers import statistics_of
-from sb3_per._envs.statistics import check_has_statistics
+from sb3_per._envs.statistics import normalizer_of
 from sb3_per._networks.branches import ACTION_SPACES, branches_of
 from sb3_per._networks.modes import evaluating
 from sb3_per._offline.estimate.steps import Parts, space_of_column
@@ -55,7 +53,7 @@ class JudgedPolicy:
         self.action_space = _space(predictor, log, "action_space", "actions")
         self._labels = _labels_for(predictor, log, self.action_space)
         self.needs_masks: bool = getattr(predictor, "action_masking", False)
-        self._normalizer = _normalizer_of(predictor) if isinstance(predictor, BaseAlgorithm) else None
+        self._normalizer = _observations_normalizer(predictor) if isinstance(predictor, BaseAlgorithm) else None
 
     @property
     def frame_stack(self) -> int | Mapping[str, int]:
@@ -155,14 +153,9 @@ def _space(predictor: Predictor, log: object, name: str, column: str) -> spaces.
     return space_of_column(log, column)
 
 
-def _normalizer_of(model: BaseAlgorithm) -> VecNormalize | None:
+def _observations_normalizer(model: BaseAlgorithm) -> VecNormalize | None:
     """Return what scales the model's observations: its env's wrapper, or else the one that its file has kept."""
-    saved = statistics_of(model) if model.env is None else None
-    if saved:
-        normalizer = pickle.loads(saved)
-    else:
-        check_has_statistics(model)
-        normalizer = model.get_vec_normalize_env()
+    normalizer = normalizer_of(model)
     if normalizer is None or not normalizer.norm_obs:
         return None
     inner = subspaces(normalizer.observation_space)
