@@ -23,12 +23,13 @@ BURN_IN = 10
 
 
 class DQNBase(DQN, OwnAlgorithm):
-    """``PrioritizedDQN`` joins three lines of this class's subclasses.
+    """The settings that our algorithms share.
 
-    They are ``Learning``, ``Watching`` and ``Units``; ``Acting``; and ``Building`` and ``Files``.
+    ``PrioritizedDQN`` looks for a method in ``Units``, ``Watching``, ``Learning``, ``Acting``, ``Files`` and
+    ``Building``, in that order, and then here.
     """
 
-    # The defaults are for a whole model that a release pickled.
+    # A default here serves only a pickled model from before that setting existed. The constructors have the others.
     double_q: bool = setting(checks.flag)
     priority_signal: PrioritySignal = setting(checks.choice, choices=get_args(PrioritySignal))
     action_masking: bool = setting(checks.flag, default=False, is_fixed=True)

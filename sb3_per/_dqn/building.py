@@ -42,6 +42,8 @@ def _is_kind(policy_class: object, kind: type) -> bool:
 
 
 class Building(DQNBase):
+    """The side of our DQN that builds its policy and its buffer."""
+
     # Arguments that the user left out. The constructor fills in the published defaults, since it may have no env.
 
     def _published_defaults(self) -> dict[str, Any]:

@@ -53,6 +53,8 @@ def _writing(path: _Source, suffix: str) -> contextlib.AbstractContextManager[An
 
 
 class Files(Building):
+    """The side of our DQN that saves and loads."""
+
     @classmethod
     def load(
         cls: type[_Model],

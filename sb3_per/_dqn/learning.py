@@ -29,7 +29,8 @@ from sb3_per._networks.noisy import NoisyLinear, fresh_noise
 from sb3_per._util import checks
 
 _FEW_WEIGHTS = 2**16  # copying so many takes less time than a call for each layer
-# A recording holds while these members, the model's settings and the networks stay as they are.
+# No recording is made if a user has overridden one of these members, and a change of one ends a recording.
+# Only DQfD has _make_loss_terms.
 _HOOKS = ("compute_target", "compute_loss", "compute_priority")
 _OF_THE_TARGET = ("gamma", "_branches", "_make_head", "_make_target_rule", "_target_by_rule")
 _OF_THE_LOSS = ("_predictions", "_priority_signal", "_make_conservative_term", "_make_loss_terms", "_with_penalty")
@@ -70,7 +71,8 @@ class Learning(DQNBase):
         outcome = self._recorded_backward_pass(batch, memory)
         figures = checks.numeric_array("errors", outcome.figures)
         loss, squared_norm = figures[-2:].tolist()
-        memory.feed_back(batch, figures[:-2], loss)  # first, so that NaN leaves the weights intact
+        errors = figures[:-2]
+        memory.feed_back(batch, errors, loss)  # first, so that NaN leaves the weights intact
         self._stepper.clip(optimizer, self.max_grad_norm, math.sqrt(squared_norm))
         self._stepper.step(optimizer)
         self._watch(batch, outcome.q_values, outcome.targets)

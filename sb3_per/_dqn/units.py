@@ -68,7 +68,8 @@ class Units(Watching):
                     parameter.requires_grad_(may_learn)
 
     def _with_penalty(self, loss: th.Tensor) -> th.Tensor:
-        # Counted in the unit, the whole loss meets max_grad_norm and Adam's epsilon alike in every task.
+        """Count the loss in the unit, so that it meets ``max_grad_norm`` and Adam's epsilon alike in any task."""
+        loss = super()._with_penalty(loss)
         unit = self._value_unit()
         if unit is None:
             return loss

@@ -51,6 +51,8 @@ def parts(obs):
 
 @pytest.mark.parametrize(("algo", "policy"), [*(("per-dqn", policy) for policy in KINDS), ("dqn", "MlpPolicy")])
 def test_raw_stacks_are_stored_and_normalised_ones_are_played(run, started, monkeypatch, algo, policy):
+    if algo == "dqn":
+        pytest.importorskip("rl_zoo3", "2.9", "older ones have no settings for an env that they do not know")
     flags = ("--algo", algo, "--env", "Counting-v0", "--env-kwargs", f"policy:'{policy}'", *QUICK)
     flags += ("--hyperparams", *SETTINGS, f"policy:'{policy}'")
     run("train", "--run-dir", "run", *flags)

@@ -145,7 +145,7 @@ ASCENDING = {
     "offsets": ["2024-01-01T12:00+05:30", "2024-01-01T07:00Z", "2024-01-01 03:00:00-0500", "2024-01-01 09:00 UTC"],
     "clocks go back": BERLIN,
     "clocks go back, as text": BERLIN.astype(str),
-    "clocks go back, as objects": BERLIN.astype(object),
+    "clocks go back, as objects": pd.Series(BERLIN, dtype=object),
     "clocks go back, in Arrow": pd.Series(BERLIN).convert_dtypes(dtype_backend="pyarrow"),
     "dates": [datetime.date(2024, month, 1) for month in (1, 2, 10, 11)],
     "dates in Arrow": pd.array([datetime.date(2024, month, 1) for month in (1, 2, 10, 11)], "date32[pyarrow]"),

@@ -1,1 +1,1 @@
-"""How a learner runs its networks: in plain torch, or by shortcuts that give the same numbers."""
+"""How a learner runs: in plain torch, or by recordings and shortcuts that give the same numbers, to rounding."""

@@ -43,11 +43,11 @@ class Recorder:
         self._uses = (*task.uses, *names_of_settings(owner))
         self._task = task
         self._lock = threading.Lock()
-        self._patience = PATIENCE
+        self._patience = PATIENCE  # it doubles while recordings go stale before they have paid
         self._start_again()
 
     def _start_again(self) -> None:
-        self._state: list[object] = []
+        self._state: list[object] = []  # the settings under which the recordings were made
         self._watch: Watch | None = None
         self._n_calls: collections.Counter[tuple] = collections.Counter()
         self._unchecked: dict[tuple, Recording] = {}
@@ -72,13 +72,13 @@ class Recorder:
             form = form_of(arguments, th.Tensor, inputs)
             recording = self._recordings.get(form)
             if recording is None:
-                return keep(self._call_and_prepare(method, arguments, state, form, inputs))
+                return keep(self._call_and_prepare(method, arguments, networks, state, form))
             self._n_replays += 1
             return keep(recording.replay(inputs))
         finally:
             self._lock.release()
 
-    def _call_and_prepare(self, method: Any, arguments: tuple, state: list, form: tuple, inputs: list) -> Any:
+    def _call_and_prepare(self, method: Any, arguments: tuple, networks: tuple, state: list, form: tuple) -> Any:
         """One call is also recorded, and the next one checks that recording. Neither uses its result."""
         if len(self._n_calls) > 100:
             self._n_calls.clear()
@@ -86,26 +86,29 @@ class Recorder:
         recording = self._unchecked.pop(form, None)
         if recording is not None:
             with _keeping_generators(recording.device):
-                replayed = recording.replay(inputs)
+                replayed = recording.replay(arrays_in(arguments))
             result = method(*arguments)
             if _agree(replayed, result):
                 self._recordings[form] = recording
             return result
         n_waits, rest = divmod(self._n_calls[form], self._patience)
-        is_due = rest == 0 and n_waits.bit_count() == 1  # each try that fails doubles the wait
+        is_due = rest == 0 and n_waits.bit_count() == 1  # after 1, 2, 4, ... waits, since a try may fail
         if is_due and len(self._recordings) + len(self._unchecked) < _MOST_RECORDINGS:
-            networks = state[0]
-            recording = self._record(method, arguments, networks, inputs)
+            recording = self._record(method, arguments, networks)
             if recording is not None:
                 self._state = state
                 self._watch = purity.watch(networks, type(method.__self__), self._task.has_gradients)
                 self._unchecked[form] = recording
         return method(*arguments)
 
-    def _record(self, method: Any, arguments: tuple, networks: tuple, inputs: list[Array]) -> Recording | None:
+    def _record(self, method: Any, arguments: tuple, networks: tuple) -> Recording | None:
+        """Gives ``None`` for a call that cannot be recorded safely."""
         owner = method.__self__
+        inputs: list[Array] = []
+        form_of(arguments, th.Tensor, inputs)
+        has_known_containers = list(map(id, arrays_in(arguments))) == list(map(id, inputs))
         is_pure = purity.is_not_overridden(owner, self._uses) and all(map(purity.is_pure, networks))
-        if not (is_pure and self._task.suits(owner) and list(map(id, arrays_in(arguments))) == list(map(id, inputs))):
+        if not (is_pure and self._task.suits(owner) and has_known_containers):
             return None
         device = next(networks[0].parameters()).device
         are_plain = all(type(one) is np.ndarray or (type(one) is th.Tensor and not one.requires_grad) for one in inputs)

@@ -1,4 +1,4 @@
-"""Shorter ways through torch and SB3 to the same numbers. benchmarks/training.py measures them.
+"""Shorter ways through torch and SB3 to the same numbers, to rounding. benchmarks/training.py measures them.
 
 With a small network, most of a step is Python between the kernels, which recordings leave out. Each shortcut checks on
 every call that nothing would notice it: whatever has a hook, an override or an unknown type takes the plain way.

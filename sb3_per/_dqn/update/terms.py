@@ -1,4 +1,7 @@
-"""Loss terms. A term takes what ``compute_loss`` takes, and gives ``(B, 1)`` to add to the rows' losses."""
+"""Loss terms. A term takes what ``compute_loss`` takes, and gives ``(B, 1)`` to add to the rows' losses.
+
+Rainbow's ``q_values`` have a third axis, and the shape of ``targets`` depends on the algorithm.
+"""
 
 from __future__ import annotations
 
