@@ -19,11 +19,13 @@ def make_env(actor: int) -> gym.Env:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--actors", type=int, default=4)
-    parser.add_argument("--ray", metavar="ADDRESS", help="of a running cluster")
-    parser.add_argument("--steps", type=int, default=120_000)
-    parser.add_argument("--episodes", type=int, default=50, help="to evaluate")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--actors", type=int, default=4, help="how many actors play, or 0 for a plain learn() (default: %(default)s)"
+    )
+    parser.add_argument("--ray", metavar="ADDRESS", help="put the actors on this running Ray cluster")
+    parser.add_argument("--steps", type=int, default=120_000, help="env steps to train for (default: %(default)s)")
+    parser.add_argument("--episodes", type=int, default=50, help="episodes to evaluate (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
     args = parser.parse_args()
     th.set_num_threads(1)  # the actors need the other cores
 

@@ -41,8 +41,10 @@ class Judging(BaseCallback):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20_000)
-    parser.add_argument("--dataset-id", default="cartpole/judged-v0")
+    parser.add_argument("--steps", type=int, default=20_000, help="env steps to train for (default: %(default)s)")
+    parser.add_argument(
+        "--dataset-id", default="cartpole/judged-v0", help="the Minari dataset to write (default: %(default)s)"
+    )
     args = parser.parse_args()
 
     unrewarded = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: 0.0)

@@ -44,9 +44,14 @@ def record_expert(model: DQfD, seed: int, episodes: int = 10) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pretraining-steps", type=int, default=PRETRAINING_STEPS)
-    parser.add_argument("--steps", type=int, default=10_000)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--pretraining-steps",
+        type=int,
+        default=PRETRAINING_STEPS,
+        help="gradient steps on the demonstrations alone (default: %(default)s)",
+    )
+    parser.add_argument("--steps", type=int, default=10_000, help="env steps after that (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
     args = parser.parse_args()
 
     model, evaluation_env = make_model(args.seed), make_vec_env(TASK, seed=args.seed)

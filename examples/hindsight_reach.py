@@ -18,10 +18,10 @@ from sb3_per import AtomicCheckpointCallback, HindsightReplayBuffer, load_checkp
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20_000)
-    parser.add_argument("--episodes", type=int, default=200, help="to evaluate")
-    parser.add_argument("--directory", default="runs/reach")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=20_000, help="env steps to train for (default: %(default)s)")
+    parser.add_argument("--episodes", type=int, default=200, help="episodes to evaluate (default: %(default)s)")
+    parser.add_argument("--directory", default="runs/reach", help="the folder of checkpoints (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
     args = parser.parse_args()
 
     gym.register_envs(gymnasium_robotics)

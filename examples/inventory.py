@@ -90,7 +90,7 @@ def make_model(seed: int) -> PrioritizedDQN:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=960_000)
+    parser.add_argument("--steps", type=int, default=960_000, help="env steps to train for (default: %(default)s)")
     model = make_model(seed=0).learn(parser.parse_args().steps)
     profit, _ = evaluate_policy(model, make_vec_env(make_env, 100, seed=10_000), 100)
     print(f"The agent earns {profit:.1f} in {DAYS} days.")

@@ -52,9 +52,9 @@ def share_won(model: Rainbow | None, games: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20_000)
-    parser.add_argument("--games", type=int, default=500, help="to evaluate")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=20_000, help="env steps to train for (default: %(default)s)")
+    parser.add_argument("--games", type=int, default=500, help="games to evaluate (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
     args = parser.parse_args()
     model = Rainbow("MultiInputPolicy", ConnectFour(), action_masking=True, seed=args.seed).learn(args.steps)
     ours, at_random = share_won(model, args.games), share_won(None, args.games)

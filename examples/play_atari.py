@@ -40,13 +40,18 @@ def write_gif(pictures: list[Image.Image], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=lambda path: Path(path).expanduser(), help="a model.zip")
-    parser.add_argument("--game", default="Pong")
-    parser.add_argument("--games", type=int, default=3)
+    parser.add_argument("--game", default="Pong", help="the game that the model learned (default: %(default)s)")
+    parser.add_argument("--games", type=int, default=3, help="how many games to play (default: %(default)s)")
     parser.add_argument("--gif", type=lambda path: Path(path).expanduser(), help="default: play.gif beside the model")
-    parser.add_argument("--gif-seconds", type=float, default=30)
-    parser.add_argument("--gif-of", choices=("start", "end"), default="start", help="which part of the game")
+    parser.add_argument("--gif-seconds", type=float, default=30, help="the length of the GIF (default: %(default)s)")
+    parser.add_argument(
+        "--gif-of",
+        choices=("start", "end"),
+        default="start",
+        help="which part of the game to record (default: %(default)s)",
+    )
     parser.add_argument("--exploration-rate", type=float, default=0.01, help="keeps the agent from getting stuck")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
     args = parser.parse_args()
     if not args.model.is_file() or args.games < 1:
         parser.error(f"{args.model} must be a saved model, and --games at least 1")

@@ -50,7 +50,7 @@ def make_model(policy: str, seed: int) -> PrioritizedDQN:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30_000)
+    parser.add_argument("--steps", type=int, default=30_000, help="env steps for each policy (default: %(default)s)")
     steps = parser.parse_args().steps
     for policy in ("MlpLstmPolicy", "MlpPolicy"):
         score, _ = evaluate_policy(make_model(policy, seed=0).learn(steps), Monitor(Cue()), 100)

@@ -108,7 +108,7 @@ def plot(logs: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20_000, help="for each idea")
+    parser.add_argument("--steps", type=int, default=20_000, help="env steps for each idea (default: %(default)s)")
     parser.add_argument("--plot", type=Path, metavar="LOGS", help="compare the runs in LOGS/IDEA/SEED")
     args = parser.parse_args()
     if args.plot:

@@ -36,9 +36,11 @@ def examples(buffer: RewardBalancedReplayBuffer, count: int, uniform: bool = Fal
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--game", default="Pong")
-    parser.add_argument("--steps", type=int, default=10_000)
-    parser.add_argument("--updates", type=int, default=500)
+    parser.add_argument("--game", default="Pong", help="the Atari game (default: %(default)s)")
+    parser.add_argument(
+        "--steps", type=int, default=10_000, help="steps of random play to learn from (default: %(default)s)"
+    )
+    parser.add_argument("--updates", type=int, default=500, help="gradient steps to take (default: %(default)s)")
     args = parser.parse_args()
     gym.register_envs(ale_py)
     th.manual_seed(0)

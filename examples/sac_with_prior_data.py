@@ -36,8 +36,8 @@ def prior_episodes(count: int) -> list[tuple]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=25, help="of prior data")
-    parser.add_argument("--steps", type=int, default=4_000)
+    parser.add_argument("--episodes", type=int, default=25, help="episodes of prior data (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=4_000, help="env steps to train for (default: %(default)s)")
     args = parser.parse_args()
 
     prior = prior_episodes(args.episodes)

@@ -48,6 +48,20 @@ DATA_EFFICIENT = PUBLISHED | {
     "n_steps": 5,
     "exploration_steps": 20_000,
 }
+MEANINGS = {
+    "steps": "env steps to train for",
+    "buffer_size": "transitions to keep",
+    "learning_starts": "steps of random play before training",
+    "learning_rate": "Adam's step size",
+    "batch_size": "transitions in a gradient step",
+    "train_freq": "env steps between gradient steps",
+    "target_update_interval": "env steps between updates of the target network",
+    "n_steps": "steps that a return sums",
+    "alpha": "the exponent on priorities",
+    "beta": "the first exponent on importance weights, which rises to 1",
+    "exploration_steps": "env steps over which the share of random actions falls",
+    "exploration_final_eps": "the share of random actions after that",
+}
 
 
 class SmallCNN(BaseFeaturesExtractor):
@@ -102,17 +116,44 @@ def parse_arguments() -> argparse.Namespace:
     add("--stock", action="store_true", help="SB3's own DQN, which has neither Double Q-learning nor dueling heads")
     for name, value in PUBLISHED.items():
         other = "" if DATA_EFFICIENT[name] == value else f"; data-efficient {DATA_EFFICIENT[name]:,}"
-        add(f"--{name.replace('_', '-')}", type=type(value), metavar="X", help=f"default {value:,}{other}")
-    add("--prioritization", choices=("proportional", "rank", "lap", "uniform"), default="proportional")
+        add(
+            f"--{name.replace('_', '-')}",
+            type=type(value),
+            metavar="X",
+            help=f"{MEANINGS[name]} (default: {value:,}{other})",
+        )
+    add(
+        "--prioritization",
+        choices=("proportional", "rank", "lap", "uniform"),
+        default="proportional",
+        help="how transitions are drawn (default: %(default)s)",
+    )
     add("--dueling", action=argparse.BooleanOptionalAction, help="on by default, except with --stock")
-    add("--compress", action=argparse.BooleanOptionalAction, default=True)
+    add(
+        "--compress",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="compress the stored frames; on by default",
+    )
     add("--buffer-directory", help="keep frames on disk there")
-    add("--n-envs", type=int, default=1)
-    add("--checkpoint-every", type=int, default=250_000, metavar="STEPS")
-    add("--evaluate-every", type=int, default=250_000, metavar="STEPS")
-    add("--evaluation-games", type=int, default=5)
-    add("--seed", type=int, default=0)
-    add("--device", default="auto")
+    add("--n-envs", type=int, default=1, help="games to play side by side (default: %(default)s)")
+    add(
+        "--checkpoint-every",
+        type=int,
+        default=250_000,
+        metavar="STEPS",
+        help="how often to save (default: %(default)s)",
+    )
+    add(
+        "--evaluate-every",
+        type=int,
+        default=250_000,
+        metavar="STEPS",
+        help="how often to evaluate (default: %(default)s)",
+    )
+    add("--evaluation-games", type=int, default=5, help="games in each evaluation (default: %(default)s)")
+    add("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
+    add("--device", default="auto", help="cpu, cuda or auto (default: %(default)s)")
     args = parser.parse_args()
     if args.stock and args.dueling:
         parser.error("SB3's own DQN has no dueling heads: leave out --dueling or --stock")
