@@ -1,3 +1,4 @@
+import argparse
 import itertools
 import re
 import runpy
@@ -28,6 +29,24 @@ def run(tmp_path, monkeypatch, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", sorted(path.name for path in ROOT.glob("examples/*.py")))
+def test_every_flag_has_help(run, script, monkeypatch):
+    parsers = []
+    print_help = argparse.ArgumentParser.print_help
+
+    def print_and_keep(parser):
+        parsers.append(parser)
+        print_help(parser)
+
+    monkeypatch.setattr(argparse.ArgumentParser, "print_help", print_and_keep)
+    with pytest.raises(SystemExit, match="0"):
+        run(f"{script} --help")
+    (parser,) = parsers
+    assert parser.description
+    assert [action.dest for action in parser._actions if not action.help] == []
 
 
 @pytest.mark.parametrize(
