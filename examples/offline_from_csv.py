@@ -14,7 +14,7 @@ from sb3_per import PlaceholderEnv, PrioritizedDQN, estimate_return, export_onnx
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("log", nargs="?", default=Path(__file__).with_name("battery.csv"), help="with the same columns")
 parser.add_argument("--steps", type=int, default=10_000, help="gradient steps")
-parser.add_argument("--output", default="agent.onnx")
+parser.add_argument("--output", default="agent.onnx", help="the ONNX file to write")
 arguments = parser.parse_args()
 
 columns = {"observations": ["hour", "price", "charge"], "actions": "action", "rewards": "reward"}
