@@ -89,7 +89,7 @@ def find_background(game: str, seed: int) -> np.ndarray:
     return np.median([env.step(action)[0][0, -1] for action in actions], axis=0)
 
 
-def make_env(game: str, n_envs: int = 1, seed: int | None = None, *, frame_skip: int = 4) -> VecEnv:
+def make_env(game: str, n_envs: int = 1, seed: int | None = None) -> VecEnv:
     """A lost life ends the episode and rewards are clipped, but `info["episode"]` has each whole game's true score.
 
     Evaluations use the same env: it presses FIRE after a lost life, so the agent never learns to serve.
@@ -100,8 +100,7 @@ def make_env(game: str, n_envs: int = 1, seed: int | None = None, *, frame_skip:
         env_id = gym.spec(f"{game}NoFrameskip-v4").id
     except gym.error.Error as error:
         sys.exit(f"There is no Atari game {game!r}. {error}")
-    wrapper = {"frame_skip": frame_skip}
-    return VecTransposeImage(VecFrameStack(make_atari_env(env_id, n_envs, seed, wrapper_kwargs=wrapper), 4))
+    return VecTransposeImage(VecFrameStack(make_atari_env(env_id, n_envs, seed), 4))
 
 
 def parse_arguments() -> argparse.Namespace:
