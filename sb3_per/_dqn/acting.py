@@ -27,8 +27,10 @@ class Acting(DQNBase):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As in SB3, but never a forbidden action.
 
+        :param state: an LSTM's ``(h, c)``, each ``(1, n_envs, lstm_hidden_size)``, or None at an episode's start. A
+            caller that passes ``episode_start`` but no state goes on from the state that was returned last.
         :param action_masks: true for each allowed action. With ``action_masking`` it is needed, unless a Dict
-            observation has its own.
+            observation has its own. To read that from a normalised observation, the model needs its ``VecNormalize``.
         """
         if action_masks is None and self._follower is not None:
             action_masks = self._follower.masks_for(observation)

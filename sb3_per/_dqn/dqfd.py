@@ -83,6 +83,9 @@ class DQfD(PrioritizedDQN):
     The model takes all of ``PrioritizedDQN``'s arguments. These defaults differ: ``n_steps=10``, ``learning_starts=0``,
     an exploration rate of 0.01 throughout, and in the buffer ``alpha=0.4`` and ``beta=0.6``.
 
+    A fixed share of each batch replaces the paper's priority bonus for demonstrations. The paper also turns each Atari
+    reward into ``sign(r) * log(1 + abs(r))``, whereas this model takes rewards as the env gives them.
+
     :param policy: as for ``PrioritizedDQN``
     :param env: the environment, or its id
     :param demo_size: room for demonstrations, on top of ``buffer_size``
@@ -289,7 +292,8 @@ class DQfD(PrioritizedDQN):
         """Learn from the demonstrations alone, without the env.
 
         The target network follows every ``target_update_interval`` gradient steps, and at the end. Unlike
-        ``learn_offline``, this leaves ``num_timesteps`` and the schedules where they are.
+        ``learn_offline``, this leaves ``num_timesteps`` and the schedules where they are. For callbacks and
+        checkpoints, use ``learn_offline(model, gradient_steps, callback, stream="demonstrations")``.
         """
         gradient_steps = checks.integer("gradient_steps", gradient_steps, 0, 2**62)
         self._prepare_buffer(self.replay_buffer)

@@ -46,7 +46,13 @@ class PrioritizedDQN(Units, Acting, Files):
     The model takes all of ``DQN``'s arguments, and gives its buffer ``gamma``, ``n_steps`` and the env's stack depth.
     An argument whose default is ``None`` suits itself to the task. Below, the value for images, which is SB3's, follows
     that for other observations. To change the algorithm, override ``compute_target``, ``compute_loss`` or
-    ``compute_priority``.
+    ``compute_priority``. An update of the target network also copies the tensors that are not weights, such as those of
+    spectral normalisation.
+
+    The default network learns values in a unit: a power of two near the root mean square of the rewards that are not 0.
+    ``train/loss`` is counted in units, whereas ``q_net(obs)``, targets and priorities stay in the rewards' own. Its
+    Huber loss turns linear at eight times the median size of those rewards, or at one unit if that is more. With LAP,
+    any network's threshold is the buffer's ``epsilon``. If you override ``compute_target``, the unit stays 1.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``; with an LSTM, ``"MlpLstmPolicy"``,
         ``"CnnLstmPolicy"`` or ``"MultiInputLstmPolicy"``; or a policy class
@@ -64,18 +70,26 @@ class PrioritizedDQN(Units, Acting, Files):
         layers of 128 with layer norms, and adapts to the units of observations and rewards. Any ``net_arch``,
         ``activation_fn`` or features extractor means SB3's network.
     :param double_q: whether the online network chooses the action that the target network values
-    :param priority_signal: ``"td"``, or ``"reducible"``: the online network's loss less the target network's
+    :param priority_signal: ``"td"``, or ``"reducible"``: the online network's loss less the target network's, floored
+        at 0. The buffer's ``epsilon`` then defaults to 0.01.
     :param action_masking: never explore, choose or bootstrap from a forbidden action. The mask comes from the env's
-        ``action_masks()``, else a Dict observation's ``"action_mask"``, else ``info["action_mask"]``.
+        ``action_masks()``, else a Dict observation's ``"action_mask"``, else ``info["action_mask"]``. The buffer
+        keeps it as the extra ``next_action_mask``. A timeout bootstraps from the actions that the last state allows, or
+        from all if it allows none. A ``VecEnvWrapper`` cannot be asked for that state's mask, so the mask of the step
+        before stands in. Through SuperSuit, the empty mask of a player who waits allows all actions.
     :param augment_images: DrQ's random shift and intensity on the images of training batches
-    :param conservative_weight: the weight of CQL's term, ``logsumexp(Q) - Q[action]``, for learning from logs
-    :param munchausen_weight: above 0, such as 0.9, for Munchausen targets, which replace those of ``double_q``
+    :param conservative_weight: the weight of CQL's term, ``logsumexp(Q) - Q[action]``, for learning from logs. The
+        term covers the allowed actions and the logged one, is added to ``compute_loss``, and sets no priorities.
+    :param munchausen_weight: above 0, such as 0.9, for Munchausen targets, which replace those of ``double_q``. With
+        ``pi`` the softmax of the target network's values over the temperature ``t``, a return gains
+        ``weight * clip(t * log(pi(action)), -1, 0)``, and the next state's value is ``sum(pi * (Q - t * log(pi)))``.
     :param munchausen_temperature: the temperature of those targets' softmax policy
-    :param value_rescaling: learn roughly the square root of the returns, so that rewards need no clipping
+    :param value_rescaling: learn ``sign(Q) * (sqrt(abs(Q) + 1) - 1) + 0.001 * Q``, so that rewards need no clipping
     :param sequence_length: with an LSTM, the most steps of a sequence that are learned from. ``batch_size`` then counts
-        sequences.
+        sequences. The drawn step has a random place in its sequence, and n-step returns look past the sequence's end.
     :param burn_in: with an LSTM, the most earlier steps that only refresh the stored state
-    :param mixed_precision: in gradient steps, large layers and convolutions multiply in bfloat16
+    :param mixed_precision: in gradient steps, large layers and convolutions multiply in bfloat16. If the last layer
+        has ``2 ** 20`` weights or more, the values and the targets carry its rounding.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = DQN.policy_aliases | {

@@ -116,7 +116,12 @@ class Learning(DQNBase):
         return self.q_net, self.q_net_target
 
     def compute_target(self, batch: ReplaySamples) -> th.Tensor:
-        """The values, ``(B, 1)``, towards which the Q-values of the batch's actions move. Runs without gradients."""
+        """The values, ``(B, 1)``, towards which the Q-values of the batch's actions move. Runs without gradients.
+
+        With an LSTM, the two networks know the past of ``batch.observations``, ``batch.next_observations`` and
+        ``batch.one_step.next_observations``. Within any of the three hooks, call them with those very objects, since
+        a slice or a copy raises an error. Both networks have run before the hook, so editing those has no effect.
+        """
         if th.is_grad_enabled():  # a user has called it, and may want them
             return self._target_by_rule(batch)
         return self._stepper.run(_TARGET, self._target_by_rule, (batch,), self._both_networks())
@@ -127,8 +132,10 @@ class Learning(DQNBase):
     def compute_loss(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
         """Each row's loss, ``(B, 1)``, before importance weights.
 
-        :param batch: the transitions
-        :param q_values: ``(B, n_actions)``
+        :param batch: the transitions. Its actions count from 0, whatever the ``start`` of their space. With several
+            decisions they are ``(B, n_decisions)``.
+        :param q_values: ``(B, n_actions)``. With several decisions the branches lie side by side, so add the sizes of
+            the branches before it to each action.
         :param targets: from ``compute_target``
         """
         threshold = lap_threshold(self.replay_buffer) or 1.0

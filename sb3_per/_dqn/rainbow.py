@@ -62,6 +62,7 @@ class Rainbow(ReturnRange):
     With more than one atom, ``compute_target`` gives the projected distribution, ``(B, n_atoms)``. The other two hooks
     take log-probabilities, ``(B, n_actions, n_atoms)``, and give the cross-entropy and the KL divergence. With the
     other two distributions they get quantiles in the same shapes, and give the quantile Huber loss and the mean error.
+    The implicit head's fractions are ``batch.extras["quantile_fractions"]`` and ``"next_quantile_fractions"``.
 
     :param policy: a name, as for ``PrioritizedDQN``, or a subclass of Rainbow's policies
     :param env: the environment, or its id

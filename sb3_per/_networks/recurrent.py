@@ -144,6 +144,9 @@ class MlpLstmPolicy(_DQNWithLstm, policies.DuelingMlpPolicy):
     """DQN's ``MlpPolicy`` with an LSTM, which ``PrioritizedDQN`` builds for ``"MlpLstmPolicy"``.
 
     Its options are ``lstm_hidden_size=128``, ``dueling=False`` and those of DQN's policies, such as ``net_arch``.
+    The LSTM reads the extractor's features, and not the last action or reward. The buffer stores its state in float16,
+    as the extra ``lstm_state``, which is zeros for data that comes without one. ``q_net(obs)`` treats each observation
+    as the first of an episode, except in a gradient step.
 
     ```python
     from sb3_per import MlpLstmPolicy, PrioritizedDQN

@@ -24,7 +24,9 @@ class CloningCallback(BaseCallback):
     """Keeps the actor of a SAC, TD3, DDPG, TQC or CrossQ near the stored actions, offline or online.
 
     The actor's loss gains ``weight * mean(abs(Q)) * mse(actor(obs), action)``, with actions in [-1, 1]. The factor of
-    ``Q`` makes one weight suit rewards of any size. With TD3 and the default weight this is TD3+BC.
+    ``Q`` makes one weight suit rewards of any size. With TD3 and the default weight this is the loss of TD3+BC, which
+    also normalises observations, as ``VecNormalize`` can. The term has no importance weights, and its squared error is
+    logged as ``train/cloning_error``.
 
     ```python
     from stable_baselines3 import TD3
@@ -39,7 +41,7 @@ class CloningCallback(BaseCallback):
     learn_offline(model, 100, CloningCallback(weight=0.4))
     ```
 
-    :param weight: a number, or a schedule as for the buffer's ``alpha``
+    :param weight: a number, or a schedule as for the buffer's ``alpha``. ``(start, end, n)`` counts the actor's steps.
     :param stream: clone only the rows of a batch that come from this stream
     """
 

@@ -38,6 +38,11 @@ def estimate_return(
     The method is fitted Q evaluation, and needs no tuning. Use episodes that the policy has not learned from. The
     observations must hold all that the logged actions were based on, or the estimate credits actions with its effects.
 
+    Sixteen small networks each learn from half of the episodes, and their spread gives the interval. It widens further
+    where the log hardly has the policy's action in such a state. If all of the longest episodes terminate, and there
+    are at least five of them, their length is taken for a deadline. Rows that ``read_log``'s ``episode`` gave one
+    label are resampled together. Of a full buffer, each env's oldest episode is left out, since it has lost its start.
+
     ```python
     import numpy as np
 

@@ -18,7 +18,8 @@ class ReturnEstimate:
     :ivar logged_value: the same for the logged actions, by the same method
     :ivar gain_low: the lower end of a 95% interval for ``value - logged_value``
     :ivar gain_high: the upper end of that interval
-    :ivar agreement: the share of the log's steps in which the policy does about what was logged
+    :ivar agreement: the share of the log's steps in which the policy does what was logged, or comes within a tenth of
+        the logged range of a continuous action
     :ivar gamma: the discount of both returns
     """
 
