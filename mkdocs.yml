@@ -10,7 +10,6 @@ nav:
   - Guides:
       - options.md
       - learner.md
-      - defaults.md
       - rainbow.md
       - checkpoints.md
       - exact-resuming.md

@@ -60,10 +60,10 @@ def main() -> None:
             ends = [curves[Job(name, arm, seed)][-1] for seed in SEEDS if Job(name, arm, seed) in curves]
             if len(ends) < len(SEEDS):  # so that no seed is left out
                 continue
-            _, scores, seconds = np.transpose(ends)
-            mean, *by_seed = (f"{score:,.{task.decimals}f}" for score in (scores.mean(), *scores))
-            rows.append((name, f"{task.steps:,}", f"`{arm}`", mean, "; ".join(by_seed), f"{seconds.mean():.0f}"))
-    publish("defaults.md", "defaults", table(("task", "steps", "algorithm", "mean return", "by seed", "seconds"), rows))
+            _, scores, _ = np.transpose(ends)
+            figures = [f"{score:,.{task.decimals}f}" for score in (scores.mean(), scores.min())]
+            rows.append((name, f"{task.steps:,}", f"`{arm}`", *figures))
+    publish("results.md", "defaults", table(("task", "steps", "algorithm", "mean return", "worst seed"), rows))
 
 
 if __name__ == "__main__":

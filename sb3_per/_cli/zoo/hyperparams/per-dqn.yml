@@ -1,7 +1,6 @@
 default:
   n_timesteps: 1_000_000
   policy: MlpPolicy
-  n_steps: 3
 
 # Rainbow's (Hessel et al. 2018), with DQN's epsilon-greedy exploration.
 atari:
