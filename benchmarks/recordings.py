@@ -14,10 +14,9 @@ from benchmarks.report import at_least, show_targets
 from benchmarks.training import SB3_DQN, STEADY, in_turn
 from sb3_per import PrioritizedDQN, Rainbow, learn_offline
 from sb3_per._dqn.stepper import recorder
-from sb3_per._networks.layers import NormedReLU
 
-NETWORKS = {
-    "small": {"batch_size": 128, "policy_kwargs": {"net_arch": [128, 128], "activation_fn": NormedReLU}},
+NETWORKS: dict[str, dict[str, Any]] = {
+    "small": {"batch_size": 128, "policy_kwargs": None},  # the default network
     "large": {"batch_size": 128, "policy_kwargs": {"net_arch": [1024, 1024]}},
 }
 BLOCKS = {"small": 128, "large": 8}  # gradient steps timed at a time
