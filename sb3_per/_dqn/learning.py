@@ -18,6 +18,7 @@ from sb3_per._dqn.base import DQNBase
 from sb3_per._dqn.stepper import purity
 from sb3_per._dqn.stepper.plain import Task, has_usual_zero_grad, parameters_of
 from sb3_per._dqn.stepper.precision import MixedPrecision
+from sb3_per._dqn.stepper.recording import taken_out
 from sb3_per._dqn.update.sequences import SequenceMemory
 from sb3_per._dqn.update.targets import GreedyTarget, MunchausenTarget, TargetRule, outputs_of
 from sb3_per._dqn.update.terms import Conservative, Term
@@ -109,7 +110,7 @@ class Learning(DQNBase):
         for parameter, gradient in zip(parameters, outcome.gradients, strict=True):
             # A replay overwrites its own gradients, and a user may keep a weight's, or change it.
             if gradient is None or gradient is not parameter.grad:
-                parameter.grad = None if gradient is None else gradient.clone()
+                parameter.grad = None if gradient is None else taken_out(gradient)
         return outcome
 
     def _both_networks(self) -> tuple[th.nn.Module, ...]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -156,15 +156,30 @@ def _forms(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result:
 
 
 def _move_result(call: Callable[[], Any], result: Any) -> None:
-    """For an operation that makes new tensors. A large one's memory takes the old one's place, in all its views."""
+    """Run an operation that makes new tensors, and put their values where the recording expects them."""
     pairs = [(result, call())] if isinstance(result, th.Tensor) else zip(result, call(), strict=True)
     for kept, new in pairs:
-        if kept is None:
-            continue
-        if _CAN_SWAP_MEMORY and kept.nbytes > _LARGE_RESULT and kept.is_cpu and kept.stride() == new.stride():
-            cast(Any, kept.untyped_storage())._swap_data_ptr_(new.untyped_storage())
-        else:
+        if kept is not None and not _swapped(kept, new):
             kept.copy_(new)
+
+
+def taken_out(result: th.Tensor) -> th.Tensor:
+    """A tensor of the caller's own, from a result that the next replay writes anew."""
+    if result.nbytes <= _LARGE_RESULT:
+        return result.clone()
+    own = th.empty_like(result)
+    return own if _swapped(result, own) else own.copy_(result)
+
+
+def _swapped(one: th.Tensor, other: th.Tensor) -> bool:
+    """Exchange the memory of two tensors and of all their views, if that is possible and quicker than a copy."""
+    if not (_CAN_SWAP_MEMORY and one.nbytes > _LARGE_RESULT and one.is_cpu and one.stride() == other.stride()):
+        return False
+    storage: Any = one.untyped_storage()
+    if not storage.nbytes() == one.nbytes == other.untyped_storage().nbytes():
+        return False
+    storage._swap_data_ptr_(other.untyped_storage())
+    return True
 
 
 def _as_cuda_graph(calls: list[Call], device: th.device) -> Call:
