@@ -81,11 +81,15 @@ def test_with_all_six_parts_off_a_step_is_stock_dqns(policy):
 @pytest.mark.parametrize("part", OFF)
 def test_each_part_turns_off_alone(part):
     model = model_of(**OFF[part]).learn(80)
-    batch, names = model.replay_buffer.sample(50), " ".join(model.q_net.state_dict())
+    batch = model.replay_buffer.sample(50)
+    names = " ".join(model.q_net.state_dict())
+    targets = model.compute_target(batch)
+    for weight in model.q_net.parameters():
+        weight.data.normal_()  # only Double Q-learning's targets depend on the online network
     is_on = {
-        "atoms": model.compute_target(batch).shape == (50, 51),
+        "atoms": targets.shape == (50, 51),
         "noise": "weight_std" in names and model.exploration_rate == 0,
-        "double": model.double_q,
+        "double": not th.equal(model.compute_target(batch), targets),
         "n-step": batch.discounts is not None,
         "dueling": "advantage" in names,
         "priorities": batch.weights.min() < 1,
