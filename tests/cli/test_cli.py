@@ -50,7 +50,7 @@ def test_train_resume_and_enjoy(run, tmp_path, start):
     first, second = (tmp_path / "logs" / "per-dqn" / f"CartPole-v1_{number}" for number in (1, 2))
     assert "Resuming at step 400 with 400 transitions" in run("train", "-n", 800, "-i", first / start, *flags)
     model = PrioritizedDQN.load(second / "CartPole-v1.zip")
-    assert (model.num_timesteps, newest_buffer(second).n_transitions, newest_buffer(second).n_steps) == (800, 800, 1)
+    assert (model.num_timesteps, newest_buffer(second).n_transitions, newest_buffer(second).n_steps) == (800, 800, 3)
     assert SumTreeReplayBuffer.load(min(second.glob("checkpoints/*")) / "replay_buffer.sb3per").beta == pytest.approx(
         0.85
     )
