@@ -105,7 +105,7 @@ WORKLOADS = {
 @functools.cache
 def warm_model(algorithm: str, workload: str) -> Any:
     th.set_num_threads(1)
-    if workload != ON_A_GPU and hasattr(os, "sched_setaffinity"):  # JAX has no setting that keeps it to one thread
+    if hasattr(os, "sched_setaffinity"):  # JAX has no setting that keeps it to one thread
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     work = WORKLOADS[workload]
     return ALGORITHMS[algorithm](work.policy, work.make_env(), **STEADY | work.settings).learn(1_024)
