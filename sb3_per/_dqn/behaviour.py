@@ -12,7 +12,7 @@ from gymnasium import spaces
 from sb3_per._dqn.stepper.plain import Stepper, Task
 from sb3_per._dqn.stepper.purity import is_library_code
 from sb3_per._networks.branches import Branches
-from sb3_per._networks.network import noisy_layers_of
+from sb3_per._networks.network import n_rows_of, noisy_layers_of
 from sb3_per._networks.noisy import fresh_noise
 
 
@@ -40,7 +40,7 @@ class EpsilonGreedy:
     ) -> tuple[np.ndarray, Any]:
         """The actions and the next state, from a batch of observations and ``(B, n_actions)`` masks."""
         if self._all_explore(deterministic):
-            return self.random_actions(_count(obs), allowed), state
+            return self.random_actions(n_rows_of(obs), allowed), state
         if self.policy.training:
             self.stepper.set_training_mode(self.policy, False)
         arguments = obs, allowed, not deterministic
@@ -100,9 +100,3 @@ class Recurrent(EpsilonGreedy):
         if self._all_explore(deterministic):
             return self.random_actions(len(values), allowed), state
         return self._actions_of(_as_array(self._best_choices(values, allowed)), allowed, deterministic), state
-
-
-def _count(obs: Any) -> int:
-    if isinstance(obs, dict):
-        return len(next(iter(obs.values())))
-    return len(obs)

@@ -109,7 +109,7 @@ class Learning(DQNBase):
         outcome = self._stepper.run(_BACKWARD, self._backward_pass, (batch, memory), self._both_networks(), settings)
         for parameter, gradient in zip(parameters, outcome.gradients, strict=True):
             # A replay overwrites its own gradients, and a user may keep a weight's, or change it.
-            if gradient is None or gradient is not parameter.grad:
+            if gradient is not parameter.grad:
                 parameter.grad = None if gradient is None else taken_out(gradient)
         return outcome
 
@@ -131,14 +131,7 @@ class Learning(DQNBase):
         return self._make_target_rule()(batch)
 
     def compute_loss(self, batch: ReplaySamples, q_values: th.Tensor, targets: th.Tensor) -> th.Tensor:
-        """Each row's loss, ``(B, 1)``, before importance weights.
-
-        :param batch: the transitions. Its actions count from 0, whatever the ``start`` of their space. With several
-            decisions they are ``(B, n_decisions)``.
-        :param q_values: ``(B, n_actions)``. With several decisions the branches lie side by side, so add the sizes of
-            the branches before it to each action.
-        :param targets: from ``compute_target``
-        """
+        """Each row's loss in the rewards' own units. ``Units.compute_loss`` describes the arguments."""
         threshold = lap_threshold(self.replay_buffer) or 1.0
         taken = self._branches.taken(q_values, batch.actions)
         return self._branches.mean(self._make_head().at(batch).loss(taken, targets, threshold))

@@ -33,8 +33,10 @@ class Units(Watching):
 
         With the default network, the loss turns linear at an error of about eight usual rewards, and not at 1.
 
-        :param batch: the transitions
-        :param q_values: ``(B, n_actions)``
+        :param batch: the transitions. Its actions count from 0, whatever the ``start`` of their space. With several
+            decisions they are ``(B, n_decisions)``.
+        :param q_values: ``(B, n_actions)``. With several decisions the branches lie side by side, so add the sizes of
+            the branches before it to each action.
         :param targets: from ``compute_target``
         """
         unit = self._value_unit()

@@ -38,6 +38,13 @@ _N_COSINES = 64
 State = tuple[th.Tensor, th.Tensor]  # the LSTM's h and c, each (1, B, lstm_hidden_size)
 
 
+def n_rows_of(obs: PyTorchObs | np.ndarray) -> int:
+    """Count the observations in a batch, which may be a dict of parts."""
+    if isinstance(obs, dict):
+        return len(next(iter(obs.values())))
+    return len(obs)
+
+
 def starts_of(space: spaces.Space) -> dict[Any, list[int]]:
     """Find where the discrete observations that are not counted from 0 start, by a Dict's key or under ``None``."""
     starts = {key: np.ravel(getattr(part, "start", 0)) for key, part in subspaces(space).items()}
@@ -56,9 +63,8 @@ class DuelingHead(nn.Module):
         self.branch_sizes = branch_sizes
 
     def forward(self, features: th.Tensor) -> th.Tensor:
-        return self._joined(self.value(features), self.advantage(features))
-
-    def _joined(self, values: th.Tensor, advantages: th.Tensor) -> th.Tensor:
+        values = self.value(features)
+        advantages = self.advantage(features)
         if values.shape[1] > 1:  # one for each of the head's numbers
             advantages = advantages.unflatten(1, (-1, values.shape[1]))
             values = values.unsqueeze(1)

@@ -29,7 +29,7 @@ SOFT = {"munchausen_weight": 0.9, "conservative_weight": 1, "value_rescaling": T
 
 pytestmark = [
     pytest.mark.usefixtures("early_recordings"),
-    pytest.mark.filterwarnings("ignore:.*no fast bfloat16", "ignore:.*targets lie outside"),
+    pytest.mark.filterwarnings("ignore:.*targets lie outside"),
 ]
 
 

@@ -101,7 +101,6 @@ def test_a_policy_that_does_not_squash_its_actions_has_them_clipped(tmp_path):
     assert_exports(model, tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:torch finds no fast bfloat16")
 def test_stacks_of_channel_last_images_after_training_in_mixed_precision(tmp_path):
     env = VecFrameStack(vectorized(spaces.Box(0, 255, (36, 36, 1), np.uint8)), 3)
     model = lively(build(env, mixed_precision=True, batch_size=4, learning_rate=1e-6).learn(30))

@@ -33,7 +33,7 @@ from sb3_per._dqn.watching import LOOK_INTERVAL
 
 pytestmark = [
     pytest.mark.usefixtures("early_recordings"),
-    pytest.mark.filterwarnings("ignore:.*targets lie outside", "ignore:.*no fast bfloat16"),
+    pytest.mark.filterwarnings("ignore:.*targets lie outside"),
 ]
 VECTOR = spaces.Box(-1, 1, (3,))
 

@@ -20,6 +20,7 @@ from sb3_per._envs.masks.formats import (
     scales_masks,
     unreadable_error,
 )
+from sb3_per._networks.network import n_rows_of
 from sb3_per._util import checks
 
 NO_MASKS = (
@@ -43,8 +44,7 @@ def for_prediction(model: _PredictingModel, obs: object, given: ArrayLike | None
     :param tensors: the batch that the policy has made of ``obs``, whose length is ``count``
     """
     mask_format = MaskFormat.of(model)
-    any_tensor = next(iter(tensors.values())) if isinstance(tensors, dict) else tensors
-    count = len(any_tensor)
+    count = n_rows_of(tensors)
     if given is not None:
         masks = mask_format.checked(given, count, "action_masks")
     else:
