@@ -22,6 +22,7 @@ from sb3_per._envs import masks, normalizers
 from sb3_per._networks.branches import branches_of
 from sb3_per._networks.network import starts_of
 from sb3_per._networks.policies import (
+    WITH_DUELING,
     BranchingPolicy,
     RainbowPolicy,
     check_same_distribution,
@@ -126,10 +127,13 @@ class Building(DQNBase):
 
     def _bound_policy_class(self) -> Any:
         """Give the policy class for a file: with the model's own keywords, so that stock ``DQN.load`` builds it too."""
+        policy_class: Any = self.policy_class
+        if "dueling" in self.policy_kwargs:
+            policy_class = WITH_DUELING.get(policy_class, policy_class)
         keywords = self._own_policy_keywords()
         if not keywords:
-            return self.policy_class
-        return functools.partial(self.policy_class, **keywords)
+            return policy_class
+        return functools.partial(policy_class, **keywords)
 
     def _unbind_policy_class(self) -> None:
         bound: Any = self.policy_class

@@ -153,7 +153,7 @@ class DuelingMultiInputPolicy(DuelingPolicy, MultiInputPolicy):
     """
 
 
-_WITH_DUELING: dict[type[DQNPolicy], type[DQNPolicy]] = {
+WITH_DUELING: dict[type[DQNPolicy], type[DQNPolicy]] = {
     DQNPolicy: DuelingMlpPolicy,
     CnnPolicy: DuelingCnnPolicy,
     MultiInputPolicy: DuelingMultiInputPolicy,
@@ -165,8 +165,8 @@ def with_dueling_option(policy_class: type[DQNPolicy]) -> type[DQNPolicy]:
     """Return a class like ``policy_class`` that takes ``dueling``. A user's own class gets a subclass made here."""
     if issubclass(policy_class, DuelingPolicy):
         return policy_class
-    if policy_class in _WITH_DUELING:
-        return _WITH_DUELING[policy_class]
+    if policy_class in WITH_DUELING:
+        return WITH_DUELING[policy_class]
 
     def reduce(policy: DQNPolicy, protocol: SupportsIndex) -> tuple[object, ...]:
         """A pickle cannot name the new subclass, so it names the user's class, from which that is made again."""

@@ -118,6 +118,15 @@ def test_every_way_to_save_a_model_keeps_its_values(cls, tmp_path):
     assert cls.load(tmp_path / "model").policy_class is model.policy_class
 
 
+@pytest.mark.parametrize("network", [{"dueling": True}, {"dueling": False}, {"dueling": True, "net_arch": [8]}])
+@pytest.mark.parametrize("loader", [DQN, PrioritizedDQN])
+def test_a_file_with_the_option_dueling_opens_in_either_class(loader, network, tmp_path):
+    model = build_with_defaults(large_cart_pole(), policy_kwargs=network).learn(60)
+    model.save(tmp_path / "model")
+    loaded = loader.load(tmp_path / "model", device="cpu")
+    assert_same(values_of(loaded.q_net, model), values_of(model.q_net, model))
+
+
 @pytest.mark.filterwarnings("ignore:Loading a stock DQN")
 def test_a_file_without_our_defaults_gets_none_of_them(tmp_path):
     stock = DQN("MlpPolicy", "CartPole-v1", buffer_size=9)
