@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from sb3_per._datasets.cells import Column, ranked
+from sb3_per._datasets.cells import Column, RowNames, ranked
 from sb3_per._datasets.times import time_ranks
 
 _MOST_CLEARED_FLAGS = 0.1  # A robot's flag for success may flicker.
+_FEWEST_SIGNS = 3  # One or two odd rows say nothing about a table's order.
+_MOST_STEPS_BACK = 0.25  # of a date's changes. Clocks do go back now and then.
 
 
 class Arrangement(NamedTuple):
@@ -41,6 +43,7 @@ def arrange(count: int, episode: Sequence[Column], time: Column | None, terminat
         terminals = terminated.single().flags()[order]
         if episode:
             _check_flags_mark_steps(terminated, terminals, order, is_last)
+            _check_flags_mark_ends(terminated, terminals, order, is_last)
     if terminated is not True:  # Independent decisions have no order that could be wrong.
         if time is not None:
             _check_times_differ(time, keys[order], order, episode)
@@ -152,4 +155,41 @@ def _check_flags_mark_steps(terminated: Column, terminals: np.ndarray, order: np
             np.arange(len(order)) == order[is_early.argmax()],
             "like every row of that episode, so each step would end it. Set the flag only in the row after which the "
             "episode was over. If the rows are independent decisions, pass terminated=True",
+        )
+
+
+def _check_flags_mark_ends(terminated: Column, terminals: np.ndarray, order: np.ndarray, is_last: np.ndarray) -> None:
+    """Refuse flags that stand only at the starts of episodes, as in a table with the newest rows first."""
+    is_first = np.roll(is_last, 1)
+    is_at_start = terminals & is_first & ~is_last
+    if np.count_nonzero(is_at_start) >= _FEWEST_SIGNS and not terminals[~is_first].any():
+        raise terminated.single().error(
+            np.arange(len(order)) == order[is_at_start].min(),
+            "in its episode's first row, and no later row of any episode has a flag. If the newest rows come first, "
+            "name a column that rises with time in time=. Otherwise set the flag in the row that ends an episode",
+        )
+
+
+def check_dates_rise(dates: Mapping[Hashable, np.ndarray], arrangement: Arrangement, rows: RowNames) -> None:
+    """Refuse rows that were taken in the table's order, if its dates contradict that order and none bear it out.
+
+    :param dates: the ranks of each column of dates
+    """
+    order = arrangement.order
+    goes_on = ~(arrangement.terminals | arrangement.timeouts)[:-1]
+    problem = None
+    for name, ranks in dates.items():
+        steps = np.diff(ranks[order]) * goes_on
+        n_changes = np.count_nonzero(steps)
+        n_back = np.count_nonzero(steps < 0)
+        if n_changes and n_back <= _MOST_STEPS_BACK * n_changes:
+            return
+        if n_back >= _FEWEST_SIGNS and problem is None:
+            row = rows[order[1:][steps < 0].min()]
+            holder = "the index" if name is None else f"the column {name!r}"
+            problem = f"in row {row}, {holder} goes back in time within an episode, as in {n_back:,} rows in all."
+    if problem is not None:
+        raise ValueError(
+            f"{problem} Name the column that orders the rows in time=, after table.reset_index() if it is the index. "
+            "If they are in order, number them: table.assign(step=range(len(table))), with time='step'"
         )

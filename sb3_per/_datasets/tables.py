@@ -14,8 +14,9 @@ from sb3_per._datasets.cells import Column
 from sb3_per._datasets.columns import read_columns
 from sb3_per._datasets.decisions import read_decisions, read_masks
 from sb3_per._datasets.headers import Table
-from sb3_per._datasets.row_order import arrange
+from sb3_per._datasets.row_order import arrange, check_dates_rise
 from sb3_per._datasets.table_log import Origin, TableLog
+from sb3_per._datasets.times import dates_in
 
 Names = Hashable | Sequence[Hashable]  # a column's name, or a list of them
 ObservationNames = Names | Mapping[str, Names]
@@ -61,7 +62,8 @@ def read_log(
         bounds.
     :param rewards: the column with the reward for each row's action
     :param episode: the column or columns that identify an episode. Rows may come in any order if ``time`` is given.
-    :param time: the column with the order within an episode: numbers, dates, or ISO dates as text
+    :param time: the column with the order within an episode: numbers, dates, or ISO dates as text. Without it the rows
+        keep the table's order, and are refused if a DataFrame's dates show that to be wrong.
     :param terminated: a column of flags that are true where nothing follows a row's action, or True for independent
         decisions. Any other episode ends as a timeout. If the table's flags stay set to each episode's last row, the
         rows after the first flag are left out.
@@ -106,12 +108,15 @@ def read_log(
     arrays["rewards"] = columns[rewards].single().floats()
 
     rows = columns[rewards].rows
-    order, terminals, timeouts, ends_group = arrange(
+    arrangement = arrange(
         count=len(rows),
         episode=[columns[name] for name in episode_names],
         time=None if time is None else columns[time],
         terminated=ending if terminated is None else columns[terminated],
     )
+    if time is None and not ending:
+        check_dates_rise(dates_in(table, rows), arrangement, rows)
+    order, terminals, timeouts, ends_group = arrangement
     arrays = {key: for_each_key(lambda array: array.take(order, axis=0), value) for key, value in arrays.items()}
     if mask_names:
         step_rows = order[~timeouts] if next_observations is None else order

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from sb3_per._datasets.cells import Column, ranked
+from sb3_per._datasets.cells import Column, RowNames, ranked
+from sb3_per._datasets.columns import read_columns
+from sb3_per._datasets.headers import Table
 
 _ISO_DATE = re.compile(
     r"""(?P<local>\d{4}-\d\d(?:-\d\d(?:[T ]\d\d(?::\d\d(?::\d\d(?:\.\d{1,9})?)?)?)?)?)
@@ -35,6 +39,24 @@ def time_ranks(column: Column) -> np.ndarray:
         if local_lengths or not column.is_mostly_numbers():
             raise column.text_error([pattern not in local_lengths for pattern in patterns], _NOT_A_TIME)
     return ranked(column.numbers()).ranks
+
+
+def dates_in(table: Table, rows: RowNames) -> dict[Hashable, np.ndarray]:
+    """Rank each column of a DataFrame, and each level of its index, that has a date in all of ``rows``."""
+    if isinstance(table, Mapping):  # Merely to look at an array of an .npz file would unpack it.
+        return {}
+    first = rows.positions[0]
+    labels = [table.index.get_level_values(level)[first] for level in range(table.index.nlevels)]
+    first_cells = zip([*table.columns, *table.index.names], [*table.iloc[first], *labels], strict=True)
+    dates = {}
+    for name, cell in first_cells:
+        if not _ISO_DATE.fullmatch(str(cell).strip()):
+            continue
+        with contextlib.suppress(ValueError):  # The user has not asked for this column, so it may hold anything.
+            column = read_columns(table, [name])[name]
+            if np.array_equal(column.rows.positions, rows.positions):
+                dates[name] = time_ranks(column)
+    return dates
 
 
 def _patterns(texts: list[str]) -> list[str]:
