@@ -12,6 +12,7 @@ from sb3_per._datasets import masks
 from sb3_per._datasets.actions import are_stored_alike, check_bounds, in_env_units
 from sb3_per._datasets.blocks import steps_per_block
 from sb3_per._datasets.doubts import Doubts
+from sb3_per._datasets.numbering import check_same_labels
 from sb3_per._store.inputs import can_be_scaled, stored_actions
 from sb3_per._store.layout import range_of, subspaces
 from sb3_per._store.store import Store
@@ -31,6 +32,7 @@ def check_same_spaces(source: HasSpaces, target: HasSpaces) -> None:
     """Refuse a source whose values would mean something else in the target."""
     _check_same_space("observation_space", source.observation_space, target.observation_space)
     _check_same_space("action_space", source.action_space, target.action_space)
+    check_same_labels(source.action_space, target.action_space)
 
 
 def _check_same_space(name: str, offered: spaces.Space, needed: spaces.Space) -> None:

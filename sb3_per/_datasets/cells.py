@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import unicodedata
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from sb3_per._store.labels import folded
 
 _LARGEST_EXACT_FLOAT = 2**53
 _TRUTHS = {"true": 1.0, "false": 0.0}  # pandas keeps a column of booleans as objects once it has an empty row
@@ -156,12 +157,12 @@ class Column:
         if self.texts is None:
             return ranked(self.cells)
         counts = np.bincount(self.cells, minlength=len(self.texts)).tolist()
-        folded = [unicodedata.normalize("NFKC", text).casefold() for text in self.texts]
-        spellings = {key: text for _, text, key in sorted(zip(counts, self.texts, folded, strict=True))}
+        plain = [folded(text) for text in self.texts]
+        spellings = {key: text for _, text, key in sorted(zip(counts, self.texts, plain, strict=True))}
         keys = sorted(spellings)
         rank_of = {key: rank for rank, key in enumerate(keys)}
         distinct = np.array([spellings[key] for key in keys], object)
-        return Ranked(distinct, np.array([rank_of[key] for key in folded])[self.cells])
+        return Ranked(distinct, np.array([rank_of[key] for key in plain])[self.cells])
 
 
 def _number(text: str) -> float | None:

@@ -14,6 +14,7 @@ from sb3_per._datasets.actions import check_bounds
 from sb3_per._datasets.cells import Column, Ranked, are_whole, ranked
 from sb3_per._datasets.doubts import Doubts
 from sb3_per._store import inputs
+from sb3_per._store.labels import labelled
 from sb3_per._store.layout import build_layout, range_of
 
 _MOST_RARE_CHOICES = 1_000
@@ -47,9 +48,9 @@ def read_decisions(columns: Sequence[Column], space: spaces.Space | None) -> Dec
     choices = [_choices(part, values) for part, values in zip(parts, numbers, strict=True)]
     labels = [one.distinct.tolist() for one in choices]
     if len(parts) == 1:
-        return Decisions(choices[0].ranks, spaces.Discrete(len(labels[0])), labels[0])
+        return Decisions(choices[0].ranks, labelled(spaces.Discrete(len(labels[0])), labels[0]), labels[0])
     actions = np.column_stack([one.ranks for one in choices])
-    return Decisions(actions, spaces.MultiDiscrete([len(one) for one in labels]), labels)
+    return Decisions(actions, labelled(spaces.MultiDiscrete([len(one) for one in labels]), labels), labels)
 
 
 def _parts(column: Column) -> list[Column]:

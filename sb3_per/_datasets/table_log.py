@@ -32,21 +32,6 @@ def origin_of(source: Mapping[Any, Any], count: int) -> Origin | None:
     return origin if len(origin.rows) == count else None
 
 
-def check_numbering(source: Mapping[Any, Any], space: spaces.Space) -> None:
-    """Refuse actions that ``read_log`` has numbered for another space, since they mean something else in this one."""
-    if not isinstance(source, TableLog) or source.action_labels is None or source.action_space == space:
-        return
-    labels = source.action_labels
-    by_decision = labels if isinstance(source.action_space, spaces.MultiDiscrete) else [labels]
-    if all(values == list(range(len(values))) for values in by_decision):  # The numbers are the table's own values.
-        return
-    raise ValueError(
-        f"read_log has numbered the actions {labels!r:.200} from 0, as {source.action_space}, so they would mean "
-        f"something else in {space}. Give read_log that space as action_space=, with a column that holds its actions. "
-        "For a model that has learned from another table, those are the places in that log's action_labels"
-    )
-
-
 class TableLog(dict[str, Any]):
     """A dict of arrays in D4RL's layout, sorted by episode and then by time. ``read_log`` builds it.
 
@@ -63,7 +48,8 @@ class TableLog(dict[str, Any]):
     ```
 
     :ivar observation_space: a ``Box``, or a ``Dict`` of them
-    :ivar action_space: the one that was given, or else the one that the actions show
+    :ivar action_space: the one that was given, or else the one that the actions show. That one carries the labels, so a
+        model or a buffer that is built from it gives another table's actions the right numbers, and refuses new ones.
     :ivar action_labels: the table's value for each action's number, or such a list for each of several decisions.
         It is None where the actions are the table's own values.
     """

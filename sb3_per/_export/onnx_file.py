@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
 import logging
 import os
 import warnings
@@ -19,6 +20,7 @@ from sb3_per._export.checking import check_file
 from sb3_per._export.interface import STATE, interface_of
 from sb3_per._export.overrides import refuse_overrides
 from sb3_per._export.samples import sample_inputs
+from sb3_per._store.labels import labels_of
 from sb3_per._util.atomic import replacing
 from sb3_per._util.optional import require
 
@@ -54,7 +56,8 @@ def export_onnx(model: OffPolicyAlgorithm, path: str | os.PathLike[str]) -> None
       nothing is allowed is allowed all.
     - ``h`` and ``c``, an LSTM's state, each ``(1, rows, lstm_hidden_size)``. They are zeros at an episode's start.
 
-    It gives ``action``, as ``predict`` does, and an LSTM's ``next_h`` and ``next_c``.
+    It gives ``action``, as ``predict`` does, and an LSTM's ``next_h`` and ``next_c``. If ``read_log`` has numbered the
+    actions, the file's metadata has their ``action_labels``, as JSON.
 
     :param model: one of our algorithms, or an off-policy one of SB3 or sb3-contrib. The files of those two do not hold
         ``VecNormalize``'s statistics, so load such a model with its ``VecNormalize`` as the env.
@@ -122,6 +125,9 @@ def _serialized(agent: Agent) -> bytes:
     passes = require("onnx_ir.passes.common", "onnx")
     passes.NameFixPass()(program.model)  # torch may have given an inner value the name of a Dict's key
     passes.ClearMetadataAndDocStringPass()(program.model)  # which holds stack traces, with the user's paths
+    labels = labels_of(agent.policy.action_space)
+    if labels is not None:
+        program.model.metadata_props["action_labels"] = json.dumps(labels)
     return program.model_proto.SerializeToString()
 
 

@@ -1,5 +1,7 @@
 """An exported file acts as the model does."""
 
+import json
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -21,7 +23,15 @@ from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DDPG, DQN, SAC, TD3
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from sb3_per import PrioritizedDQN, PrioritizedReplayBuffer, Rainbow, export_onnx, learn_offline
+from sb3_per import (
+    PlaceholderEnv,
+    PrioritizedDQN,
+    PrioritizedReplayBuffer,
+    Rainbow,
+    export_onnx,
+    learn_offline,
+    read_log,
+)
 
 pytestmark = [needs_exporter, pytest.mark.slow]
 
@@ -218,3 +228,12 @@ def test_from_another_device(policy, device, tmp_path):
         inputs["h"], inputs["c"] = np.zeros((2, 1, len(obs), 128), np.float32)
     assert_same_actions(session.run(["action"], inputs)[0], model.predict(obs, deterministic=True)[0])
     assert {tensor.device.type for tensor in model.policy.state_dict().values()} == {device}
+
+
+@pytest.mark.parametrize("orders", [["caf\u00e9", 'a "tea"'], [10, 20], [False, True]])
+def test_the_file_says_what_a_tables_actions_are_called(orders, tmp_path):
+    table = {"stock": [1.0, 2.0], "order": orders, "profit": [0.0, 1.0]}
+    log = read_log(table, observations="stock", actions="order", rewards="profit", terminated=True)
+    DQN("MlpPolicy", PlaceholderEnv(log.observation_space, log.action_space), buffer_size=9).save(tmp_path / "model")
+    session = exported(DQN.load(tmp_path / "model"), tmp_path)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["action_labels"]) == sorted(orders)

@@ -16,11 +16,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.stacking import stack_depth
+from sb3_per._datasets.table_log import TableLog
 from sb3_per._envs.masks import MaskFormat
 from sb3_per._envs.statistics import normalizer_of
 from sb3_per._networks.branches import ACTION_SPACES, branches_of
 from sb3_per._networks.modes import evaluating
 from sb3_per._offline.estimate.steps import Parts, space_of_column
+from sb3_per._store.labels import folded, labels_by_decision
 from sb3_per._store.layout import subspaces
 from sb3_per._util import checks
 
@@ -51,7 +53,7 @@ class JudgedPolicy:
         self._predictor: Any = predictor
         self.observation_space = _space(predictor, log, "observation_space", "observations")
         self.action_space = _space(predictor, log, "action_space", "actions")
-        self._labels = _labels_for(predictor, log, self.action_space)
+        self._labels = _labels_for(predictor, log)
         self.needs_masks: bool = getattr(predictor, "action_masking", False)
         self._normalizer = _observations_normalizer(predictor) if isinstance(predictor, BaseAlgorithm) else None
 
@@ -116,12 +118,12 @@ class JudgedPolicy:
         return checks.numeric_array("the policy's actions", actions)
 
 
-def _labels_for(predictor: Predictor, log: object, action_space: spaces.Space) -> list[list[Any]]:
+def _labels_for(predictor: Predictor, log: object) -> list[list[Any]]:
     """Return a table's labels for each decision, if the policy has no action space that says what it answers with."""
-    labels = getattr(log, "action_labels", None)
-    if labels is None or getattr(predictor, "action_space", None) is not None:
+    has_own_space = getattr(predictor, "action_space", None) is not None
+    if has_own_space or not isinstance(log, TableLog) or log.action_labels is None:
         return []
-    by_decision = [labels] if isinstance(action_space, spaces.Discrete) else labels
+    by_decision = labels_by_decision(log.action_space)
     for names in by_decision:
         if not isinstance(names[0], str) and list(names) != list(range(len(names))):
             raise ValueError(
@@ -136,8 +138,8 @@ def _numbered(answers: np.ndarray, labels: list[list[Any]]) -> np.ndarray:
     """Turn answers that are a table's labels into their numbers. Letter case and surrounding spaces do not matter."""
     columns = []
     for column, names in zip(answers.reshape(-1, len(labels)).T, labels, strict=True):
-        numbers = {str(name).strip().casefold(): number for number, name in enumerate(names)}
-        words = [str(answer).strip().casefold() for answer in column]
+        numbers = {folded(str(name)): number for number, name in enumerate(names)}
+        words = [folded(str(answer)) for answer in column]
         unknown = set(words) - numbers.keys()
         if unknown:
             raise ValueError(f"the policy chooses {min(unknown)!r}, which the log never has: it has {names!r:.200}")

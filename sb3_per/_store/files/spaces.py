@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from sb3_per._store.files.container import array_from, bytes_of
 from sb3_per._store.hints import Json
+from sb3_per._store.labels import labelled, labels_of
 from sb3_per._util import checks
 
 _KINDS = ("Dict", "Box", "Discrete", "MultiDiscrete", "MultiBinary")
@@ -24,7 +25,9 @@ def space_to_json(space: spaces.Space) -> Json:
     """Describe a space that a buffer can hold."""
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "items": [[key, space_to_json(part)] for key, part in space.spaces.items()]}
-    common = {"dtype": np.dtype(space.dtype).name, "shape": [int(size) for size in space.shape or ()]}
+    common: Json = {"dtype": np.dtype(space.dtype).name, "shape": [int(size) for size in space.shape or ()]}
+    if labels_of(space) is not None:
+        common["labels"] = labels_of(space)
     if isinstance(space, spaces.Box):
         return {"type": "Box", **common, "low": _encode(space.low), "high": _encode(space.high)}
     if isinstance(space, spaces.Discrete):
@@ -37,6 +40,11 @@ def space_to_json(space: spaces.Space) -> Json:
 
 def space_from_json(description: Json) -> spaces.Space:
     """Build the space that ``space_to_json`` described. A size beyond the limits is refused before it takes memory."""
+    space = _space_without_labels(description)
+    return labelled(space, description["labels"]) if "labels" in description else space
+
+
+def _space_without_labels(description: Json) -> spaces.Space:
     kind = checks.choice("a space", description["type"], _KINDS)
     if kind == "Dict":
         return spaces.Dict([(key, space_from_json(part)) for key, part in description["items"]])
