@@ -13,7 +13,7 @@ ZOO_SETTINGS = """
 from sb3_per import PrioritizedReplayBuffer
 
 hyperparams = {
-    "default": {
+    "Pendulum-v1": {
         "policy": "MlpPolicy",
         "n_timesteps": 120,
         "learning_starts": 20,
