@@ -1,4 +1,5 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_VENV ?= .venv-demo
@@ -36,8 +37,11 @@ lint: $(VENV)/.built
 docs: $(VENV)/.built
 	$(BIN)/mkdocs build --strict
 
-test-bounds test-wheel test-installs test-oldest: $(VENV)/.built
+test-bounds test-wheel test-installs: $(VENV)/.built
 	TORCH='$(TORCH)' $(BIN)/python .ci/builds.py $(@:test-%=%)
+
+test-oldest:
+	$(OLDEST_PYTHON) .ci/builds.py oldest
 
 # These write the tables of docs/performance.md.
 bench: $(VENV)/.built $(VENV)/.peers

@@ -3,10 +3,11 @@
 bounds    the tests of the buffer, with Cython's bounds checks on
 wheel     the wheel built from the sdist, in a new environment that borrows the development one's dependencies
 installs  the wheel, the sdist and a git URL, each in a new environment of its own
-oldest    the tests, on the oldest SB3, Gymnasium and NumPy that pyproject.toml allows
+oldest    the tests, on the oldest versions that pyproject.toml allows. Run it with Python 3.10
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCH = os.environ.get("TORCH", "torch")
-OLDEST = ("stable-baselines3==2.7.0", "sb3-contrib==2.7.0", "rl_zoo3==2.7.0", "numpy==1.26.0")
-OLDEST_GYMNASIUM = "gymnasium==1.1.1"
+# These only build and lint, and the tests' other libraries cannot do with the oldest typing-extensions.
+NOT_PINNED = {"setuptools", "Cython", "import-linter", "typing-extensions"}
 # The tests that drive the core directly. Those of serving and Minari only add time.
 OF_THE_CORE = (
     "tests/core",
@@ -96,13 +97,23 @@ def installs(folder: Path) -> None:
         shutil.rmtree(programs.parent)
 
 
+def oldest_versions() -> dict[str, str]:
+    """Pin each requirement that has a lower bound to that bound."""
+    bounds = re.findall(r'"([\w.-]+)(?:\[[\w,]+\])?>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+    return {name: f"{name}=={version}" for name, version in bounds if name not in NOT_PINNED}
+
+
 def oldest(folder: Path) -> None:
     project, programs = copy_of_the_project(folder), new_environment(folder / "environment")
     install(programs, "--upgrade", "pip")  # the one that comes with Python 3.10 does not finish resolving these
-    install(programs, TORCH, *OLDEST, f"{project}[test]")
-    install(programs, "--no-deps", OLDEST_GYMNASIUM)  # gymnasium-robotics asks for a newer one
+    pins = oldest_versions()
+    gymnasium = pins.pop("gymnasium")  # gymnasium-robotics asks for a newer one
+    install(programs, *pins.values(), f"{project}[test]")
+    install(programs, "--no-deps", gymnasium)
     shutil.rmtree(project / "sb3_per")
-    run(programs / "python", "-m", "pytest", "-q", "-n", "2", cwd=project)
+    pytest = (programs / "python", "-m", "pytest", "-q")
+    run(*pytest, "-n", "2", "-m", "not ray", cwd=project)
+    run("bash", ROOT / ".ci" / "loopback", *pytest, "-m", "ray", "tests/actors", cwd=project)
 
 
 if __name__ == "__main__":

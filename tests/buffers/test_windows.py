@@ -1,7 +1,6 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 from helpers import LINE, Noise, add, assert_same, everything, flat, frequencies, make, play, rollout
 from stable_baselines3.common.buffers import NStepReplayBuffer
@@ -219,7 +218,8 @@ def test_each_of_gymnasiums_ways_to_reset(mode, as_list):
 
 @pytest.mark.parametrize("as_list", [False, True])
 def test_ale_pys_final_obs_counts_only_where_an_episode_ended(as_list):
-    envs = AtariVectorEnv("breakout", 3, autoreset_mode="SameStep", episodic_life=True, num_threads=1)
+    vector_env = pytest.importorskip("ale_py.vector_env", reason="needs ale-py 0.11")
+    envs = vector_env.AtariVectorEnv("breakout", 3, autoreset_mode="SameStep", episodic_life=True, num_threads=1)
     buffer = make(999, 3, envs.single_observation_space, frame_stack=4, extras={"next_lives": spaces.Discrete(6)})
     rng = np.random.default_rng(0)
     obs = envs.reset(seed=0)[0]
