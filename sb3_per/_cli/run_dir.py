@@ -127,7 +127,10 @@ class RunDir:
         :param by_settings: ``n_timesteps``, which counts only if it has changed since the run began
         """
         assert self.record is not None
-        if by_flag > 0:
+        flags = self.record.flags
+        # The first command's -n may have been added to the steps of the model that -i named.
+        is_repeated = bool(flags.get("trained_agent")) and by_flag == flags.get("n_timesteps")
+        if by_flag > 0 and not is_repeated:
             length = by_flag
         elif by_settings != self.record.settings["n_timesteps"]:
             length = by_settings

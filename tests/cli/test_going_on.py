@@ -93,11 +93,13 @@ def test_a_scripts_model_keeps_its_own_settings(run, started, where):
     assert (model.lr_schedule(1), model.gamma, type(model.replay_buffer)) == (1e-5, 0.5, PrioritizedReplayBuffer)
 
 
-def test_a_finished_run_gets_as_many_steps_again_in_a_run_dir_with_its_stock_buffer(run):
+@pytest.mark.parametrize(("flags", "more"), [((), 6), (("-n", 6), 6), (("-n", 4), 4), (("-n", 9), 3)])
+def test_a_finished_run_goes_on_in_a_run_dir_with_its_stock_buffer(run, flags, more):
     run("train", "--algo", "td3", "--env", "Pendulum-v1", "-n", 6, *QUICK, "--save-replay-buffer")
-    command = ("train", "-i", "logs/td3/Pendulum-v1_1", "--run-dir", "run")
-    assert "step 6 with 6 transitions, for 6 more" in run(*command)
+    command = ("train", "-i", "logs/td3/Pendulum-v1_1", "--run-dir", "run", *flags)
+    assert f"step 6 with 6 transitions, for {more} more" in run(*command)
     assert "is finished" in run(*command)
+    assert f"for {14 - more} more" in run("train", "--run-dir", "run", "-n", 20)
 
 
 def test_a_final_model_finds_its_checkpoint_without_the_envs_name(run):

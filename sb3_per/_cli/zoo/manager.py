@@ -157,7 +157,7 @@ class Manager(EnvManager):
 
     def learn(self, model: BaseAlgorithm) -> None:
         is_new_run_dir = self._run_dir is not None and self._run_dir.record is None
-        if is_new_run_dir and self.args.n_timesteps <= 0 and model.num_timesteps >= self.n_timesteps:
+        if is_new_run_dir and model.num_timesteps >= self.n_timesteps:
             self.n_timesteps += model.num_timesteps  # -i with a finished run asks for as many steps again
         from_flags = {"env_kwargs": self.env_kwargs, "n_timesteps": self.n_timesteps}
         origins.stamp(model, vars(self.args), self._choice.settings | from_flags)
