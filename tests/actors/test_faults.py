@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -134,6 +135,8 @@ def test_actors_wait_for_a_slow_learner(backend, tmp_path):
 @pytest.mark.parametrize("ending", [lambda step: step < 1, lambda step: 1 / 0], ids=["stopped", "raised"])
 def test_an_env_is_closed_even_in_mid_chunk(backend, tmp_path, monkeypatch, ending):
     """The second chunk would take 500 seconds. As on Windows, terminate() gives an actor no chance."""
+    if backend == "ray" and not hasattr(sys.modules["ray"].get_runtime_context(), "is_canceled"):
+        pytest.skip("this Ray cannot tell a task that it is cancelled")
     monkeypatch.setattr("multiprocessing.process.BaseProcess.terminate", lambda process: process.kill())
     monkeypatch.setattr("sb3_per._actors.team._SECONDS_TO_CLOSE_AN_ENV", 60)
 
