@@ -43,6 +43,7 @@ def arrange(count: int, episode: Sequence[Column], time: Column | None, terminat
         terminals = terminated.single().flags()[order]
         if episode:
             _check_flags_mark_steps(terminated, terminals, order, is_last)
+        if episode and time is None:
             _check_flags_mark_ends(terminated, terminals, order, is_last)
     if terminated is not True:  # Independent decisions have no order that could be wrong.
         if time is not None:
@@ -166,7 +167,7 @@ def _check_flags_mark_ends(terminated: Column, terminals: np.ndarray, order: np.
         raise terminated.single().error(
             np.arange(len(order)) == order[is_at_start].min(),
             "in its episode's first row, and no later row of any episode has a flag. If the newest rows come first, "
-            "name a column that rises with time in time=. Otherwise set the flag in the row that ends an episode",
+            "pass table[::-1]. Otherwise name the column that orders the rows in time=",
         )
 
 
@@ -180,9 +181,9 @@ def check_dates_rise(dates: Mapping[Hashable, np.ndarray], arrangement: Arrangem
     problem = None
     for name, ranks in dates.items():
         steps = np.diff(ranks[order]) * goes_on
-        n_changes = np.count_nonzero(steps)
         n_back = np.count_nonzero(steps < 0)
-        if n_changes and n_back <= _MOST_STEPS_BACK * n_changes:
+        n_changes = n_back + np.count_nonzero(steps > 0)
+        if n_changes >= _FEWEST_SIGNS and n_back <= _MOST_STEPS_BACK * n_changes:
             return
         if n_back >= _FEWEST_SIGNS and problem is None:
             row = rows[order[1:][steps < 0].min()]
@@ -190,6 +191,6 @@ def check_dates_rise(dates: Mapping[Hashable, np.ndarray], arrangement: Arrangem
             problem = f"in row {row}, {holder} goes back in time within an episode, as in {n_back:,} rows in all."
     if problem is not None:
         raise ValueError(
-            f"{problem} Name the column that orders the rows in time=, after table.reset_index() if it is the index. "
-            "If they are in order, number them: table.assign(step=range(len(table))), with time='step'"
+            f"{problem} If the newest rows come first, pass table[::-1]. Otherwise name the column that orders the "
+            "rows in time=. If they are in order, number them: table.assign(step=range(len(table))), with time='step'"
         )

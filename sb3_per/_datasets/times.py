@@ -17,6 +17,7 @@ _ISO_DATE = re.compile(
         (?:(?<=.{13})[ ]?(?:Z|UTC|[+-]\d\d(?::?\d\d)?))?""",
     re.VERBOSE | re.ASCII,
 )
+_CENTURIES = ("19", "20")  # A product's code, such as 4821-03, is no date.
 _DIGITS_TO_ZEROS = str.maketrans("123456789", "0" * 9)
 _NOT_A_TIME = (
     "which is neither a number nor an ISO date such as '2024-12-31' or '2024-12-31 23:59'. Correct the cell, or "
@@ -42,7 +43,7 @@ def time_ranks(column: Column) -> np.ndarray:
 
 
 def dates_in(table: Table, rows: RowNames) -> dict[Hashable, np.ndarray]:
-    """Rank each column of a DataFrame, and each level of its index, that has a date in all of ``rows``."""
+    """Rank ``rows`` by each column of a DataFrame, and each level of its index, that holds dates. A gap gets NaN."""
     if isinstance(table, Mapping):  # Merely to look at an array of an .npz file would unpack it.
         return {}
     first = rows.positions[0]
@@ -50,12 +51,14 @@ def dates_in(table: Table, rows: RowNames) -> dict[Hashable, np.ndarray]:
     first_cells = zip([*table.columns, *table.index.names], [*table.iloc[first], *labels], strict=True)
     dates = {}
     for name, cell in first_cells:
-        if not _ISO_DATE.fullmatch(str(cell).strip()):
+        text = "" if isinstance(cell, np.ndarray) else str(cell).strip()
+        if not (text.startswith(_CENTURIES) and _ISO_DATE.fullmatch(text)):
             continue
-        with contextlib.suppress(ValueError):  # The user has not asked for this column, so it may hold anything.
+        with contextlib.suppress(TypeError, ValueError):  # The user has not named this column, so it may hold anything.
             column = read_columns(table, [name])[name]
-            if np.array_equal(column.rows.positions, rows.positions):
-                dates[name] = time_ranks(column)
+            ranks = np.full(len(table.index), np.nan)
+            ranks[np.asarray(column.rows.positions)] = time_ranks(column)
+            dates[name] = ranks[np.asarray(rows.positions)]
     return dates
 
 

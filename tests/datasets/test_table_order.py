@@ -42,8 +42,16 @@ def test_rows_that_are_shuffled_within_their_episodes_are_refused():
         read(table, time=None)
 
 
-def test_empty_rows_hide_nothing():
-    table = dated()[::-1].reset_index(drop=True).reindex(range(-1, 49))
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: table.reindex(range(-1, 49)),
+        lambda table: table.assign(date=table["date"].where(table.index != 5)),
+        lambda table: table.assign(exported=["2025-01-31"] * 5 + ["2025-02-01"] * 43),
+    ],
+)
+def test_empty_rows_gaps_and_a_date_that_hardly_changes_hide_nothing(change):
+    table = change(dated()[::-1].reset_index(drop=True))
     with pytest.raises(ValueError, match="goes back in time"):
         read(table, time=None)
 
@@ -54,6 +62,8 @@ def test_empty_rows_hide_nothing():
         lambda table: table.assign(due=table["date"].to_numpy()[::-1]),  # the other dates bear the order out
         lambda table: table.assign(date=table["date"].where(table["day"] != 6, pd.Timestamp("2024-12-29"))),
         lambda table: table.assign(date=["2024-12", *["a code"] * 47]),
+        lambda table: table.assign(date=["2024-12-01", ["2024-12-01", "2024-12-02"]] * 24),
+        lambda table: table.assign(date=[f"{4821 - row}-03" for row in range(48)]),
         lambda table: table.assign(date=table["date"].to_numpy()[np.repeat([3, 2, 1, 0], 12)]),  # one for each shop
     ],
 )
@@ -72,3 +82,4 @@ def test_flags_only_at_the_starts_of_episodes_are_refused():
     with pytest.raises(ValueError, match=r"in row 47, the column 'over' has True, in its episode's first row.*time="):
         read(table, time=None, terminated="over")
     assert read(table, terminated="over")["terminals"].nonzero()[0].tolist() == [11, 23, 35, 47]
+    assert read(table.assign(day=range(48)), terminated="over")["terminals"].sum() == 4
