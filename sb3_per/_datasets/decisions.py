@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -14,7 +14,7 @@ from sb3_per._datasets.actions import check_bounds
 from sb3_per._datasets.cells import Column, Ranked, are_whole, ranked
 from sb3_per._datasets.doubts import Doubts
 from sb3_per._store import inputs
-from sb3_per._store.labels import labelled
+from sb3_per._store.labels import folded, labelled, labels_by_decision, labels_of, numbers_by_label
 from sb3_per._store.layout import build_layout, range_of
 
 _MOST_RARE_CHOICES = 1_000
@@ -23,16 +23,17 @@ _MARGIN_OF_CONSTANTS = 1e-5  # SB3 divides by a Box's width.
 
 
 class Decisions(NamedTuple):
-    """The actions in the table's order, their space, and what each number stands for if we numbered them."""
+    """The actions in the table's order, and their space."""
 
     actions: np.ndarray
     space: spaces.Space
-    labels: list[Any] | None = None
 
 
 def read_decisions(columns: Sequence[Column], space: spaces.Space | None) -> Decisions:
     """Read the actions for the given space, or else find the space from them."""
     parts = [part for column in columns for part in _parts(column)]
+    if space is not None and labels_of(space) is not None:
+        return Decisions(_numbered_for(space, parts), space)
     if space is not None:
         return Decisions(_actions_in(space, parts), space)
     numbers = [part.numbers() if part.texts is None or part.is_mostly_numbers() else None for part in parts]
@@ -48,9 +49,9 @@ def read_decisions(columns: Sequence[Column], space: spaces.Space | None) -> Dec
     choices = [_choices(part, values) for part, values in zip(parts, numbers, strict=True)]
     labels = [one.distinct.tolist() for one in choices]
     if len(parts) == 1:
-        return Decisions(choices[0].ranks, labelled(spaces.Discrete(len(labels[0])), labels[0]), labels[0])
+        return Decisions(choices[0].ranks, labelled(spaces.Discrete(len(labels[0])), labels[0]))
     actions = np.column_stack([one.ranks for one in choices])
-    return Decisions(actions, labelled(spaces.MultiDiscrete([len(one) for one in labels]), labels), labels)
+    return Decisions(actions, labelled(spaces.MultiDiscrete([len(one) for one in labels]), labels))
 
 
 def _parts(column: Column) -> list[Column]:
@@ -75,6 +76,39 @@ def _choices(column: Column, numbers: np.ndarray | None) -> Ranked:
     return Ranked(np.array([int(label) for label in choices.distinct], object), choices.ranks)
 
 
+def _numbered_for(space: spaces.Space, parts: Sequence[Column]) -> np.ndarray:
+    """Give the labels the numbers that they have in a space from another table."""
+    by_decision = labels_by_decision(space)
+    _check_count(space, parts)
+    actions = []
+    for part, names, numbers in zip(parts, by_decision, numbers_by_label(space), strict=True):
+        if isinstance(names[0], str):
+            choices = part.labels()
+            labels = [folded(str(label)) for label in choices.distinct]
+        else:
+            choices = ranked(part.numbers())
+            labels = choices.distinct.tolist()
+        found = np.array([numbers.get(label, -1) for label in labels])[choices.ranks]
+        if (found < 0).any():
+            raise part.error(
+                found < 0,
+                f"but action_space= has only the labels {names!r:.200}. Correct the cell, or leave its episode out. "
+                "For a new action, join the tables with pd.concat, read them together, and build a new model",
+            )
+        actions.append(found)
+    return np.column_stack(actions).reshape(-1, *(space.shape or ()))
+
+
+def _check_count(space: spaces.Space, parts: Sequence[Column]) -> None:
+    n_decisions = math.prod(space.shape or ())
+    if len(parts) != n_decisions:
+        raise ValueError(f"an action of {space} has {n_decisions} numbers, but {_names_of(parts)} gives {len(parts)}")
+
+
+def _names_of(parts: Sequence[Column]) -> str:
+    return ", ".join(dict.fromkeys(repr(part.name) for part in parts))
+
+
 def _continuous(parts: Sequence[Column]) -> Decisions:
     floats = [part.floats() for part in parts]
     low = np.array([values.min() for values in floats])
@@ -86,10 +120,8 @@ def _continuous(parts: Sequence[Column]) -> Decisions:
 def _actions_in(space: spaces.Space, parts: Sequence[Column]) -> np.ndarray:
     """Take the values as they are, and refuse those that ``add_from`` would, while their rows still have names."""
     field = build_layout(spaces.Discrete(1), space, {}).columns[0]
-    names = ", ".join(dict.fromkeys(repr(part.name) for part in parts))
+    _check_count(space, parts)
     shape = space.shape or ()
-    if len(parts) != math.prod(shape):
-        raise ValueError(f"an action of {space} has {math.prod(shape)} numbers, but {names} gives {len(parts)}")
     lows, highs = (np.broadcast_to(bound, shape).ravel() for bound in range_of(space))
     is_continuous = field.dtype.kind == "f"
     actions = np.empty((len(parts[0].cells), len(parts)), space.dtype)
@@ -112,7 +144,7 @@ def _actions_in(space: spaces.Space, parts: Sequence[Column]) -> np.ndarray:
             check_bounds(stored, space, parts[0].rows, doubts, were_scaled=True)
             doubts.refuse_if_many()
         except ValueError as error:
-            raise ValueError(f"{names} does not fit action_space: {error}") from None
+            raise ValueError(f"{_names_of(parts)} does not fit action_space: {error}") from None
     return actions.reshape(len(actions), *shape)
 
 
@@ -125,11 +157,13 @@ def read_masks(columns: Sequence[Column], decisions: Decisions, step_rows: np.nd
     parts = [masks.flat_rows(names, column.flags(), space) for column in columns]
     allowed = np.column_stack(parts)
     n_choices = masks.sizes_of(space).sum()
-    order = f"those of {space}" if decisions.labels is None else f"{decisions.labels!r:.300}"
+    labels = labels_of(space)
+    order = f"those of {space}" if labels is None else f"{labels!r:.300}"
     if allowed.shape[1] != n_choices:
         raise ValueError(
             f"action_mask needs a flag for each of the {n_choices} actions, which are {order}, but {names} gives "
-            f"{allowed.shape[1]}. If the log lacks some actions, number them yourself and pass action_space="
+            f"{allowed.shape[1]}. If the log lacks some actions, pass action_space=: that of a log which has them all, "
+            "or your own, with a column of its numbers"
         )
     actions = decisions.actions.reshape(len(allowed), -1)
     is_forbidden = masks.forbidden_rows(allowed, actions, space)[step_rows]

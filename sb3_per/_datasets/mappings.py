@@ -14,7 +14,7 @@ from sb3_per._datasets.doubts import Doubts
 from sb3_per._datasets.frames import frames_by_key, unboxed
 from sb3_per._datasets.last_rows import check_dropped_rows
 from sb3_per._datasets.logs import Log, Picks, count_of, endings_of
-from sb3_per._datasets.numbering import actions_for
+from sb3_per._datasets.numbering import check_numbering
 from sb3_per._datasets.table_log import origin_of
 from sb3_per._datasets.unread_keys import check_unread_keys
 from sb3_per._store.inputs import can_be_scaled
@@ -28,8 +28,8 @@ _OPTIONAL = ("timeouts", "next_observations")
 def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) -> list[Load]:
     """Check a mapping of arrays, and plan to store its rows."""
     number = target.router.for_bulk(stream)
+    check_numbering(source, target.blueprint.action_space)
     columns = _columns(source, target)
-    actions = actions_for(source, columns["actions"], target.blueprint.action_space)
     rewards = checks.numeric_array("rewards", unboxed(columns["rewards"]))
     count = count_of(rewards)
     timeouts = columns.get("timeouts", np.zeros(count, bool))
@@ -62,7 +62,7 @@ def mapping_loads(source: Mapping[Any, Any], target: Store, stream: str | None) 
         obs=obs,
         next_obs=next_obs,
         extras={name: of_steps(name, columns[name]) for name in target.extras if name in columns},
-        actions=of_steps("actions", actions),
+        actions=of_steps("actions", columns["actions"]),
         rewards=of_steps("rewards", rewards),
         endings=endings,
         scale_actions=can_be_scaled(target.blueprint.action_space),

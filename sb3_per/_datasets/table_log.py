@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from gymnasium import spaces
 
 from sb3_per._datasets.blocks import for_each_key
 from sb3_per._datasets.cells import RowNames
+from sb3_per._store.labels import labels_of
 from sb3_per._util import checks
 
 
@@ -48,10 +50,8 @@ class TableLog(dict[str, Any]):
     ```
 
     :ivar observation_space: a ``Box``, or a ``Dict`` of them
-    :ivar action_space: the one that was given, or else the one that the actions show. That one carries the labels, so a
-        model or a buffer that is built from it gives another table's actions the right numbers, and refuses new ones.
-    :ivar action_labels: the table's value for each action's number, or such a list for each of several decisions.
-        It is None where the actions are the table's own values.
+    :ivar action_space: the one that was given, or else the one that the actions show. It carries the labels, so a model
+        or a buffer that is built from it refuses actions that were numbered in another way.
     """
 
     def __init__(
@@ -59,14 +59,31 @@ class TableLog(dict[str, Any]):
         arrays: Mapping[str, Any],
         observation_space: spaces.Space,
         action_space: spaces.Space,
-        action_labels: list[Any] | None,
         origin: Origin,
     ) -> None:
         super().__init__(arrays)
         self.observation_space = observation_space
         self.action_space = action_space
-        self.action_labels = action_labels
         self._origin = origin
+
+    @property
+    def action_labels(self) -> list[Any] | None:
+        """The table's value for each action's number, or such a list for each of several decisions.
+
+        It is None where the actions are the table's own values.
+        """
+        return copy.deepcopy(labels_of(self.action_space))
+
+    # A plain dict would forget what the actions' numbers stand for.
+
+    def copy(self) -> TableLog:
+        """Return a log with the same arrays, spaces and labels."""
+        return copy.copy(self)
+
+    def __or__(self, changes: Any) -> TableLog:  # type: ignore[override]
+        log = self.copy()
+        log.update(changes)
+        return log
 
     def split(self, share: float, seed: int | None = None) -> tuple[TableLog, TableLog]:
         """Draw a share of the episodes at random, and return the rest and that share.
@@ -94,7 +111,7 @@ class TableLog(dict[str, Any]):
     def _part(self, is_kept: np.ndarray) -> TableLog:
         arrays = {key: for_each_key(lambda array: np.asarray(array)[is_kept], value) for key, value in self.items()}
         origin = self._origin.take(np.flatnonzero(is_kept))
-        return TableLog(arrays, self.observation_space, self.action_space, self.action_labels, origin)
+        return TableLog(arrays, self.observation_space, self.action_space, origin)
 
     def __repr__(self) -> str:
         n_episodes = np.count_nonzero(self["terminals"] | self["timeouts"])

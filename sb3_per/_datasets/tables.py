@@ -71,7 +71,8 @@ def read_log(
         episode that does not terminate serves only as the next observation of the row before.
     :param action_mask: flags for the actions that were allowed, in the order of their numbers: a column of arrays, or
         a list with a column for each action
-    :param action_space: the actions' space, in which the table's values are then taken as they are
+    :param action_space: the actions' space, in which the table's values are then taken as they are. If that space
+        comes from another log, or from a model that was built for one, the values are its labels.
     """
     ending: Column | bool = False
     if isinstance(terminated, (bool, np.bool_)):
@@ -125,7 +126,7 @@ def read_log(
     arrays["terminals"] = terminals
     arrays["timeouts"] = timeouts
     origin = Origin(rows.take(order), rewards, ends_group)
-    return TableLog(arrays, observation_space, decisions.space, decisions.labels, origin)
+    return TableLog(arrays, observation_space, decisions.space, origin)
 
 
 def _names(argument: str, value: object) -> list[Hashable]:

@@ -13,9 +13,11 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3_per._buffers.pickles import BufferAttributes, Pickles
 from sb3_per._buffers.serving.served import Served
 from sb3_per._buffers.stacking import keys_transposed_by, stack_depth
+from sb3_per._datasets.numbering import check_same_labels
 from sb3_per._store.exponents import SCHEDULED
 from sb3_per._store.goals import FUNCTIONS
 from sb3_per._store.keeping import scored_by_function
+from sb3_per._store.labels import labels_of
 from sb3_per._store.options import Blueprint
 from sb3_per._store.store import Store
 
@@ -120,6 +122,7 @@ def functions_in(keywords: Mapping[str, Any], blueprint: Blueprint) -> dict[str,
 def equip(model: OffPolicyAlgorithm, buffer: Served) -> None:
     """Give a buffer what only the model has: its functions, its device, its env, and its extras' defaults."""
     store = buffer._store
+    _share_labels(model, buffer)
     if store.is_newly_loaded:
         for name, function in functions_in(model.replay_buffer_kwargs, store.blueprint).items():
             store.assign(name, function)
@@ -137,6 +140,14 @@ def equip(model: OffPolicyAlgorithm, buffer: Served) -> None:
         store.shifts.note_transposed(keys_transposed_by(model.env))
     if isinstance(model, OwnsReplay):
         model._equip_buffer(store)
+
+
+def _share_labels(model: OffPolicyAlgorithm, buffer: Served) -> None:
+    """Refuse a buffer whose actions have other labels than the model's. One that has none gets the model's."""
+    check_same_labels(buffer.action_space, model.action_space)
+    if labels_of(model.action_space) is not None and buffer.action_space == model.action_space:
+        buffer.action_space = model.action_space
+        buffer._store.blueprint.action_space = model.action_space
 
 
 def hand_over(model: OffPolicyAlgorithm, buffer: Served) -> None:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 
 from sb3_per._store.store import Store
 
@@ -14,6 +15,7 @@ from sb3_per._store.store import Store
 class Served(Protocol):
     """As much of ``SumTreeReplayBuffer`` as this package uses. That class describes the public methods."""
 
+    action_space: spaces.Space
     device: th.device
     _store: Store
 

@@ -16,7 +16,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_per._buffers.buffer import SumTreeReplayBuffer, store_of
 from sb3_per._buffers.stacking import stack_depth
-from sb3_per._datasets.table_log import TableLog
 from sb3_per._envs.masks import MaskFormat
 from sb3_per._envs.statistics import normalizer_of
 from sb3_per._networks.branches import ACTION_SPACES, branches_of
@@ -53,7 +52,9 @@ class JudgedPolicy:
         self._predictor: Any = predictor
         self.observation_space = _space(predictor, log, "observation_space", "observations")
         self.action_space = _space(predictor, log, "action_space", "actions")
-        self._labels = _labels_for(predictor, log)
+        self._labels = labels_by_decision(self.action_space)
+        if getattr(predictor, "action_space", None) is None:
+            _check_answers_are_plain(self._labels)
         self.needs_masks: bool = getattr(predictor, "action_masking", False)
         self._normalizer = _observations_normalizer(predictor) if isinstance(predictor, BaseAlgorithm) else None
 
@@ -118,12 +119,8 @@ class JudgedPolicy:
         return checks.numeric_array("the policy's actions", actions)
 
 
-def _labels_for(predictor: Predictor, log: object) -> list[list[Any]]:
-    """Return a table's labels for each decision, if the policy has no action space that says what it answers with."""
-    has_own_space = getattr(predictor, "action_space", None) is not None
-    if has_own_space or not isinstance(log, TableLog) or log.action_labels is None:
-        return []
-    by_decision = labels_by_decision(log.action_space)
+def _check_answers_are_plain(by_decision: list[list[Any]]) -> None:
+    """Refuse labels that could be taken for numbers, if a policy has no action space to say what it answers with."""
     for names in by_decision:
         if not isinstance(names[0], str) and list(names) != list(range(len(names))):
             raise ValueError(
@@ -131,7 +128,6 @@ def _labels_for(predictor: Predictor, log: object) -> list[list[Any]]:
                 "either. If it answers with the table's values, pass action_space= to read_log, which then keeps them. "
                 "If it answers with positions in action_labels, set policy.action_space = log.action_space"
             )
-    return by_decision
 
 
 def _numbered(answers: np.ndarray, labels: list[list[Any]]) -> np.ndarray:
