@@ -99,7 +99,8 @@ def _read_pandas(name: Hashable, series: Any, rows: RowNames) -> _Read:
     if dtype.kind in "mM":
         # Dates with a zone come out in UTC, which keeps their order when the clocks go back.
         unit = getattr(dtype, "unit", "ns")
-        return _read_array(name, series.to_numpy(f"{dtype.kind}8[{unit}]", na_value=np.array("NaT", dtype.kind)), rows)
+        gap = np.array("NaT", f"{dtype.kind}8[{unit}]")
+        return _read_array(name, series.to_numpy(gap.dtype, na_value=gap), rows)
     if dtype.name.startswith("period"):
         return _read_array(name, series.array.to_timestamp().to_numpy(), rows)
     first_filled = next((cell for cell in series.array[:100] if _text_of(cell)), None)

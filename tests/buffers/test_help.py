@@ -93,6 +93,7 @@ buffer.sample_sequences(4, 2, pad="left")  # wrong
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # without its cache, mypy reads all of torch first
 def test_a_type_checker_flags_just_the_wrong_lines(tmp_path):
     pytest.importorskip("mypy")
     program = tmp_path / "program.py"

@@ -121,6 +121,7 @@ PrioritizedReplayBuffer(10, *spaces, prioritization="ranked")  # wrong
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # without its cache, mypy reads all of torch first
 def test_a_type_checker_flags_the_wrong_lines_and_no_others(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "user.py").write_text(USER_CODE)
