@@ -134,7 +134,7 @@ class Dones(_Flags):
     def __setitem__(self, key: Key, value: ArrayLike) -> None:
         newest = (next_row(self._store) - 1) % len(self)
         is_newest_row = isinstance(key, numbers.Integral) and key in (newest, newest - len(self))
-        if is_newest_row and np.all(np.equal(value, 1)):  # this is how SB3 ends the open episodes
+        if is_newest_row and np.all(np.asarray(value) == 1):  # this is how SB3 ends the open episodes
             self._store.end_episodes()
         else:
             super().__setitem__(key, value)

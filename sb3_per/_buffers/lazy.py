@@ -173,7 +173,9 @@ class Part(np.ndarray):
         cells_by_slot = self.source.read_slots(slots).reshape(len(slots), -1)
         return cells_by_slot[place_in_block, place_in_slot].reshape(self.shape)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object) -> object:
+    def __array_ufunc__(  # type: ignore[override, unused-ignore]  # NumPy 2.6 has another signature
+        self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+    ) -> object:
         return _apply(ufunc, method, inputs, kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:

@@ -88,7 +88,7 @@ def _places_among(rows: np.ndarray, drawn: np.ndarray) -> np.ndarray:
 
     free_by_row: dict[int, list[int]] = {}
     vacated = np.delete(np.arange(len(drawn)), stayed)
-    for place in vacated[::-1]:  # backwards, so that pop() gives the first
+    for place in vacated[::-1].tolist():  # backwards, so that pop() gives the first
         free_by_row.setdefault(drawn[place], []).append(place)
     for position in np.flatnonzero(places < 0):
         free = free_by_row.get(rows[position])

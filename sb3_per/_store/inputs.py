@@ -227,7 +227,7 @@ def stored_actions(action_space: spaces.Space, field: Field, actions: object, ro
     assert isinstance(action_space, spaces.Box)
     low = action_space.low.reshape(-1).astype(np.float64)
     high = action_space.high.reshape(-1).astype(np.float64)
-    if not np.isfinite([low, high]).all() or field.dtype.kind != "f":
+    if not np.isfinite(np.stack([low, high])).all() or field.dtype.kind != "f":
         raise ValueError(
             f"only float actions with finite bounds can be scaled to [-1, 1], got {action_space}: "
             "store them as they are, with add_rollout(..., scale_actions=False)"
