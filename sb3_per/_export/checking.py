@@ -16,6 +16,7 @@ from sb3_per._export.samples import sample_inputs
 from sb3_per._util.optional import require
 
 _ROW_COUNTS = (1, 64)
+_ONLY_FATAL = 4  # of ONNX Runtime's levels of logging
 _SHAKES = 32  # All of them leave a tie on the same side once in two billion times.
 _SHAKE_SIZE = 1e-3  # of a layer's typical weight: a little more than a GPU's TF32 rounds by
 _LEAST_TYPICAL_WEIGHT = 1e-3  # so that a layer of zeros is shaken too
@@ -23,11 +24,9 @@ _LEAST_TYPICAL_WEIGHT = 1e-3  # so that a layer of zeros is shaken too
 
 def check_file(contents: bytes, model: OffPolicyAlgorithm, interface: Interface) -> None:
     """Raise unless the file gives what ``predict`` does, as far as rounding allows."""
-    session = require("onnxruntime", "onnx").InferenceSession(contents, providers=["CPUExecutionProvider"])
     names = interface.output_names
-    for rows in _ROW_COUNTS:
-        inputs = sample_inputs(interface, rows)
-        exported = session.run(names, inputs)
+    samples = [sample_inputs(interface, rows) for rows in _ROW_COUNTS]
+    for inputs, exported in zip(samples, _run_file(contents, names, samples), strict=True):
         predicted = _predictions(model, interface, inputs)
         if all(map(_agree, exported, predicted)):
             continue
@@ -39,6 +38,21 @@ def check_file(contents: bytes, model: OffPolicyAlgorithm, interface: Interface)
                     "not written. With deterministic=True, the policy must compute its result in torch, from each "
                     "row's inputs alone: without random draws, and without anything kept from earlier calls"
                 )
+
+
+def _run_file(contents: bytes, names: list[str], samples: list[Arrays]) -> list[list[np.ndarray]]:
+    """Return the file's outputs for each sample of inputs."""
+    runtime = require("onnxruntime", "onnx")
+    options = runtime.SessionOptions()
+    options.log_severity_level = _ONLY_FATAL  # Whatever matters is raised.
+    try:
+        session = runtime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
+        return [session.run(names, inputs) for inputs in samples]
+    except Exception as error:  # The runtime's errors have no base class of their own.
+        raise ValueError(
+            f"ONNX Runtime cannot run the exported file, so it was not written: {error}\nReplace that operation in the "
+            "policy's networks, or try a newer exporter: pip install --upgrade torch onnxscript"
+        ) from error
 
 
 def _agree(found: np.ndarray, expected: np.ndarray, spread: np.ndarray | float = 0.0) -> bool:

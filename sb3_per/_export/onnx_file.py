@@ -118,7 +118,8 @@ def _serialized(agent: Agent) -> bytes:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ValueError(
             f"torch cannot export this policy: {reason}\nIts networks must compute in torch alone, for any number of "
-            "rows: replace NumPy by torch's functions, and an `if` on a tensor's values by torch.where"
+            "rows: replace NumPy by torch's functions, len(obs) by obs.shape[0], and an `if` on a tensor's values by "
+            "torch.where"
         ) from error
 
     assert program is not None

@@ -161,6 +161,11 @@ class Branching(FlattenExtractor):
         return obs / 10 if obs.max() > 1e6 else obs
 
 
+class InDoublePrecision(FlattenExtractor):
+    def forward(self, obs):
+        return obs.double().atan().float()  # which ONNX Runtime has only for float32
+
+
 class Counting(FlattenExtractor):
     calls = 0
 
@@ -172,7 +177,12 @@ class Counting(FlattenExtractor):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("extractor", "message"),
-    [(ThroughNumPy, "torch cannot export"), (Branching, "torch.where"), (Counting, "is not what predict")],
+    [
+        (ThroughNumPy, "torch cannot export"),
+        (Branching, "torch.where"),
+        (Counting, "is not what predict"),
+        (InDoublePrecision, "ONNX Runtime cannot run.*Atan"),
+    ],
 )
 def test_a_network_that_no_graph_can_follow_is_refused(extractor, message, tmp_path, capfd):
     model = lively(build(Noise(VECTOR), policy_kwargs={"features_extractor_class": extractor}))
