@@ -13,7 +13,7 @@ _ATTRIBUTE = "action_labels"
 
 def labels_of(space: spaces.Space) -> list[Any] | None:
     """Return the label of each action's number, or such a list for each decision. Most spaces have none."""
-    return vars(space).get(_ATTRIBUTE)
+    return getattr(space, _ATTRIBUTE, None)
 
 
 def labelled(space: spaces.Space, labels: list[Any]) -> spaces.Space:

@@ -139,3 +139,9 @@ def test_a_buffer_of_other_labels_is_refused(tmp_path):
 def test_a_model_is_not_judged_on_a_table_of_other_labels():
     with pytest.raises(ValueError, match="needed as"):
         estimate_return(model_for(read(shops())), read(with_orders("few", "many", "all")))
+
+
+@pytest.mark.parametrize("space", [3, "Discrete(3)", ["few", "many", "none"]])
+def test_what_is_no_space_is_refused_as_such(space):
+    with pytest.raises(TypeError, match="action_space must be a Box, Discrete"):
+        read(shops(), action_space=space)
