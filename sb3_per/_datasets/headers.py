@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
+from sb3_per._store.labels import folded
 from sb3_per._util import checks
 
 _SEPARATORS = {";": '";"', "\t": r'"\t"', "|": '"|"', ",": '","', " ": r'r"\s+"'}  # with their spelling in Python
@@ -58,7 +58,7 @@ def check_not_repeated(table: DataFrame, names: Sequence[Hashable]) -> None:
 
 def _plain(name: object) -> str:
     """Take away what does not matter in a name: case, surrounding spaces, and a file's byte order mark."""
-    return unicodedata.normalize("NFKC", str(name)).lstrip("\ufeff").strip().casefold()
+    return folded(str(name).lstrip("\ufeff"))
 
 
 def _place_of(name: Hashable, headers: Sequence[Hashable]) -> int | None:

@@ -45,9 +45,3 @@ def assert_same_log(log, expected):
     assert log.observation_space == expected.observation_space
     assert log.action_space == expected.action_space
     assert log.action_labels == expected.action_labels
-
-
-def test_names_and_labels_in_another_unicode_form_are_the_same():
-    table = {"pre\u0301cio": [1, 2, 3], "order": ["caf\u00e9", "cafe\u0301", "tea"], "profit": [0, 1, 2]}
-    log = read_log(table, observations="pr\u00e9cio", actions="order", rewards="profit", terminated=True)
-    assert log["actions"].ravel().tolist() == [0, 0, 1]

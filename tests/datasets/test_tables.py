@@ -484,3 +484,9 @@ def test_read_log_takes_the_mappings_that_add_from_refuses():
         assert [len(one.rewards) for one in buffer.episodes()] == lengths
         with pytest.raises(ValueError, match="read_log"):
             buffer.add_from(source | unread)
+
+
+def test_names_and_labels_in_another_unicode_form_are_the_same():
+    table = {"pre\u0301cio": [1, 2, 3], "order": ["caf\u00e9", "cafe\u0301", "tea"], "profit": [0, 1, 2]}
+    log = read_log(table, observations="pr\u00e9cio", actions="order", rewards="profit", terminated=True)
+    assert log["actions"].ravel().tolist() == [0, 0, 1]
