@@ -2,9 +2,7 @@
 
 import functools
 import itertools
-import runpy
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 import torch as th
@@ -12,13 +10,13 @@ from gymnasium import spaces
 
 from benchmarks import atari_frames
 from benchmarks.atari_frames import Step
+from benchmarks.learning.runs import example
 from benchmarks.report import Row, at_most, show_targets
 from benchmarks.timing import Call, microseconds
 from benchmarks.workloads import vector_workload
 from sb3_per import PrioritizedReplayBuffer, SumTreeReplayBuffer
 
-# By path, because some installed packages claim the name "examples".
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "replay_ideas.py"))
+EXAMPLE = example("replay_ideas")
 IDEAS = ("CombinedReplay", "RecentExperience", "SequencePriorities")
 SIZE = 1_000_000
 N_IMAGES = 5_000

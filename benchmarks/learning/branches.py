@@ -29,21 +29,7 @@ def inventory(job: Job) -> Curve:
         score = SHOP["best_base_stock"]("promotions" in job.arm, EVALUATION_SEEDS)
         return [(step, score) for step in range(SHOP_INTERVAL, SHOP_STEPS + 1, SHOP_INTERVAL)]
     evaluations = OnTheSameDays(job, SHOP_INTERVAL, SHOP["make_env"], episodes=len(EVALUATION_SEEDS))
-    model = PrioritizedDQN(
-        "MultiInputPolicy",
-        make_vec_env(SHOP["make_env"], 64),
-        learning_rate=LinearSchedule(5e-3, 0, 1),
-        batch_size=512,
-        gamma=0.5,
-        train_freq=1,
-        target_update_interval=10_000,
-        exploration_initial_eps=0.5,
-        exploration_final_eps=0.5,
-        policy_kwargs={"net_arch": [64], "dueling": True},
-        replay_buffer_kwargs={"prioritization": "uniform"},
-        seed=64 * job.seed,  # each env adds its index
-        device="cpu",
-    )
+    model = SHOP["make_model"](job.seed)
     model.learn(SHOP_STEPS, evaluations)
     return evaluations.curve
 

@@ -5,17 +5,16 @@ with those of the real envs.
 """
 
 import functools
-import runpy
 import types
 from collections.abc import Callable
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-# By path, because some installed packages claim the name "examples".
-inventory = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "inventory.py")))
+from benchmarks.learning.runs import example
+
+inventory = types.SimpleNamespace(**example("inventory"))
 
 Rule = Callable[[np.ndarray], np.ndarray]  # from observations to actions
 Step = tuple[np.ndarray, np.ndarray, np.ndarray]  # the next observations, the rewards and the terminations

@@ -8,6 +8,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -63,21 +64,45 @@ def share(flags: list[bool] | np.ndarray) -> str:
     return f"{np.mean(flags):.0%} of {len(flags)}"
 
 
-def summary(curves: list[Curve]) -> list[str]:
+class Judged(NamedTuple):
+    """How the estimates compare with the truth. The arrays have an entry for each policy that was not refused."""
+
+    errors: np.ndarray  # as shares of the log's true value
+    holds_gain: np.ndarray  # whether the interval holds the true gain
+    seconds: np.ndarray
+    is_ranked_rightly: list[bool]  # for each pair of policies
+    n_right_verdicts: int
+    n_wrong_verdicts: int
+    n_refused: int
+
+
+def judged(curves: list[Curve]) -> Judged:
     rows = np.concatenate(curves)
     is_refused = np.isnan(rows[:, 1])
     _, values, truths, _, logged_truths, lows, highs, _, seconds = rows[~is_refused].T
     gains = truths - logged_truths
-    errors = abs((values - truths) / logged_truths)
     is_verdict = (lows > 0) | (highs < 0)
-    is_wrong = is_verdict & (np.sign(lows) != np.sign(gains))
+    has_right_sign = np.sign(lows) == np.sign(gains)
+    return Judged(
+        errors=abs((values - truths) / logged_truths),
+        holds_gain=(lows <= gains) & (gains <= highs),
+        seconds=seconds,
+        is_ranked_rightly=[is_right for curve in curves for is_right in rankings(curve)],
+        n_right_verdicts=np.count_nonzero(is_verdict & has_right_sign),
+        n_wrong_verdicts=np.count_nonzero(is_verdict & ~has_right_sign),
+        n_refused=np.count_nonzero(is_refused),
+    )
+
+
+def summary(curves: list[Curve]) -> list[str]:
+    found = judged(curves)
     return [
-        f"{np.median(errors):.1%}, {errors.max():.0%}",
-        share([is_right for curve in curves for is_right in rankings(curve)]),
-        share((lows <= gains) & (gains <= highs)),
-        f"{is_verdict.sum() - is_wrong.sum()}, {is_wrong.sum()}",
-        str(is_refused.sum()),
-        f"{np.median(seconds):.0f}",
+        f"{np.median(found.errors):.1%}, {found.errors.max():.0%}",
+        share(found.is_ranked_rightly),
+        share(found.holds_gain),
+        f"{found.n_right_verdicts}, {found.n_wrong_verdicts}",
+        str(found.n_refused),
+        f"{np.median(found.seconds):.0f}",
     ]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.learning.estimates import rankings
+from benchmarks.learning.estimates import judged
 from benchmarks.learning.pong import recorded_games
 from benchmarks.learning.runs import read
 from benchmarks.learning.settings import ZOO_DQN
@@ -142,21 +142,16 @@ def draw_offline() -> None:
 
 
 def estimates() -> str:
-    curves = list(read("estimates").values())
-    _, values, truths, _, logged_truths, lows, highs, *_ = np.concatenate(curves).T
-    if np.isnan(values).any():
+    found = judged(list(read("estimates").values()))
+    if found.n_refused:
         raise ValueError("estimate_return refused a policy, which this page does not say")
-    errors = abs((values - truths) / logged_truths)
-    true_gains = truths - logged_truths
-    holds_gain = (lows <= true_gains) & (true_gains <= highs)
-    excludes_zero = (lows > 0) | (highs < 0)
-    has_right_sign = np.sign(lows) == np.sign(true_gains)
-    is_ranked_rightly = [is_right for curve in curves for is_right in rankings(curve)]
+    n_verdicts = found.n_right_verdicts + found.n_wrong_verdicts
     return (
-        f"The median error was {np.median(errors):.0%} of the log's value, and the worst {errors.max():.0%}. "
-        f"The estimates ranked {np.mean(is_ranked_rightly):.0%} of the pairs of policies rightly. "
-        f"Of {len(values)} intervals, {holds_gain.mean():.0%} held the true gain. "
-        f"Of the {excludes_zero.sum()} that excluded zero, {has_right_sign[excludes_zero].sum()} had the right sign."
+        f"The median error was {np.median(found.errors):.0%} of the log's value, "
+        f"and the worst {found.errors.max():.0%}. "
+        f"The estimates ranked {np.mean(found.is_ranked_rightly):.0%} of the pairs of policies rightly. "
+        f"Of {len(found.errors)} intervals, {found.holds_gain.mean():.0%} held the true gain. "
+        f"Of the {n_verdicts} that excluded zero, {found.n_right_verdicts} had the right sign."
     )
 
 

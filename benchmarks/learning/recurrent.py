@@ -15,7 +15,7 @@ from benchmarks.learning.runs import Curve, Evaluations, Job, all_jobs, complete
 from benchmarks.learning.settings import as_schedule, shipped_settings
 from sb3_per import PrioritizedDQN
 
-Cue = example("recurrent_q")["Cue"]
+CUE = example("recurrent_q")
 CART_POLE_ARMS = ("LSTM", "four frames", "no memory", "RecurrentPPO")
 
 
@@ -65,24 +65,8 @@ def hidden_velocities(job: Job) -> Curve:
 
 
 def cue(job: Job) -> Curve:
-    if job.arm == "LSTM":
-        network = {"net_arch": [32], "lstm_hidden_size": 32}
-        memory = {"policy": "MlpLstmPolicy", "policy_kwargs": network, "sequence_length": 64, "burn_in": 0}
-    else:
-        memory = {"policy": "MlpPolicy", "policy_kwargs": {"net_arch": [32]}}
-    evaluations = Evaluations(job, 2_000, Cue, episodes=100)
-    model = PrioritizedDQN(
-        env=Cue(),
-        learning_rate=3e-3,
-        batch_size=16,
-        n_steps=5,
-        train_freq=16,
-        target_update_interval=500,
-        exploration_fraction=0.1,
-        seed=job.seed,
-        device="cpu",
-        **memory,
-    )
+    evaluations = Evaluations(job, 2_000, CUE["Cue"], episodes=100)
+    model = CUE["make_model"]("MlpLstmPolicy" if job.arm == "LSTM" else "MlpPolicy", job.seed)
     model.learn(30_000, evaluations)
     return evaluations.curve
 
